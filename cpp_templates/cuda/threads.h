@@ -1,0 +1,52 @@
+// Kernels, threads, warps, block barriers and plain memory.
+#pragma once
+
+#define TL_INLINE __device__ __forceinline__
+#define TL_LAMBDA
+#define TL_KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__)
+#define TL_GRID_CONSTANT const __grid_constant__
+// These two serve the simulator: the Python line that is running, and a kernel's entry point.
+#define TL_LINE(python_line)
+#define TL_EXPORT(kernel)
+
+namespace tl {
+
+// Blocks are always launched with one axis of threads.
+TL_INLINE int thread_index() { return threadIdx.x; }
+template <int Axis> TL_INLINE int block_index() { return Axis == 0 ? blockIdx.x : Axis == 1 ? blockIdx.y : blockIdx.z; }
+TL_INLINE constexpr int warp_size() { return 32; }
+
+TL_INLINE char *shared_memory() {
+  extern __shared__ __align__(1024) char storage[];
+  return storage;
+}
+TL_INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+// An index into on-chip memory that the compiler could not bound. The simulator checks 0 <= index < extent.
+template <class Index> TL_INLINE Index in_range(Index index, int extent) { return index; }
+
+// One load and one store of 1, 2, 4, 8 or 16 bytes. Both addresses are multiples of that size.
+template <int Bytes> TL_INLINE void move(void *to, const void *from) {
+  if constexpr (Bytes == 16) *static_cast<uint4 *>(to) = *static_cast<const uint4 *>(from);
+  else if constexpr (Bytes == 8) *static_cast<uint2 *>(to) = *static_cast<const uint2 *>(from);
+  else if constexpr (Bytes == 4) *static_cast<u32 *>(to) = *static_cast<const u32 *>(from);
+  else if constexpr (Bytes == 2) *static_cast<u16 *>(to) = *static_cast<const u16 *>(from);
+  else *static_cast<u8 *>(to) = *static_cast<const u8 *>(from);
+}
+
+TL_INLINE void sync_block() { __syncthreads(); }
+// A named barrier, 1 to 15, for `threads` threads in whole warps.
+TL_INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Warp operations. Every lane in `mask` takes part, less those that have exited or that a short last warp lacks.
+TL_INLINE void sync_warp(u32 mask = ~0u) { __syncwarp(mask); }
+TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return __shfl_sync(mask, word, lane); }
+TL_INLINE u32 shuffle_word_xor(u32 word, int bits, u32 mask = ~0u) { return __shfl_xor_sync(mask, word, bits); }
+TL_INLINE u32 shuffle_word_up(u32 word, int delta, u32 mask = ~0u) { return __shfl_up_sync(mask, word, delta); }
+TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) { return __shfl_down_sync(mask, word, delta); }
+
+// Move registers between the warpgroups of a block. A whole warpgroup takes part.
+template <int Count> TL_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> TL_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+}  // namespace tl

@@ -1,0 +1,20 @@
+// The bottom layer, which alone holds PTX. The simulator replaces this layer and nothing else.
+#pragma once
+
+#include "common/integers.h"
+
+#ifdef TL_SIMULATE
+#include "sim/threads.h"
+#else
+#include "cuda/threads.h"
+#endif
+
+#include "common/numbers.h"
+
+#ifdef TL_SIMULATE
+#include "sim/async.h"
+#include "sim/matrix.h"
+#else
+#include "cuda/async.h"
+#include "cuda/matrix.h"
+#endif

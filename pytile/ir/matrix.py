@@ -1,0 +1,36 @@
+"""What the compiler decided about a gemm."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytile.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """One shape of tensor-core instruction. float32 operands are multiplied as TF32."""
+
+    family: Literal["mma", "wgmma"]
+    m: int
+    n: int
+    k: int
+    a: DType
+    b: DType
+    c: DType
+    # The rest is for WGMMA alone. An operand is transposed when M or N, not K, runs along its rows.
+    a_in_registers: bool = False
+    transposed_a: bool = False
+    transposed_b: bool = False
+
+    @property
+    def threads(self) -> int:
+        return 128 if self.family == "wgmma" else 32
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    """The accumulator is cut into a grid of parts, one for each warp or warpgroup. Any left over repeat the work."""
+
+    instruction: MatrixInstruction
+    row_parts: int
+    column_parts: int
