@@ -1,0 +1,1 @@
+"""The tile IR: nodes, dtypes, integer analysis, a printer and a verifier."""

@@ -1,0 +1,32 @@
+"""What the compiler hands to the runtime: one source file, and how to launch its kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pytile.errors import Location
+from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.function import PrimFunc
+from pytile.ir.statements import TensorMap
+from pytile.targets import Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    grid: tuple[Expr, Expr, Expr]
+    threads: int
+    shared_bytes: int
+    # In the kernel's order: a parameter's or workspace's pointer, a scalar parameter or run-time size, or a tensor map.
+    arguments: tuple[Buffer | Var | TensorMap, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    function: PrimFunc
+    target: Target
+    source: str
+    fast_math: bool
+    launches: tuple[Launch, ...]
+    alignments: Mapping[Buffer, int]  # the bytes assumed of each pointer; a tensor that no kernel uses is absent
+    written: frozenset[Buffer]
+    lines: Mapping[int, Location]  # from the line number of each TL_LINE in `source`

@@ -1,0 +1,289 @@
+"""Pure expressions, and the buffers that they read.
+
+Every conversion is an explicit Cast: both operands of a Binary, both arms of a Select, and a stored value and its
+buffer have one dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from pytile.errors import Location
+from pytile.ir.dtypes import BOOL, INT32, INT64, DType
+
+# `//` and `%` round down, and with "truncdiv" and "truncmod" are for integers; `/` is for floats. "and" and "or" are
+# lazy, and for bools. The right operand of a shift has the dtype of the left.
+BinaryOp = Literal[
+    "+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max",
+    "&", "|", "^", "<<", ">>", "<", "<=", "==", "!=", "and", "or",
+]  # fmt: skip
+UnaryOp = Literal["-", "~", "not"]
+Scope = Literal["global", "shared", "fragment", "local"]
+
+COMPARISONS = ("<", "<=", "==", "!=")
+
+
+class Expr:
+    """Expressions compare by structure. The operators are shorthand for integer index arithmetic, and fold nothing."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> DType: ...
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return binary("+", self, other)
+
+    def __radd__(self, other: int) -> Expr:
+        return binary("+", other, self)
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return binary("-", self, other)
+
+    def __rsub__(self, other: int) -> Expr:
+        return binary("-", other, self)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        return binary("*", self, other)
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return binary("//", self, other)
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return binary("%", self, other)
+
+    def __lt__(self, other: Expr | int) -> Expr:
+        return binary("<", self, other)
+
+    def __le__(self, other: Expr | int) -> Expr:
+        return binary("<=", self, other)
+
+    def __gt__(self, other: Expr | int) -> Expr:
+        return binary("<", other, self)
+
+    def __ge__(self, other: Expr | int) -> Expr:
+        return binary("<=", other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an IR expression has no truth value")
+
+
+@dataclass(frozen=True)
+class Const(Expr):
+    value: int | float  # an integer is within its dtype's range; a float is rounded to its dtype when emitted
+    dtype: DType = INT32
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """An immutable value, bound by a Let, a loop, a kernel or a parameter. Names need not be unique."""
+
+    name: str
+    dtype: DType = INT32
+
+
+@dataclass(frozen=True)
+class Binary(Expr):
+    op: BinaryOp
+    left: Expr
+    right: Expr
+
+    @cached_property
+    def dtype(self) -> DType:
+        return BOOL if self.op in COMPARISONS else self.left.dtype
+
+
+@dataclass(frozen=True)
+class Unary(Expr):
+    op: UnaryOp
+    value: Expr
+
+    @cached_property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+
+@dataclass(frozen=True)
+class Cast(Expr):
+    value: Expr
+    dtype: DType = INT32
+
+
+@dataclass(frozen=True)
+class Select(Expr):
+    """Evaluates only the arm that it chooses."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    @cached_property
+    def dtype(self) -> DType:
+        return self.then.dtype
+
+
+@dataclass(frozen=True)
+class Call(Expr):
+    """`tl::name<template...>(args...)`, a function of its arguments alone, such as exp2 or reinterpret."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType = INT32
+    template: tuple[int | str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array. One that is not global needs no declaration: it exists throughout the kernel that uses it.
+
+    Only global buffers may have run-time extents, or strides. A mutable scalar is a local buffer of shape ().
+    """
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    scope: Scope
+    strides: tuple[Expr, ...] | None = None  # in elements; None is contiguous and row-major
+    location: Location | None = field(default=None, repr=False)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        return tuple(map(static, self.shape))
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.static_shape) * self.dtype.bytes
+
+    @property
+    def pitches(self) -> tuple[Expr, ...]:
+        """The strides, declared or implied."""
+        if self.strides is not None:
+            return self.strides
+        return tuple(product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+@dataclass(frozen=True)
+class Load(Expr):
+    """An element. Outside a global buffer's shape, on any axis, it is zero."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True)
+class Address(Expr):
+    """A pointer to an element, as an argument of a template. Whoever takes it declares the access."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return INT64
+
+
+@dataclass(frozen=True)
+class Lambda(Expr):
+    """A function, as an argument of a template."""
+
+    params: tuple[Var, ...]
+    result: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.result.dtype
+
+
+@dataclass(frozen=True)
+class View:
+    """A box of a buffer, with an origin and an extent for every axis."""
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+
+    @classmethod
+    def whole(cls, buffer: Buffer) -> View:
+        return cls(buffer, (ZERO,) * len(buffer.shape), buffer.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self == View.whole(self.buffer)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axes that the view walks: those whose extent is not the constant 1."""
+        return tuple(axis for axis, extent in enumerate(self.extents) if extent != ONE)
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return tuple(self.extents[axis] for axis in self.axes)
+
+    def at(self, position: tuple[Expr, ...], axes: tuple[int, ...] | None = None) -> tuple[Expr, ...]:
+        """The buffer's indices for a position along `axes`, by default the walked ones."""
+        steps = dict(zip(self.axes if axes is None else axes, position, strict=True))
+        return tuple(
+            start if axis not in steps else steps[axis] if start == ZERO else start + steps[axis]
+            for axis, start in enumerate(self.origin)
+        )
+
+
+ZERO, ONE = Const(0), Const(1)
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+
+def as_index(value: Expr | int) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    return Const(int(value), INT32 if INT32.smallest <= value <= INT32.largest else INT64)
+
+
+def indices(*values: Expr | int) -> tuple[Expr, ...]:
+    return tuple(map(as_index, values))
+
+
+def static(value: Expr) -> int:
+    assert isinstance(value, Const), f"{value} is not a constant"
+    return int(value.value)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const) and not value.dtype.is_float and dtype.is_integer:
+        lowest = int(dtype.smallest)
+        return Const((int(value.value) - lowest) % (1 << dtype.bits) + lowest, dtype)
+    return Cast(value, dtype)
+
+
+def binary(op: BinaryOp, left: Expr | int, right: Expr | int) -> Expr:
+    """Builds a Binary. Integer operands of two dtypes meet in int32 if it holds both, else in int64."""
+    left, right = as_index(left), as_index(right)
+    if left.dtype != right.dtype:
+        common = INT32 if max(left.dtype.largest, right.dtype.largest) <= INT32.largest else INT64
+        left, right = cast(left, common), cast(right, common)
+    return Binary(op, left, right)
+
+
+def product(factors: tuple[Expr, ...]) -> Expr:
+    """A count of elements, in 64 bits unless it is a small constant."""
+    result = as_index(math.prod(static(factor) for factor in factors if isinstance(factor, Const)))
+    for factor in factors:
+        if not isinstance(factor, Const):
+            result = cast(factor, INT64) if result == ONE else cast(factor, INT64) * result
+    return result
+
+
+def all_of(*conditions: Expr) -> Expr:
+    result: Expr = TRUE
+    for condition in dict.fromkeys(conditions):
+        if condition != TRUE:
+            result = condition if result == TRUE else Binary("and", result, condition)
+    return result

@@ -1,0 +1,63 @@
+"""Kernels, and the functions that launch them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytile.errors import Location
+from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.statements import Block
+from pytile.layout import Layout, Swizzle
+
+
+@dataclass(frozen=True)
+class BlockOrder:
+    """Blocks start in panels of this many rows (or columns) of the grid, so that neighbours share their operands."""
+
+    panel: int
+    order: Literal["row", "column"]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    grid: tuple[Expr, Expr, Expr]  # of constants, scalar parameters and run-time sizes
+    blocks: tuple[Var, Var, Var]
+    threads: int
+    thread: Var  # threads are numbered along one axis; the frontend derives y and z from this
+    body: Block
+    block_order: BlockOrder | None = None
+    location: Location | None = None
+    # The passes fill in the rest.
+    layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
+    swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
+    offsets: Mapping[Buffer, int] = field(default_factory=dict)  # bytes into shared memory
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((offset + buffer.bytes for buffer, offset in self.offsets.items()), default=0)
+
+
+@dataclass(frozen=True)
+class LaunchCheck:
+    """An `assert` outside the kernels, on values known at launch."""
+
+    condition: Expr
+    message: str
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PrimFunc:
+    """Kernels that launch in order on one stream.
+
+    A Var in a parameter's shape or strides that is not itself a parameter is a run-time size, read from the arguments.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    kernels: tuple[Kernel, ...]
+    workspaces: tuple[Buffer, ...] = ()  # global buffers that last for one call
+    checks: tuple[LaunchCheck, ...] = ()
+    location: Location | None = None

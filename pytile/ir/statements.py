@@ -1,0 +1,299 @@
+"""Statements. A kernel means what its statements do when run in order, each finished by all threads before the next.
+
+Each statement declares the memory that it touches in `accesses`. Loads inside its expressions count by themselves.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytile.errors import Location
+from pytile.ir.expressions import Buffer, Expr, Var, View
+from pytile.ir.matrix import GemmPlan
+from pytile.layout import Layout
+
+ReduceOp = Literal["sum", "max", "min", "absmax"]
+AsyncUnit = Literal["cp_async", "tma_store", "wgmma"]
+MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    mode: Literal["read", "write", "atomic"]
+    whole: bool = False  # a write that replaces every element
+    deferred: bool = False  # starts here, and is over only at a later wait
+    by_proxy: bool = False  # made by TMA or WGMMA, which see ordinary writes only after a proxy fence
+
+    @property
+    def writes(self) -> bool:
+        return self.mode != "read"
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    location: Location | None = field(default=None, kw_only=True, repr=False)
+
+    def accesses(self) -> tuple[Access, ...]:
+        return ()
+
+
+Block = tuple[Stmt, ...]
+
+# What one thread does. Outside a Parallel, every thread does it.
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """Binds `var` until the end of the enclosing block."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """Outside a global buffer's shape, on any axis, it is dropped."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.buffer, "write", whole=not self.indices),)
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Stmt):
+    """Updates an element of shared or global memory, and binds `result`, as a Let would, to its old value."""
+
+    op: Literal["add", "max", "min", "load", "store"]
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr | None  # None for a load
+    result: Var | None = None
+    order: MemoryOrder = "relaxed"
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.buffer, "atomic"),)
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Counts `var` from 0 while it is below `extent`, which reads no memory. A start and a step become a Let."""
+
+    var: Var
+    extent: Expr
+    body: Block
+    unroll: int | None = None  # None leaves it to the device compiler, 0 is in full, and n is by that factor
+    stages: int = 0  # how many trips' loads may be in flight: a hint
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Stmt):
+    """Repeats until a Break."""
+
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Break(Stmt):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Continue(Stmt):
+    pass
+
+
+# What the threads do together.
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp(Stmt):
+    """An operation that the threads share. All of them must reach it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(TileOp):
+    """Runs each iteration once, in no order. The body holds no TileOp, and the extents read no memory."""
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+    layout: Layout | None = None  # which thread runs which iteration
+    deferred: bool = False  # its stores of loaded values may be cp.async, which a Wait completes
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(TileOp):
+    """Walks `dst`, converting as Cast does. Where `src` is shorter, the rest is zero.
+
+    The walked axes of the two views pair up in order. Neither buffer is local: each thread makes such a copy with For.
+    """
+
+    src: View
+    dst: View
+    allow_tma: bool = True
+    deferred: bool = False  # may be cp.async, which a Wait completes
+
+    def accesses(self) -> tuple[Access, ...]:
+        return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole, self.deferred)
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(TileOp):
+    dst: View  # not local
+    value: Expr
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.dst.buffer, "write", self.dst.is_whole),)
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(TileOp):
+    """c = a b, plus the old c if `accumulate`, over the last two axes of each view. All extents are constants.
+
+    `a` and `b` are shared or fragments, and `c` is a fragment. With a WGMMA plan it only starts; a Wait completes it.
+    """
+
+    a: View
+    b: View
+    c: View
+    transpose_a: bool
+    transpose_b: bool
+    accumulate: Expr
+    policy: Literal["square", "rows", "columns"] = "square"
+    plan: GemmPlan | None = None
+
+    @property
+    def is_wgmma(self) -> bool:
+        return self.plan is not None and self.plan.instruction.family == "wgmma"
+
+    def accesses(self) -> tuple[Access, ...]:
+        clears = getattr(self.accumulate, "value", None) is False
+        reads = (self.a, self.b) if clears else (self.a, self.b, self.c)
+        return (
+            *(Access(view.buffer, "read", deferred=self.is_wgmma, by_proxy=self.is_wgmma) for view in reads),
+            Access(self.c.buffer, "write", self.c.is_whole, self.is_wgmma, self.is_wgmma),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(TileOp):
+    """Folds one axis of `src`, in the dtype of `dst`, whose shape is that of `src` with the axis removed or set to 1.
+
+    Each is shared or a fragment. Unless `clear`, the old `dst` is folded in too.
+    """
+
+    op: ReduceOp
+    src: Buffer
+    dst: Buffer
+    axis: int
+    clear: bool = True
+
+    def accesses(self) -> tuple[Access, ...]:
+        reads = (self.src,) if self.clear else (self.src, self.dst)
+        return (*(Access(buffer, "read") for buffer in reads), Access(self.dst, "write", whole=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(TileOp):
+    """An inclusive scan, in the dtype of `dst`, of views with equal constant shapes, in shared memory or fragments.
+
+    The views walk at most two axes, and `axis` counts among the walked ones.
+    """
+
+    op: Literal["sum", "max"]
+    src: View
+    dst: View
+    axis: int
+    reverse: bool = False
+
+    def accesses(self) -> tuple[Access, ...]:
+        return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole)
+
+
+# The explicit level: what an expert writes by hand, and what scheduling rewrites plain kernels into.
+
+
+@dataclass(frozen=True, eq=False)
+class Split(TileOp):
+    """Threads below `boundary` run `lower`, and the rest `upper`, which only feeds it through mbarriers."""
+
+    boundary: int
+    lower: Block
+    upper: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(TileOp):
+    """A barrier for the threads of the enclosing role."""
+
+
+@dataclass(frozen=True, eq=False)
+class ProxyFence(Stmt):
+    pass
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor, which the launcher makes from a tensor and passes by value."""
+
+    buffer: Buffer
+    box: tuple[int, ...]  # an extent for each of the buffer's axes, outermost first
+    swizzle: int  # bytes, or 0
+
+
+@dataclass(frozen=True, eq=False)
+class TmaCopy(Stmt):
+    """One thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store."""
+
+    src: View
+    dst: View
+    map: TensorMap
+    barrier: View | None = None
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (
+            Access(self.src.buffer, "read", deferred=True, by_proxy=True),
+            Access(self.dst.buffer, "write", self.dst.is_whole, deferred=True, by_proxy=True),
+            *([Access(self.barrier.buffer, "atomic")] if self.barrier else []),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Stmt):
+    """Returns when at most `pending` of this thread's groups are still in flight on a unit."""
+
+    unit: AsyncUnit
+    pending: int
+    completes: tuple[Access, ...]
+
+    def accesses(self) -> tuple[Access, ...]:
+        return self.completes
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Stmt):
+    """`tl::name<template...>::member(args...)`, by each thread that reaches it. A nested tuple is a template too."""
+
+    name: str
+    args: tuple[Expr | TensorMap, ...] = ()
+    template: tuple[TemplateArgument, ...] = ()
+    member: str = ""
+    touches: tuple[Access, ...] = ()
+
+    def accesses(self) -> tuple[Access, ...]:
+        return self.touches
+
+
+TemplateArgument = int | str | tuple["TemplateArgument", ...]

@@ -1,0 +1,139 @@
+"""Generic traversal. Nodes are rebuilt by copy-with-changes, so no field can be left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from pytile.ir.expressions import ONE, Address, Buffer, Expr, Load, Var, View
+from pytile.ir.statements import Access, Atomic, Block, For, If, Let, Loop, Parallel, Split, Stmt
+
+Node = TypeVar("Node", bound=Expr | View | Stmt)
+
+_BLOCK_FIELDS: dict[type, tuple[str, ...]] = {
+    If: ("then", "otherwise"),
+    Split: ("upper", "lower"),
+    For: ("body",),
+    Loop: ("body",),
+    Parallel: ("body",),
+}
+_BINDING_FIELDS = {(Let, "var"), (For, "var"), (Parallel, "vars"), (Atomic, "result")}
+
+
+@cache
+def _operand_fields(kind: type) -> tuple[str, ...]:
+    names = (field.name for field in fields(kind) if field.name != "location")
+    return tuple(n for n in names if n not in _BLOCK_FIELDS.get(kind, ()) and (kind, n) not in _BINDING_FIELDS)
+
+
+def blocks(stmt: Stmt) -> list[Block]:
+    return [getattr(stmt, name) for name in _BLOCK_FIELDS.get(type(stmt), ())]
+
+
+def map_blocks(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    changes: dict[str, Any] = {name: change(getattr(stmt, name)) for name in _BLOCK_FIELDS.get(type(stmt), ())}
+    return replace(stmt, **changes) if changes else stmt
+
+
+def statements(block: Block) -> Iterator[Stmt]:
+    """Every statement, at any depth, in order."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks(stmt):
+            yield from statements(inner)
+
+
+def operands(node: Expr | View | Stmt) -> Iterator[Expr]:
+    """The expressions directly in a node, those of its views included."""
+    for name in _operand_fields(type(node)):
+        value = getattr(node, name)
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Expr):
+                yield item
+            elif isinstance(item, View):
+                yield from operands(item)
+
+
+def map_operands(node: Node, change: Callable[[Expr], Expr]) -> Node:
+    def mapped(value: Any) -> Any:
+        if isinstance(value, Expr):
+            return change(value)
+        if isinstance(value, View):
+            return map_operands(value, change)
+        if type(value) is tuple:
+            items = tuple(map(mapped, value))
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        return value
+
+    before = {name: getattr(node, name) for name in _operand_fields(type(node))}
+    changes = {name: new for name, old in before.items() if (new := mapped(old)) is not old}
+    return replace(node, **changes) if changes else node  # type: ignore[type-var]
+
+
+def subexpressions(node: Expr | View | Stmt) -> Iterator[Expr]:
+    """Every expression in a node, but not in its nested blocks."""
+    if isinstance(node, Expr):
+        yield node
+    for operand in operands(node):
+        yield from subexpressions(operand)
+
+
+def loads(node: Expr | View | Stmt) -> list[Load]:
+    return [expr for expr in subexpressions(node) if isinstance(expr, Load)]
+
+
+def variables(node: Expr | View | Stmt) -> set[Var]:
+    return {expr for expr in subexpressions(node) if isinstance(expr, Var)}
+
+
+def bound_by(stmt: Stmt) -> tuple[Var, ...]:
+    match stmt:
+        case Let(var=var) | For(var=var) | Atomic(result=Var() as var):
+            return (var,)
+        case Parallel():
+            return stmt.vars
+    return ()
+
+
+def transform(node: Node, change: Callable[[Expr], Expr]) -> Node:
+    """Applies `change` to every expression, leaves first, in nested blocks too."""
+    result: Any = map_operands(node, lambda operand: transform(operand, change))
+    if isinstance(result, Stmt):
+        result = map_blocks(result, lambda block: tuple(transform(stmt, change) for stmt in block))
+    return change(result) if isinstance(result, Expr) else result  # type: ignore[return-value]
+
+
+def substitute(node: Node, values: Mapping[Var, Expr]) -> Node:
+    return transform(node, lambda expr: values.get(expr, expr) if isinstance(expr, Var) else expr)
+
+
+def redirect(stmt: Stmt, targets: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]]]) -> Stmt:
+    """Moves every use of some buffers to others, under leading indices such as a stage number."""
+
+    def moved(node: Any) -> Any:
+        if isinstance(node, View) and node.buffer in targets:
+            buffer, leading = targets[node.buffer]
+            return View(buffer, leading + node.origin, (ONE,) * len(leading) + node.extents)
+        if getattr(node, "buffer", None) in targets:
+            buffer, leading = targets[node.buffer]
+            if isinstance(node, Access):
+                return replace(node, buffer=buffer, whole=node.whole and not leading)
+            return replace(node, buffer=buffer, indices=leading + node.indices)
+        return node
+
+    def rebuilt(stmt: Stmt) -> Stmt:
+        changes: dict[str, Any] = {}
+        for name in _operand_fields(type(stmt)):
+            match value := getattr(stmt, name):
+                case View():
+                    changes[name] = moved(value)
+                case (Access(), *_):
+                    changes[name] = tuple(map(moved, value))
+                case Buffer() if name != "buffer" and value in targets:
+                    changes[name], leading = targets[value]
+                    assert not leading, "an operation on whole buffers cannot take a stage"
+        return map_blocks(moved(replace(stmt, **changes)), lambda block: tuple(map(rebuilt, block)))
+
+    return rebuilt(transform(stmt, lambda expr: moved(expr) if isinstance(expr, Load | Address) else expr))

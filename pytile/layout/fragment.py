@@ -1,0 +1,210 @@
+"""Which thread holds which element of a tile, in which register.
+
+A layout is stored as mixed-radix digits, and every question about it is answered on its enumerated table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Digit(NamedTuple):
+    """One digit of a thread or slot number. Each step of it moves `stride` along `axis`; stride 0 replicates."""
+
+    extent: int
+    axis: int = 0
+    stride: int = 0
+
+
+Digits = tuple[Digit, ...]
+
+
+def size(digits: Iterable[Digit]) -> int:
+    return math.prod(digit.extent for digit in digits)
+
+
+def places(digits: Sequence[Digit]) -> list[tuple[int, Digit]]:
+    """Each digit with its place value in the number."""
+    return [(size(digits[:index]), digit) for index, digit in enumerate(digits)]
+
+
+def span(digits: Digits, rank: int) -> Table:
+    """The [number, axis] coordinates that the digits add."""
+    numbers = np.arange(size(digits))
+    coordinates = np.zeros((len(numbers), rank), np.int64)
+    for place, digit in places(digits):
+        if digit.stride:
+            coordinates[:, digit.axis] += numbers // place % digit.extent * digit.stride
+    return coordinates
+
+
+def merged(digits: Iterable[Digit]) -> Digits:
+    """The shortest spelling, so that equal layouts compare equal."""
+    result: list[Digit] = []
+    for digit in digits:
+        digit = digit if digit.stride else Digit(digit.extent)
+        if digit.extent == 1:
+            continue
+        if result and (last := result[-1]).axis == digit.axis and last.extent * last.stride == digit.stride:
+            result[-1] = last._replace(extent=last.extent * digit.extent)
+        else:
+            result.append(digit)
+    return tuple(result)
+
+
+def fit_digits(steps: Table) -> Digits | None:
+    """The digits whose span is `steps`, if there are any."""
+    digits: list[Digit] = []
+    place = 1
+    while place < len(steps):
+        along = steps[::place]
+        linear = (along == np.arange(len(along))[:, None] * along[1]).all(axis=1)
+        run = len(along) if linear.all() else int(linear.argmin())
+        extent = max((n for n in range(2, run + 1) if len(along) % n == 0), default=0)
+        axes = np.flatnonzero(along[1])
+        if not extent or len(axes) > 1 or along[1].sum() < 0:
+            return None
+        digits.append(Digit(extent, int(axes[0]), int(along[1].sum())) if len(axes) else Digit(extent))
+        place *= extent
+    return tuple(digits) if (span(tuple(digits), steps.shape[1]) == steps).all() else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Slot r of thread t holds the element at span(threads)[t] + span(slots)[r]. Digits come fastest first.
+
+    A slot whose coordinates fall outside `shape` is padding, and holds nothing.
+    """
+
+    shape: tuple[int, ...]
+    threads: Digits
+    slots: Digits
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "threads", merged(self.threads))
+        object.__setattr__(self, "slots", merged(self.slots))
+
+    @property
+    def slot_count(self) -> int:
+        return size(self.slots)
+
+    @property
+    def is_replicated(self) -> bool:
+        return any(not digit.stride for digit in self.threads)
+
+    @cached_property
+    def coordinates(self) -> Table:
+        """Indexed by [thread, slot, axis]."""
+        rank = len(self.shape)
+        return span(self.threads, rank)[:, None] + span(self.slots, rank)[None]
+
+    @cached_property
+    def live(self) -> Mask:
+        return np.asarray((self.coordinates < self.shape).all(axis=-1))
+
+    @cached_property
+    def elements(self) -> Table:
+        return numbered(self.coordinates, self.shape)
+
+    def without_axis(self, axis: int) -> Layout:
+        """The layout of a reduction's result: threads along `axis` become replicas, and slots along it fold."""
+
+        def moved(digit: Digit) -> Digit:
+            return Digit(digit.extent) if digit.axis == axis else digit._replace(axis=digit.axis - (digit.axis > axis))
+
+        slots = tuple(moved(digit) for digit in self.slots if digit.axis != axis)
+        return Layout(self.shape[:axis] + self.shape[axis + 1 :], tuple(map(moved, self.threads)), slots)
+
+    def with_axis(self, axis: int, extent: int = 1) -> Layout:
+        """The same, with a new axis that no digit walks."""
+
+        def moved(digits: Digits) -> Digits:
+            return tuple(digit._replace(axis=digit.axis + (digit.axis >= axis)) for digit in digits)
+
+        shape = (*self.shape[:axis], extent, *self.shape[axis:])
+        return replace(self, shape=shape, threads=moved(self.threads), slots=moved(self.slots))
+
+
+def numbered(coordinates: Table, shape: tuple[int, ...]) -> Table:
+    """Row-major element numbers, with -1 outside the shape."""
+    pitches = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
+    inside = ((coordinates >= 0) & (coordinates < shape)).all(axis=-1)
+    return np.where(inside, coordinates @ pitches, -1)
+
+
+def fit(coordinates: Table, shape: tuple[int, ...]) -> Layout | None:
+    """The layout that gives each thread the [thread, use, axis] elements it needs, if digits can say it."""
+    _, first_uses = np.unique(coordinates[0], axis=0, return_index=True)
+    threads, slots = fit_digits(coordinates[:, 0]), fit_digits(coordinates[0, np.sort(first_uses)])
+    if threads is None or slots is None or (coordinates != coordinates[:, :1] + coordinates[:1]).any():
+        return None
+    layout = Layout(shape, threads, slots)
+    # Every element must be held, and only digits of stride 0 may repeat one.
+    copies = size(digit for digit in layout.threads if not digit.stride)
+    held = np.bincount(layout.elements[layout.live], minlength=math.prod(shape))
+    return layout if (held == copies).all() else None
+
+
+def find_slots(need: Table, have: Layout) -> Table | None:
+    """For each column of element numbers in `need` (-1 for none), the one slot in which every thread holds its own."""
+    wanted = need >= 0
+    asker = wanted.argmax(axis=0)
+    uses = np.arange(need.shape[1])
+    slots = (have.elements[asker] == need[asker, uses][:, None]).argmax(axis=1)
+    return slots if ((have.elements[:, slots] == need) | ~wanted).all() else None
+
+
+def replicated(shape: tuple[int, ...], threads: int) -> Layout:
+    """Every thread holds every element."""
+    slots = tuple(Digit(extent, axis, 1) for axis, extent in reversed(list(enumerate(shape))))
+    return Layout(shape, (Digit(threads),), slots)
+
+
+def coalesced(shape: tuple[int, ...], threads: int, widest: int) -> Layout:
+    """Neighbouring threads take neighbouring runs of up to `widest` elements. Any shape and thread count has one."""
+    if not shape:
+        return replicated(shape, threads)
+    last = len(shape) - 1
+    runs = [1 << bits for bits in range(widest.bit_length()) if shape[last] % (1 << bits) == 0]
+    candidates = [_deal(shape, threads, run) for run in reversed(runs)]
+    # Long runs win until they leave a third of the slots empty.
+    fewest = min(layout.slot_count for layout in candidates)
+    return next(layout for layout in candidates if layout.slot_count * 2 <= fewest * 3)
+
+
+def _deal(shape: tuple[int, ...], threads: int, run: int) -> Layout:
+    last = len(shape) - 1
+    counts = [*shape[:last], shape[last] // run]
+    shares = _thread_shares(counts, threads)
+    thread_digits, slot_digits = [], [Digit(run, last, 1)]
+    for axis in reversed(range(len(shape))):
+        step = run if axis == last else 1
+        thread_digits.append(Digit(shares[axis], axis, step))
+        slot_digits.append(Digit(-(-counts[axis] // shares[axis]), axis, step * shares[axis]))
+    return Layout(shape, tuple(thread_digits), tuple(slot_digits))
+
+
+def _thread_shares(counts: list[int], threads: int) -> list[int]:
+    """How many threads go along each axis: the least padding, and among equals the most along the later axes."""
+    if len(counts) == 1:
+        return [threads]
+
+    def cost(shares: list[int]) -> tuple[int, bool]:
+        padded = math.prod(-(-count // share) for count, share in zip(counts, shares, strict=True))
+        return padded, shares[-1] > counts[-1] * 2
+
+    divisors = [share for share in range(threads, 0, -1) if threads % share == 0]
+    # A row is given at least four threads where it has the work, since that fills a 32-byte sector or two.
+    least = max(share for share in divisors if share <= min(4, counts[-1]))
+    options = ([*_thread_shares(counts[:-1], threads // share), share] for share in divisors if share >= least)
+    return min(options, key=cost)
