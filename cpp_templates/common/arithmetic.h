@@ -1,0 +1,30 @@
+// Operators on the narrow floats, and the functions on integers.
+#pragma once
+
+namespace tl {
+
+// A float has over twice the digits of any narrow type, so rounding twice gives what rounding once would.
+#define TL_ARITHMETIC(op)                                                                                              \
+  template <class T, IfNarrow<T> = 0> TL_INLINE T operator op(T a, T b) { return narrow<T>(widen(a) op widen(b)); }
+#define TL_COMPARISON(op)                                                                                              \
+  template <class T, IfNarrow<T> = 0> TL_INLINE bool operator op(T a, T b) { return widen(a) op widen(b); }
+TL_ARITHMETIC(+) TL_ARITHMETIC(-) TL_ARITHMETIC(*) TL_ARITHMETIC(/)
+TL_COMPARISON(==) TL_COMPARISON(!=) TL_COMPARISON(<) TL_COMPARISON(<=) TL_COMPARISON(>) TL_COMPARISON(>=)
+#undef TL_ARITHMETIC
+#undef TL_COMPARISON
+template <class T, IfNarrow<T> = 0> TL_INLINE T operator-(T x) { return {BitsOf<T>(x.bits ^ sign_bit<T>)}; }
+
+// The bottom layer's. Division truncates; dividing by zero gives some value, and does not trap.
+template <class T> TL_INLINE T truncdiv(T a, T b);
+
+template <class T> TL_INLINE T truncmod(T a, T b) { return T(a - truncdiv(a, b) * b); }
+template <class T> TL_INLINE T floordiv(T a, T b) {
+  const T rest = truncmod(a, b);
+  return T(truncdiv(a, b) - (is_signed_integer<T> && rest != 0 && (rest ^ b) < 0));
+}
+template <class T> TL_INLINE T floormod(T a, T b) {
+  const T rest = truncmod(a, b);
+  return is_signed_integer<T> && rest != 0 && (rest ^ b) < 0 ? T(rest + b) : rest;
+}
+
+}  // namespace tl

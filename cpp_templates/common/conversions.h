@@ -1,0 +1,75 @@
+// Conversions between every two scalar types. Each rounds once, to nearest even.
+#pragma once
+
+namespace tl {
+
+// The bottom layer's: a float or double, truncated and saturated to an integer of 32 or 64 bits.
+template <class To, class From> TL_INLINE To truncate(From x);
+
+template <class T> TL_INLINE float widen(T x) {
+  constexpr int spare_bits = 23 - T::mantissa_bits;
+  if constexpr (is_same<T, bfloat16>) return reinterpret<float>(u32(x.bits) << spare_bits);
+  const u32 magnitude = x.bits & (sign_bit<T> - 1), sign = u32(x.bits != magnitude) << 31;
+  u32 bits = (magnitude << spare_bits) + ((127 - T::bias) << 23);
+  if (magnitude > T::largest) bits = magnitude == infinity<T>().bits ? 0x7f800000 : 0x7fffffff;
+  else if (magnitude >> T::mantissa_bits == 0)
+    bits = reinterpret<u32>(2 * reinterpret<float>(bits) - reinterpret<float>((128 - T::bias) << 23));
+  return reinterpret<float>(bits | sign);
+}
+
+// Too large a value becomes infinity in 16 bits, and saturates in 8.
+template <class T> TL_INLINE T narrow(float x) {
+  constexpr int spare_bits = 23 - T::mantissa_bits;
+  constexpr u32 limit = T::largest + (sizeof(T) == 2), rebias = (127 - T::bias) << 23;
+  const u32 magnitude = reinterpret<u32>(x) & 0x7fffffff, sign = reinterpret<u32>(x) >> 31 ? sign_bit<T> : 0;
+  if (magnitude > 0x7f800000) return {sign_bit<T> - 1};
+  u32 bits = (magnitude - rebias + (1 << (spare_bits - 1)) - 1 + (magnitude >> spare_bits & 1)) >> spare_bits;
+  if (magnitude < rebias + (1 << 23)) {
+    // Floats near `anchor` are as far apart as T's subnormals, so the addition does the rounding.
+    constexpr u32 anchor = rebias + ((spare_bits + 1) << 23);
+    bits = reinterpret<u32>(reinterpret<float>(magnitude) + reinterpret<float>(anchor)) - anchor;
+  }
+  return {BitsOf<T>(sign | (bits < limit ? bits : limit))};
+}
+
+// A float that narrows as x itself would. An inexact one gets an odd last bit, so that it cannot pass for a tie.
+TL_INLINE float round_to_odd(double x) {
+  const float nearest = float(x);
+  if (!(nearest < x || nearest > x)) return nearest;
+  return reinterpret<float>((reinterpret<u32>(nearest) - ((nearest > x) == (x > 0))) | 1);
+}
+template <class Integer> TL_INLINE float round_to_odd(Integer x) {
+  constexpr int digits = sizeof(x) == 4 ? 24 : 53;
+  constexpr Integer exact = Integer(1) << digits, low = (1 << (8 * sizeof(x) - digits)) - 1;
+  if (x > exact || (is_signed_integer<Integer> && x < -exact)) x = (x | ((x & low) + low)) & ~low;
+  return sizeof(x) == 4 ? float(x) : round_to_odd(double(x));
+}
+
+template <class To, class From> TL_INLINE To cast(From x) {
+  if constexpr (is_same<To, From>) {
+    return x;
+  } else if constexpr (is_narrow<From>) {
+    return cast<To>(widen(x));
+  } else if constexpr (is_narrow<To>) {
+    // An integer too long for a float overflows every narrow type but bfloat16.
+    constexpr bool long_integer = !is_float<From> && sizeof(From) >= 4 && is_same<To, bfloat16>;
+    if constexpr (is_same<From, double> || long_integer) return narrow<To>(round_to_odd(x));
+    else return narrow<To>(float(x));
+  } else if constexpr (!is_float<From> || is_float<To> || is_same<To, bool>) {
+    return To(x);
+  } else if constexpr (sizeof(To) >= 4) {
+    return truncate<To>(x);
+  } else {
+    constexpr int lowest = is_signed_integer<To> ? -int(sign_bit<To>) : 0, highest = To(~lowest);
+    const int whole = truncate<int>(x);
+    return To(whole < lowest ? lowest : whole > highest ? highest : whole);
+  }
+}
+
+// `to` is aligned for the pair.
+template <class To> TL_INLINE void cast_pair(To *to, float low, float high) {
+  to[0] = cast<To>(low);
+  to[1] = cast<To>(high);
+}
+
+}  // namespace tl

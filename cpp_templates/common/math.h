@@ -1,0 +1,50 @@
+// Maths for the types that the bottom layer leaves out. Each function keeps its operands' type.
+#pragma once
+
+namespace tl {
+
+TL_INLINE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
+TL_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+#define TL_UNARY(name)                                                                                                 \
+  template <class T, IfNarrow<T> = 0> TL_INLINE T name(T x) { return narrow<T>(name(widen(x))); }
+#define TL_BINARY(name)                                                                                                \
+  template <class T, IfNarrow<T> = 0> TL_INLINE T name(T a, T b) { return narrow<T>(name(widen(a), widen(b))); }
+TL_UNARY(exp) TL_UNARY(exp2) TL_UNARY(exp10) TL_UNARY(expm1)
+TL_UNARY(log) TL_UNARY(log2) TL_UNARY(log10) TL_UNARY(log1p)
+TL_UNARY(sin) TL_UNARY(cos) TL_UNARY(tan) TL_UNARY(asin) TL_UNARY(acos) TL_UNARY(atan)
+TL_UNARY(sinh) TL_UNARY(cosh) TL_UNARY(tanh) TL_UNARY(sigmoid) TL_UNARY(erf) TL_UNARY(sqrt) TL_UNARY(rsqrt)
+TL_UNARY(floor) TL_UNARY(ceil) TL_UNARY(trunc) TL_UNARY(round)
+TL_BINARY(pow) TL_BINARY(atan2) TL_BINARY(fmod)
+#undef TL_UNARY
+#undef TL_BINARY
+
+// For the 8-bit floats, whose sum a double holds closely enough to round once.
+template <class T, IfNarrow<T> = 0> TL_INLINE T fma(T a, T b, T c) {
+  return cast<T>(cast<double>(a) * cast<double>(b) + cast<double>(c));
+}
+
+template <class T, IfNarrow<T> = 0> TL_INLINE T copysign(T x, T sign) {
+  return {BitsOf<T>((x.bits & ~sign_bit<T>) | (sign.bits & sign_bit<T>))};
+}
+
+template <class T> TL_INLINE T abs(T x) {
+  if constexpr (is_narrow<T>) return copysign(x, T{0});
+  else return is_signed_integer<T> && x < T(1) ? T(0 - BitsOf<T>(x)) : x;
+}
+
+// Of floats, these skip a NaN and put -0 below +0.
+template <class T> TL_INLINE constexpr T min(T a, T b) {
+  if constexpr (is_narrow<T>) return b != b || a < b || (a == b && a.bits > b.bits) ? a : b;
+  else return a < b ? a : b;
+}
+template <class T> TL_INLINE constexpr T max(T a, T b) {
+  if constexpr (is_narrow<T>) return b != b || a > b || (a == b && a.bits < b.bits) ? a : b;
+  else return a > b ? a : b;
+}
+
+template <class T> TL_INLINE bool isnan(T x) { return x != x; }
+template <class T> TL_INLINE bool isinf(T x) { return !is_same<T, float8_e4m3> && abs(x) == infinity<T>(); }
+template <class T> TL_INLINE bool isfinite(T x) { return !isnan(x) && !isinf(x); }
+
+}  // namespace tl

@@ -1,0 +1,76 @@
+// Atomics on global or shared memory, across the whole GPU. Those that update return the old value.
+#pragma once
+
+namespace tl {
+
+// For its lifetime, fences a relaxed access into an ordered one. CUDA's own relaxed functions are worth keeping:
+// the compiler finds their address space, and makes them reductions when the result is unused.
+template <Order O> struct Fenced {
+  TL_INLINE Fenced() {
+    if constexpr (O == Order::seq_cst) asm volatile("fence.sc.gpu;" ::: "memory");
+    if constexpr (O == Order::release || O == Order::acq_rel) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  }
+  TL_INLINE ~Fenced() {
+    if constexpr (O != Order::relaxed && O != Order::release) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  }
+};
+
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_load(const T *at) {
+  Fenced<O> fenced;
+  return reinterpret<T>(*reinterpret_cast<const volatile BitsOf<T> *>(at));
+}
+template <Order O = Order::relaxed, class T> TL_INLINE void atomic_store(T *at, T value) {
+  Fenced<O> fenced;
+  *reinterpret_cast<volatile BitsOf<T> *>(at) = reinterpret<BitsOf<T>>(value);
+}
+
+template <class T, class Update> TL_INLINE T swap_until_updated(T *at, Update update) {
+  using Bits = BitsOf<T>;
+  for (Bits old = reinterpret<Bits>(atomic_load(at));;) {
+    const Bits wanted = reinterpret<Bits>(update(reinterpret<T>(old)));
+    const Bits found = wanted == old ? old : atomicCAS(reinterpret_cast<Bits *>(at), old, wanted);
+    if (found == old) return reinterpret<T>(old);
+    old = found;
+  }
+}
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool adds_bfloat16 = true;
+#else
+constexpr bool adds_bfloat16 = false;
+#endif
+
+// On global memory, the chip flushes a subnormal float to zero.
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_add(T *at, T value) {
+  Fenced<O> fenced;
+  if constexpr (is_narrow<T>) {
+    if (__isShared(at) || (is_same<T, bfloat16> && !adds_bfloat16))
+      return swap_until_updated(at, [=](T old) { return old + value; });
+    // The chip adds only whole pairs. Adding -0 leaves the neighbour's value as it is.
+    const u64 address = __cvta_generic_to_global(at), word = address & ~3ull;
+    u32 pair = address == word ? 0x80000000 | value.bits : u32(value.bits) << 16 | 0x8000;
+    if constexpr (is_same<T, half>)
+      asm volatile("atom.global.add.noftz.f16x2 %0, [%1], %0;" : "+r"(pair) : "l"(word) : "memory");
+    else if constexpr (adds_bfloat16)
+      asm volatile("atom.global.add.noftz.bf16x2 %0, [%1], %0;" : "+r"(pair) : "l"(word) : "memory");
+    return {u16(address == word ? pair : pair >> 16)};
+  } else if constexpr (is_float<T>) {
+    return atomicAdd(at, value);
+  } else {
+    return atomicAdd(reinterpret_cast<BitsOf<T> *>(at), value);
+  }
+}
+
+// Floats go through `max` and `min`, so that they too skip a NaN on either side.
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_max(T *at, T value) {
+  Fenced<O> fenced;
+  if constexpr (is_float<T>) return swap_until_updated(at, [=](T old) { return max(old, value); });
+  else return atomicMax(at, value);
+}
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_min(T *at, T value) {
+  Fenced<O> fenced;
+  if constexpr (is_float<T>) return swap_until_updated(at, [=](T old) { return min(old, value); });
+  else return atomicMin(at, value);
+}
+
+}  // namespace tl

@@ -1,0 +1,39 @@
+// The CPU's twin of cuda/atomics.h. The compiler turns these builtins into calls to the race checker.
+#pragma once
+
+namespace tl {
+
+// The part of an order that bears on a load, on a store, and on an update.
+template <Order O> constexpr bool acquires = O != Order::relaxed && O != Order::release;
+template <Order O> constexpr bool releases = O != Order::relaxed && O != Order::acquire;
+template <Order O> constexpr int load_order = acquires<O> ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED;
+template <Order O> constexpr int store_order = releases<O> ? __ATOMIC_RELEASE : __ATOMIC_RELAXED;
+template <Order O> constexpr int update_order = !releases<O> ? load_order<O> : !acquires<O> ? store_order<O> : __ATOMIC_ACQ_REL;
+
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_load(const T *at) {
+  return reinterpret<T>(__atomic_load_n(reinterpret_cast<const BitsOf<T> *>(at), load_order<O>));
+}
+template <Order O = Order::relaxed, class T> TL_INLINE void atomic_store(T *at, T value) {
+  __atomic_store_n(reinterpret_cast<BitsOf<T> *>(at), reinterpret<BitsOf<T>>(value), store_order<O>);
+}
+
+template <Order O, class T, class Update> TL_INLINE T swap_until_updated(T *at, Update update) {
+  using Bits = BitsOf<T>;
+  Bits old = 0;  // a guess, which a failed swap corrects
+  while (!__atomic_compare_exchange_n(reinterpret_cast<Bits *>(at), &old, reinterpret<Bits>(update(reinterpret<T>(old))),
+                                      false, update_order<O>, __ATOMIC_RELAXED)) {}
+  return reinterpret<T>(old);
+}
+
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_add(T *at, T value) {
+  if constexpr (is_float<T>) return swap_until_updated<O>(at, [=](T old) { return old + value; });
+  else return __atomic_fetch_add(at, value, update_order<O>);
+}
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_max(T *at, T value) {
+  return swap_until_updated<O>(at, [=](T old) { return max(old, value); });
+}
+template <Order O = Order::relaxed, class T> TL_INLINE T atomic_min(T *at, T value) {
+  return swap_until_updated<O>(at, [=](T old) { return min(old, value); });
+}
+
+}  // namespace tl
