@@ -35,6 +35,12 @@ TL_INLINE void wgmma(C *c, u64 a, u64 b, bool accumulate);
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
 TL_INLINE void wgmma(C *c, const u32 *a, u64 b, bool accumulate);
 
+// Runs of an accumulator's registers, as the asm operands of those definitions.
+#define TL_WORDS_2(kind, c, i) kind(c[i]), kind(c[i + 1])
+#define TL_WORDS_4(kind, c, i) TL_WORDS_2(kind, c, i), TL_WORDS_2(kind, c, i + 2)
+#define TL_WORDS_8(kind, c, i) TL_WORDS_4(kind, c, i), TL_WORDS_4(kind, c, i + 4)
+#define TL_WORDS_16(kind, c, i) TL_WORDS_8(kind, c, i), TL_WORDS_8(kind, c, i + 8)
+
 TL_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TL_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> TL_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }

@@ -1,0 +1,57 @@
+"""The definitions of tl::mma and tl::wgmma for the shapes that a kernel uses. PTX must list every register."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pytile.emit.templates import render
+from pytile.ir import dtypes
+from pytile.ir.matrix import MatrixInstruction
+
+_PTX_TYPES = {
+    dtypes.FLOAT16: "f16",
+    dtypes.BFLOAT16: "bf16",
+    dtypes.FLOAT32: "f32",
+    dtypes.FLOAT8_E4M3: "e4m3",
+    dtypes.FLOAT8_E5M2: "e5m2",
+    dtypes.INT8: "s8",
+    dtypes.UINT8: "u8",
+    dtypes.INT32: "s32",
+}
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    """An instruction in the words of PTX."""
+
+    instruction: MatrixInstruction
+
+    @property
+    def suffix(self) -> str:
+        """The shape and the types."""
+        it = self.instruction
+        a, b = ("tf32" if operand == dtypes.FLOAT32 else _PTX_TYPES[operand] for operand in (it.a, it.b))
+        c = _PTX_TYPES[it.c]
+        shape = f"m{it.m}n{it.n}k{it.k}"
+        return f"{shape}.{c}.{a}.{b}" if it.family == "wgmma" else f"{shape}.row.col.{c}.{a}.{b}.{c}"
+
+    @property
+    def words(self) -> int:
+        """How many registers of each thread hold the accumulator."""
+        it = self.instruction
+        return it.m * it.n * it.c.bytes // 4 // it.threads
+
+    @property
+    def immediates(self) -> str:
+        """WGMMA's last operands: floats take a sign for each side, and 16-bit floats a transposition too."""
+        it = self.instruction
+        values = [1, 1] if it.a.is_float else []
+        if it.a.bits == 16:
+            values += [it.transposed_b] if it.a_in_registers else [it.transposed_a, it.transposed_b]
+        elif it.transposed_a or it.transposed_b:
+            raise ValueError(f"WGMMA cannot transpose {it.a} operands")
+        return "".join(f", {value:d}" for value in values)
+
+
+def matrix_wrappers(instructions: Iterable[MatrixInstruction]) -> str:
+    wrappers = [_Wrapper(instruction) for instruction in dict.fromkeys(instructions)]
+    return render("matrix.h.j2", wrappers=wrappers) if wrappers else ""
