@@ -1,0 +1,242 @@
+"""Evaluates expressions. Python does the work, except where it would need a device value's truth."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from inspect import Parameter, Signature
+from typing import Any, Self
+
+from pytile.errors import CompileError, Location
+from pytile.frontend import operators
+from pytile.frontend.failures import placed
+from pytile.frontend.names import Names
+from pytile.frontend.source import Source
+from pytile.ir.effects import written
+from pytile.ir.statements import Let
+from pytile.ir.walk import loads
+from pytile.language.trace import current
+from pytile.language.values import Value
+
+BINARY = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+}  # fmt: skip
+_UNARY: dict[type, Callable[[Any], Any]] = {
+    ast.UAdd: operator.pos, ast.USub: operator.neg, ast.Invert: operator.invert, ast.Not: operators.negated,
+}  # fmt: skip
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: operators.contains, ast.NotIn: operators.lacks,
+}  # fmt: skip
+_CONVERSIONS: dict[int, Callable[[Any], Any]] = {-1: lambda x: x, ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+class Evaluator:
+    def __init__(self, source: Source, names: Names, caller: Location | None) -> None:
+        self.source, self.names, self.caller = source, names, caller
+        self.trace = current()
+
+    def inner(self, caller: Location | None) -> Self:
+        """For a nested function or a comprehension, which has names of its own."""
+        return type(self)(self.source, Names(self.names), caller)
+
+    @contextmanager
+    def at(self, node: ast.stmt | ast.expr | ast.arg) -> Iterator[None]:
+        """Gives the node's location to the statements and errors that arise inside."""
+        outer, location = self.trace.location, self.source.locate(node, self.caller)
+        self.trace.location = location
+        try:
+            yield
+        except Exception as error:
+            failure = placed(error, location)
+            raise failure from failure.__cause__
+        finally:
+            self.trace.location = outer
+
+    def value(self, node: ast.expr) -> Any:
+        with self.at(node):
+            return self._value(node)
+
+    def lazy(self, node: ast.expr) -> operators.Lazy:
+        return partial(self.value, node)
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Name(name):
+                return self.names.read(name)
+            case ast.Attribute(owner, name):
+                return getattr(self.value(owner), name)
+            case ast.Subscript(container, key):
+                return self.value(container)[self.value(key)]
+            case ast.Slice(start, stop, step):
+                return slice(*(part and self.value(part) for part in (start, stop, step)))
+            case ast.Call(function, args, keywords):
+                return operators.callee(self.value(function))(*self._items(args), **self._keywords(keywords))
+            case ast.BinOp(left, op, right):
+                return getattr(operator, f"__{BINARY[type(op)]}__")(*self.in_order(self.value(left), right))
+            case ast.UnaryOp(op, operand):
+                return _UNARY[type(op)](self.value(operand))
+            case ast.BoolOp(op, operands):
+                return self._logic(operators.both if isinstance(op, ast.And) else operators.either, operands)
+            case ast.Compare(left, ops, comparators):
+                return self._compare(self.value(left), ops, comparators)
+            case ast.IfExp(test, then, otherwise):
+                return operators.choose(self.value(test), self.lazy(then), self.lazy(otherwise))
+            case ast.NamedExpr(ast.Name(name), value):
+                self.names.assign(name, self.value(value))
+                return self.names.read(name)
+            case ast.Lambda():
+                return self._lambda(node)
+        return self._literal(node)
+
+    def _literal(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Tuple(items):
+                return tuple(self._items(items))
+            case ast.List(items):
+                return self._items(items)
+            case ast.Set(items):
+                return set(self._items(items))
+            case ast.Dict(keys, values):
+                result: dict[Any, Any] = {}
+                for key, value in zip(keys, values, strict=True):
+                    result.update({self.value(key): self.value(value)} if key else self.value(value))
+                return result
+            case ast.ListComp(item, clauses):
+                return [inner.value(item) for inner in self.inner(self.caller)._comprehend(clauses)]
+            case ast.SetComp(item, clauses):
+                return {inner.value(item) for inner in self.inner(self.caller)._comprehend(clauses)}
+            case ast.DictComp(key, item, clauses):
+                return {inner.value(key): inner.value(item) for inner in self.inner(self.caller)._comprehend(clauses)}
+            case ast.GeneratorExp(item, clauses):
+                return (inner.value(item) for inner in self.inner(self.caller)._comprehend(clauses))
+            case ast.JoinedStr(parts):
+                return "".join(map(self.value, parts))
+            case ast.FormattedValue(value, conversion, spec):
+                return format(_CONVERSIONS[conversion](self.value(value)), self.value(spec) if spec else "")
+        raise unsupported(node)
+
+    def in_order(self, left: Any, node: ast.expr) -> tuple[Any, Any]:
+        """Two operands. If the second stores to what the first reads, the first keeps its earlier value."""
+        scope = self.trace.scope
+        mark = len(scope.body)
+        right = self.value(node)
+        changed = written(*scope.body[mark:])
+        if changed and isinstance(left, Value) and any(load.buffer in changed for load in loads(left.expr)):
+            var = self.trace.variable("before", left.expr)
+            scope.body.insert(mark, Let(var, left.expr, location=self.trace.location))
+            scope.variables.add(var)
+            left = Value(var)
+        return left, right
+
+    def _logic(self, join: Callable[[Any, operators.Lazy], Any], operands: Sequence[ast.expr]) -> Any:
+        first = self.value(operands[0])
+        return join(first, lambda: self._logic(join, operands[1:])) if operands[1:] else first
+
+    def _compare(self, left: Any, ops: Sequence[ast.cmpop], comparators: Sequence[ast.expr]) -> Any:
+        left, right = self.in_order(left, comparators[0])
+        result = _COMPARISONS[type(ops[0])](left, right)
+        return operators.both(result, lambda: self._compare(right, ops[1:], comparators[1:])) if ops[1:] else result
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items = []
+        for node in nodes:
+            items += list(self.value(node.value)) if isinstance(node, ast.Starred) else [self.value(node)]
+        return items
+
+    def _keywords(self, keywords: Sequence[ast.keyword]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for keyword in keywords:
+            value = self.value(keyword.value)
+            result = dict(**result, **({keyword.arg: value} if keyword.arg else value))  # refuses a repeated name
+        return result
+
+    def _comprehend(self, clauses: Sequence[ast.comprehension]) -> Iterator[Self]:
+        if not clauses:
+            yield self
+            return
+        for item in self.value(clauses[0].iter):
+            self.bind(clauses[0].target, item)
+            if all(self.value(test) for test in clauses[0].ifs):
+                yield from self._comprehend(clauses[1:])
+
+    def bind(self, target: ast.expr, value: Any, prepare: Callable[[Any, str], Any] = lambda value, _: value) -> None:
+        """Binds the target of a `for` or a `with`."""
+        for leaf, item in self.unpacked(target, value):
+            with self.at(leaf):
+                if not isinstance(leaf, ast.Name):
+                    raise CompileError("only a name can be bound here", "bind a name, and assign from it")
+                self.names.bind(leaf.id, prepare(item, leaf.id))
+
+    def unpacked(self, target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:
+        """Each single target in a pattern, with its part of the value."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [(target, value)]
+        with self.at(target):
+            targets, items = list(target.elts), list(value) if hasattr(value, "__iter__") else [value]
+            for place, starred in enumerate(targets):
+                if isinstance(starred, ast.Starred) and (stop := place + len(items) - len(targets) + 1) >= place:
+                    targets[place], items[place:stop] = starred.value, [items[place:stop]]
+            if len(targets) != len(items):
+                raise CompileError(
+                    f"{len(items)} values cannot be unpacked into {len(targets)} names",
+                    "give one name to each value; a loop or a kernel has one for each extent",
+                )
+        return [pair for part, item in zip(targets, items, strict=True) for pair in self.unpacked(part, item)]
+
+    def signature(self, args: ast.arguments) -> Signature:
+        def parameter(arg: ast.arg, kind: Any, default: ast.expr | None = None) -> Parameter:
+            return Parameter(arg.arg, kind, default=self.value(default) if default else Parameter.empty)
+
+        positional = [*args.posonlyargs, *args.args]
+        kinds = [
+            Parameter.POSITIONAL_ONLY if a in args.posonlyargs else Parameter.POSITIONAL_OR_KEYWORD for a in positional
+        ]
+        defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults]
+        parameters = list(map(parameter, positional, kinds, defaults))
+        if args.vararg:
+            parameters.append(parameter(args.vararg, Parameter.VAR_POSITIONAL))
+        parameters += map(parameter, args.kwonlyargs, [Parameter.KEYWORD_ONLY] * len(args.kwonlyargs), args.kw_defaults)
+        if args.kwarg:
+            parameters.append(parameter(args.kwarg, Parameter.VAR_KEYWORD))
+        return Signature(parameters)
+
+    def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+        signature = self.signature(node.args)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            inner = self.inner(self.trace.location)
+            for name, value in arguments(signature, args, kwargs).items():
+                inner.names.bind(name, value)
+            return inner.value(node.body)
+
+        vars(function)["__signature__"] = signature
+        return function
+
+
+def arguments(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def unsupported(node: ast.stmt | ast.expr) -> CompileError:
+    keywords = {
+        "ClassDef": "class",
+        "Delete": "del",
+        "TryStar": "try",
+        "YieldFrom": "yield",
+        "AsyncFunctionDef": "async",
+    }
+    keyword = keywords.get(type(node).__name__, type(node).__name__.lower())
+    return CompileError(
+        f"`{keyword}` is not supported in a kernel", "move it to a plain Python function, which the kernel may call"
+    )

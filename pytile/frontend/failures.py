@@ -1,0 +1,55 @@
+"""Turns whatever goes wrong while tracing into an error that points at the user's line."""
+
+from __future__ import annotations
+
+import difflib
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from pytile.errors import CompileError, Location, PytileError
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class FailedAssertion(CompileError, AssertionError):
+    """An `assert` in a kernel is false."""
+
+
+def placed(error: Exception, location: Location) -> PytileError:
+    if isinstance(error, PytileError):
+        error.location = error.location or _inside_helper(error, location)
+        return error
+    kind = FailedAssertion if isinstance(error, AssertionError) else CompileError
+    wrapped = kind(f"{type(error).__name__}: {error}", _hint(error), location)
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _inside_helper(error: Exception, call: Location) -> Location:
+    """The line of an undecorated function that misused the language, if that is where the error came from."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if (
+            frame.lineno
+            and frame.line
+            and not frame.filename.startswith(_PACKAGE)
+            and "contextlib" not in frame.filename
+        ):
+            whole = Location(frame.filename, frame.lineno)
+            text = whole.text.encode()
+            end = frame.end_colno if frame.end_lineno == frame.lineno else None
+            start, stop = (len(text[:column].decode(errors="ignore")) for column in (frame.colno or 0, end))
+            return Location(frame.filename, frame.lineno, start, stop, call)
+    return call
+
+
+def _hint(error: Exception) -> str:
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType) and error.name:
+        names = getattr(error.obj, "__all__", None) or dir(error.obj)
+        if close := difflib.get_close_matches(error.name, names, n=1, cutoff=0.8):
+            return f"did you mean `{close[0]}`?"
+        if error.obj.__name__ == "pytile.language":
+            return "pytile does not have this name; docs/language.md lists those that it has"
+    if isinstance(error, RecursionError):
+        return "macros are inlined, so a recursion must end on a condition that is known while compiling"
+    return "this line runs as Python while the kernel is traced; the exception above has the details"

@@ -1,0 +1,143 @@
+"""The names of a traced function, and the rules that keep device blocks from changing what they mean."""
+
+from __future__ import annotations
+
+import builtins
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from pytile.errors import CompileError, Location
+from pytile.ir.dtypes import BOOL, INT32
+from pytile.ir.expressions import Const
+from pytile.language.arrays import Array, Ref
+from pytile.language.trace import LOOPS, Scope, current
+from pytile.language.values import Value, is_scalar
+
+USE_A_VARIABLE = "keep a value that changes on the device in a variable: `{} = T.alloc_var(dtype, init)`"
+
+
+@dataclass
+class _Binding:
+    value: Any
+    scope: Scope
+    location: Location | None
+    replaces_another: bool
+    read_in: set[Scope] = field(default_factory=set)  # the loops that began after it, and read it
+
+
+class Names:
+    """The locals of one call. What they lack comes from the enclosing traced function, or else from Python."""
+
+    def __init__(self, outer: Names | Mapping[str, Any], local_names: tuple[str, ...] = ()) -> None:
+        self._outer, self._local_names = outer, local_names
+        self._bindings: dict[str, _Binding] = {}
+        self.nonlocals: set[str] = set()
+
+    def read(self, name: str) -> Any:
+        if binding := self._bindings.get(name):
+            if _has_ended(binding):
+                raise CompileError(
+                    f"`{name}` was assigned in a device block that has ended, at {binding.location}",
+                    USE_A_VARIABLE.format(name),
+                )
+            binding.read_in.update(s for s in current().scope.since(binding.scope) if s.kind in LOOPS)
+            return binding.value
+        if name in self._local_names:
+            raise CompileError(
+                f"`{name}` is read before it is assigned", "assign it first, or pick another name for it"
+            )
+        if isinstance(self._outer, Names):
+            return self._outer.read(name)
+        if name not in self._outer:
+            raise CompileError(
+                f"`{name}` is not defined", "check its spelling, and that it is assigned before this line"
+            )
+        return self._outer[name]
+
+    def bind(self, name: str, value: Any) -> None:
+        """Makes the name stand for the value, whatever it held."""
+        if name in self.nonlocals:
+            self._enclosing(name).bind(name, value)
+            return
+        trace, old = current(), self._bindings.get(name)
+        if old and is_same(old.value, value) and old.scope.is_open:
+            return
+        if old and any(loop.is_open for loop in old.read_in):
+            raise CompileError(
+                f"`{name}` is read and then assigned in a device loop, whose body is traced once, "
+                "so the next trip would not see the new value",
+                USE_A_VARIABLE.format(name) + "; if each trip is to start afresh, pick a new name",
+            )
+        replaces = old is not None and (old.replaces_another or not is_same(old.value, value))
+        self._bindings[name] = _Binding(value, trace.scope, trace.location, replaces)
+
+    def assign(self, name: str, value: Any) -> None:
+        """`name = value`, which stores if the name holds a variable."""
+        old = self._find(name) if name in self.nonlocals else self._bindings.get(name)
+        if old and not _has_ended(old) and is_store(old.value, value):
+            old.value.store(value)
+        else:
+            self.bind(name, captured(value, name))
+
+    def predates_control_flow(self, name: str) -> bool:
+        """Whether a device branch or loop has begun since the name was bound."""
+        binding, trace = self._find(name), current()
+        return any(scope.is_control_flow for scope in trace.scope.since(binding.scope if binding else trace.root))
+
+    def _find(self, name: str) -> _Binding | None:
+        return self._bindings.get(name) or (self._outer._find(name) if isinstance(self._outer, Names) else None)
+
+    def _enclosing(self, name: str) -> Names:
+        if not isinstance(self._outer, Names):
+            raise CompileError(
+                f"`{name}` belongs to a function that is not being traced", "return the new value instead"
+            )
+        return self._outer if name in self._outer._bindings else self._outer._enclosing(name)
+
+
+def _has_ended(binding: _Binding) -> bool:
+    if binding.scope.is_open:
+        return False
+    ended = (scope for scope in binding.scope.outwards() if not scope.is_open)
+    return isinstance(binding.value, Value) or (binding.replaces_another and any(s.is_control_flow for s in ended))
+
+
+def is_same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and repr(old) == repr(new))
+
+
+def is_declaration(value: object) -> bool:
+    """Whether this is a variable straight from T.alloc_var."""
+    return isinstance(value, Ref) and value.buffer in current().unnamed
+
+
+def is_store(old: object, new: object) -> bool:
+    return isinstance(old, Ref) and is_scalar(new) and not is_declaration(new)
+
+
+def captured(value: Any, name: str) -> Any:
+    """What a name keeps: a device value is evaluated here, once. Whatever is still nameless takes the name."""
+    trace = current()
+    if isinstance(value, Value) and not is_declaration(value):
+        expr = trace.let(value.expr)
+        trace.name(expr, name)
+        return expr.value if isinstance(expr, Const) and expr.dtype in (INT32, BOOL) else Value(expr)
+    items = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+    for suffix, item in items:
+        if isinstance(item, Array | Ref | Value):
+            trace.name(item.buffer if isinstance(item, Array | Ref) else item.expr, f"{name}{suffix}")
+    return value
+
+
+def python_names(function: FunctionType) -> ChainMap[str, Any]:
+    """The closure, globals and built-ins that Python itself would give the function."""
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            closure[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return ChainMap(closure, function.__globals__, vars(builtins))

@@ -1,0 +1,130 @@
+"""The parts of Python that a device value cannot overload: laziness, membership and some built-in functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import BOOL
+from pytile.ir.expressions import Const, Expr
+from pytile.ir.statements import Let
+from pytile.ir.walk import substitute
+from pytile.language import branches, loops, maths, promotion
+from pytile.language.trace import current
+from pytile.language.values import Value, condition, term
+
+Lazy = Callable[[], Any]
+
+
+def is_dynamic(value: object) -> bool:
+    return isinstance(value, Value) and not isinstance(value.expr, Const)
+
+
+def choose(test: Any, then: Lazy, otherwise: Lazy) -> Any:
+    """`then if test else otherwise`."""
+    if not is_dynamic(test):
+        return then() if test else otherwise()
+    holds = condition(test)
+    return Value(promotion.select(holds, _only_if(holds, then), _only_if(promotion.negation(holds), otherwise)))
+
+
+def both(left: Any, right: Lazy) -> Any:
+    """`left and right`."""
+    if not is_dynamic(left):
+        return left and right()
+    holds = condition(left)
+    other = _only_if(holds, right)
+    if promotion.common_dtype(left.expr, other) == BOOL:
+        return Value(promotion.operate("and", holds, other))
+    return Value(promotion.select(holds, other, left.expr))
+
+
+def either(left: Any, right: Lazy) -> Any:
+    """`left or right`."""
+    if not is_dynamic(left):
+        return left or right()
+    holds = condition(left)
+    other = _only_if(promotion.negation(holds), right)
+    if promotion.common_dtype(left.expr, other) == BOOL:
+        return Value(promotion.operate("or", holds, other))
+    return Value(promotion.select(holds, left.expr, other))
+
+
+def negated(value: Any) -> Any:
+    return branches.Not(value) if is_dynamic(value) else not value
+
+
+def contains(item: Any, container: Any) -> Any:
+    if isinstance(container, range) and container.step == 1 and is_dynamic(item) and not item.dtype.is_float:
+        return (container.start <= item) & (item < container.stop)
+    if is_dynamic(item) or (isinstance(container, list | tuple) and any(map(is_dynamic, container))):
+        return _any([item == member for member in container])
+    return item in container
+
+
+def lacks(item: Any, container: Any) -> Any:
+    return negated(contains(item, container))
+
+
+def _only_if(holds: Expr, operand: Lazy) -> promotion.Term:
+    """An operand that the device may skip. It must stay an expression, so the names that it binds are put back in."""
+    trace = current()
+    if trace.draft is None:
+        return term(operand())
+    with trace.branch(holds) as scope:
+        result = term(operand())
+    for stmt in reversed(scope.body):
+        if not isinstance(stmt, Let):
+            raise CompileError(
+                "an operand that the device may skip cannot hold statements, such as a macro's or an atomic",
+                "write an `if` statement, and keep the result in a T.alloc_var",
+            )
+        if isinstance(result, Expr):
+            result = substitute(result, {stmt.var: stmt.value})
+    return result
+
+
+def _any(items: Iterable[Any]) -> Any:
+    result: Any = False
+    for item in items:
+        if not is_dynamic(item):
+            if item:
+                return True
+        else:
+            result = Value(condition(item)) if result is False else branches.Or(result, item)
+    return result
+
+
+def _all(items: Iterable[Any]) -> Any:
+    return negated(_any(map(negated, items)))
+
+
+def _extremum(python: Callable[..., Any], device: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def function(*args: Any, **options: Any) -> Any:
+        items = list(args[0] if len(args) == 1 else args)
+        return reduce(device, items) if any(map(is_dynamic, items)) and not options else python(items, **options)
+
+    return function
+
+
+def _on_device(python: Callable[..., Any], device: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **options: (device if any(map(is_dynamic, args)) else python)(*args, **options)
+
+
+_BUILT_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    any: _any,
+    all: _all,
+    min: _extremum(min, maths.min),
+    max: _extremum(max, maths.max),
+    range: _on_device(range, loops.serial),
+    bool: _on_device(bool, lambda x: Value(condition(x))),
+    int: _on_device(int, lambda x: +x if x.dtype.is_integer else x.astype(int)),
+    float: _on_device(float, lambda x: +x if x.dtype.bits == 64 and x.dtype.is_float else x.astype(float)),
+}
+
+
+def callee(function: Any) -> Any:
+    """The function itself, or a built-in's stand-in that takes device values too."""
+    return next((stand_in for built_in, stand_in in _BUILT_INS.items() if function is built_in), function)

@@ -1,0 +1,288 @@
+"""Runs statements. Control flow on Python values happens now, and on device values becomes IR."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ContextDecorator, ExitStack, suppress
+from dataclasses import dataclass
+from inspect import Signature
+from typing import Any, Literal
+
+from pytile.errors import CompileError, Location
+from pytile.frontend.expressions import BINARY, Evaluator, arguments, unsupported
+from pytile.frontend.failures import FailedAssertion
+from pytile.frontend.names import USE_A_VARIABLE, Names, captured, is_declaration, is_same, is_store
+from pytile.frontend.operators import is_dynamic
+from pytile.frontend.source import Source
+from pytile.ir.function import LaunchCheck
+from pytile.ir.statements import If
+from pytile.language import loops
+from pytile.language.arrays import Array, Element, Ref
+from pytile.language.promotion import negation
+from pytile.language.trace import Scope
+from pytile.language.values import Value, condition
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Ends the tracing of blocks, up to the loop or the function that it belongs to."""
+
+    kind: Literal["break", "continue", "return"]
+    value: Any = None
+
+
+class Interpreter(Evaluator):
+    """One call of a traced function."""
+
+    def __init__(self, source: Source, names: Names, caller: Location | None) -> None:
+        super().__init__(source, names, caller)
+        self._entry = self.trace.scope
+        self._loops: list[Scope | None] = []  # where each expanded loop stands; None for a device loop
+
+    def call(self, definition: ast.FunctionDef, values: dict[str, Any]) -> Any:
+        """Inlines a function. Scalars pass by value, unless the parameter is a T.Ref."""
+        args = definition.args
+        aliases = {a.arg for a in (*args.posonlyargs, *args.args, *args.kwonlyargs) if self._is_ref(a.annotation)}
+        for name, value in values.items():
+            self.names.bind(name, self._alias(name, value) if name in aliases else captured(value, name))
+        jump = self.run(definition.body)
+        return jump.value if jump else None
+
+    def _is_ref(self, annotation: ast.expr | None) -> bool:
+        match annotation:
+            case ast.Name("Ref") | ast.Attribute(attr="Ref"):
+                return True
+            case ast.Name():
+                with suppress(CompileError):  # other annotations constrain nothing, and need not even be defined
+                    return self.value(annotation) is Ref
+        return False
+
+    def _alias(self, name: str, value: object) -> Ref | Array:
+        if isinstance(value, Array):
+            return value
+        if not isinstance(value, Element):
+            raise CompileError(
+                f"`{name}` is a T.Ref, but its argument cannot be assigned to",
+                "pass a T.alloc_var or a buffer's element",
+            )
+        self.trace.name(value.buffer, name)
+        return Ref(value.buffer, tuple(self.trace.pin(index, "index") for index in value.indices))
+
+    def run(self, body: Sequence[ast.stmt]) -> Jump | None:
+        for node in body:
+            with self.at(node):
+                if jump := self._control(node):
+                    return jump
+        return None
+
+    def _control(self, node: ast.stmt) -> Jump | None:
+        match node:
+            case ast.If():
+                return self._if(node)
+            case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]):
+                raise CompileError("a loop's `else` is not supported in a kernel", "set a flag before the `break`")
+            case ast.For():
+                return self._for(node)
+            case ast.While(test, body):
+                with loops.repeated(lambda: condition(self.value(test))) as can_run:
+                    self._loop_body(body if can_run else [], None)
+            case ast.With(items, body):
+                return self._with(items, body)
+            case ast.Break() | ast.Continue():
+                return self._leave("break" if isinstance(node, ast.Break) else "continue")
+            case ast.Return(value):
+                if self._is_conditional_since(self._entry):
+                    raise CompileError(
+                        "`return` cannot be under a device branch or loop",
+                        "put the statements after it under `else`, and keep a result in a T.alloc_var",
+                    )
+                return Jump("return", value and self.value(value))
+            case _:
+                self._simple(node)
+        return None
+
+    def _simple(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Expr(value):
+                if isinstance(self.value(value), loops.DeviceLoop | ContextDecorator):
+                    raise CompileError("this does nothing by itself", "use a loop in a `for`, and a block in a `with`")
+            case ast.Assign(targets, value):
+                self._assign(targets, self.value(value))
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                self._assign([target], self.value(value))
+            case ast.AugAssign(target, op, value):
+                read, write = self._place(target)
+                write(getattr(operator, f"__i{BINARY[type(op)]}__")(*self.in_order(read(), value)))
+            case ast.Assert():
+                self._assert(node)
+            case ast.FunctionDef():
+                self._define(node)
+            case ast.Raise(ast.expr() as error, cause):
+                raise self.value(error) from (self.value(cause) if cause else None)
+            case ast.Import() | ast.ImportFrom(level=0):
+                imported: dict[str, Any] = {}
+                exec(compile(ast.Module([node], []), self.source.file, "exec"), {}, imported)
+                for name, module in imported.items():
+                    self.names.bind(name, module)
+            case ast.Nonlocal(names):
+                self.names.nonlocals.update(names)
+            case ast.Pass() | ast.AnnAssign():
+                pass
+            case _:
+                raise unsupported(node)
+
+    def _is_conditional_since(self, start: Scope) -> bool:
+        return any(scope.is_control_flow for scope in self.trace.scope.since(start))
+
+    def _if(self, node: ast.If) -> Jump | None:
+        test = self.value(node.test)
+        if not is_dynamic(test):
+            return self.run(node.body if test else node.orelse)
+        holds = condition(test)
+        with self.trace.branch(holds) as then:
+            self.run(node.body)
+        with self.trace.branch(negation(holds)) as otherwise:
+            self.run(node.orelse)
+        self.trace.emit(If(holds, then.block, otherwise.block))
+        return None
+
+    def _with(self, items: Sequence[ast.withitem], body: Sequence[ast.stmt]) -> Jump | None:
+        outer = self.trace.scope
+        with ExitStack() as stack:
+            for item in items:
+                entered = stack.enter_context(self.value(item.context_expr))
+                if item.optional_vars:
+                    self.bind(item.optional_vars, entered, captured)
+            jump = self.run(body)
+            # A `break` in a device branch ends the tracing of that branch alone.
+            return None if self._is_conditional_since(outer) else jump
+
+    def _for(self, node: ast.For) -> Jump | None:
+        items = self.value(node.iter)
+        if isinstance(items, range) and self.trace.draft is not None:
+            items = loops.serial(items.start, items.stop, items.step)
+        if isinstance(items, loops.DeviceLoop):
+            with items.trip() as counters:
+                self.bind(node.target, counters, captured)
+                self._loop_body(node.body, None)
+            return None
+        if not isinstance(items, Iterable):
+            raise CompileError(f"{items!r} cannot be iterated over", "to count up to a number, loop over T.serial(n)")
+        for item in items:
+            self.bind(node.target, item, _loop_item)
+            jump = self._loop_body(node.body, self.trace.scope)
+            if jump and jump.kind != "continue":
+                return jump if jump.kind == "return" else None
+        return None
+
+    def _loop_body(self, body: Sequence[ast.stmt], expanded_in: Scope | None) -> Jump | None:
+        self._loops.append(expanded_in)
+        jump = self.run(body)
+        self._loops.pop()
+        return jump
+
+    def _leave(self, kind: Literal["break", "continue"]) -> Jump | None:
+        if (expanded_in := self._loops[-1]) is None:
+            loops.jump(kind)
+        elif self._is_conditional_since(expanded_in):
+            raise CompileError(
+                f"this loop is expanded while compiling, so its `{kind}` cannot depend on a device condition",
+                "loop over T.serial, or put the rest of the body under an `if`",
+            )
+        return Jump(kind)
+
+    def _assign(self, targets: Sequence[ast.expr], value: Any) -> None:
+        pairs = [pair for target in targets for pair in self.unpacked(target, value)]
+        if len(pairs) > 1:  # every value is read before any target changes
+            held = {id(item): self._held(item) for _, item in pairs}
+            pairs = [(target, held[id(item)]) for target, item in pairs]
+        for target, item in pairs:
+            self._place(target)[1](item)
+
+    def _held(self, item: Any) -> Any:
+        return (
+            Value(self.trace.pin(item.expr, "held")) if isinstance(item, Value) and not is_declaration(item) else item
+        )
+
+    def _place(self, target: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        """How to read and how to write a target, whose parts are evaluated once."""
+        get: Callable[[Any, Any], Any]
+        put: Callable[[Any, Any, Any], None]
+        match target:
+            case ast.Name(name):
+                return self.lazy(target), lambda value: self.names.assign(name, value)
+            case ast.Subscript(base, index):
+                owner, key, get, put = self.value(base), self.value(index), operator.getitem, operator.setitem
+            case ast.Attribute(base, name):
+                owner, key, get, put = self.value(base), name, getattr, setattr
+            case _:
+                raise unsupported(target)
+
+        is_on_device = isinstance(owner, Array | Value)
+
+        def write(value: Any) -> None:
+            if is_on_device:
+                put(owner, key, value)
+                return
+            old: Any = _MISSING
+            with suppress(LookupError, AttributeError):
+                old = get(owner, key)
+            if is_store(old, value):
+                old.store(value)
+                return
+            if old is not _MISSING and not is_same(old, value) and self._predates_control_flow(base):
+                raise CompileError(
+                    "this changes a Python object once, while tracing, however often the device block around it runs",
+                    USE_A_VARIABLE.format(ast.unparse(target)),
+                )
+            put(owner, key, captured(value, key if isinstance(key, str) and key.isidentifier() else "item"))
+
+        return lambda: get(owner, key), write
+
+    def _predates_control_flow(self, node: ast.expr) -> bool:
+        while isinstance(node, ast.Attribute | ast.Subscript):
+            node = node.value
+        return isinstance(node, ast.Name) and self.names.predates_control_flow(node.id)
+
+    def _assert(self, node: ast.Assert) -> None:
+        test = self.value(node.test)
+        if (holds := condition(test)) == condition(True) or (is_dynamic(test) and self.trace.facts.proves(holds)):
+            return
+        message = str(self.value(node.msg)) if node.msg else ast.unparse(node.test)
+        if not is_dynamic(test):
+            raise FailedAssertion(f"assertion failed: {message}", "check the values that the kernel was built with")
+        holds = self.trace.facts.expand(holds)
+        if self._is_conditional_since(self.trace.root) or not self.trace.is_known_at_launch(holds):
+            raise CompileError(
+                "`assert` is checked while compiling or at launch, but this one depends on what the device computes",
+                "assert on sizes and scalar parameters, outside device branches and loops",
+            )
+        self.trace.checks.append(LaunchCheck(holds, message, self.trace.location))
+
+    def _define(self, node: ast.FunctionDef) -> None:
+        decorators = [self.value(decorator) for decorator in node.decorator_list]
+        function: Any = NestedFunction(self, node, self.signature(node.args))
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        self.names.bind(node.name, function)
+
+
+def _loop_item(item: Any, name: str) -> Any:
+    """A loop over variables gives each in turn, so that the body can store to it."""
+    return item if isinstance(item, Ref) else captured(item, name)
+
+
+class NestedFunction:
+    """A `def` inside a traced function. It is inlined as a macro is, and sees the names around it."""
+
+    def __init__(self, parent: Interpreter, definition: ast.FunctionDef, signature: Signature) -> None:
+        self._parent, self._definition = parent, definition
+        self.__name__, self.__signature__ = definition.name, signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inner = self._parent.inner(self._parent.trace.location)
+        return inner.call(self._definition, arguments(self.__signature__, args, kwargs))

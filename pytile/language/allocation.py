@@ -1,0 +1,90 @@
+"""Storage. Only T.alloc_var is initialised."""
+
+from __future__ import annotations
+
+from pytile.errors import CompileError
+from pytile.ir.expressions import Buffer, Scope, View, as_index
+from pytile.ir.statements import Store
+from pytile.language.arrays import Array, Ref
+from pytile.language.dtypes import DTypeLike, ir_dtype
+from pytile.language.parameters import Shape, extents
+from pytile.language.trace import current
+from pytile.language.values import Scalar, converted, plain, static_int
+
+_SCOPES: dict[str, Scope] = {
+    "global": "global",
+    "shared": "shared",
+    "shared.dyn": "shared",
+    "local.fragment": "fragment",
+    "local": "local",
+    "local.var": "local",
+}
+
+
+def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "global") -> Array:
+    """An uninitialised array in the memory that `scope` names."""
+    if scope not in _SCOPES:
+        raise CompileError(f"there is no memory scope {scope!r}", f"choose from {', '.join(_SCOPES)}")
+    trace, place = current(), _SCOPES[scope]
+    if place == "global":
+        sizes = tuple(trace.at_launch(size, "the shape of a global buffer") for size in extents(shape))
+    else:
+        counts = tuple(static_int(plain(size), f"the shape of a {place} buffer") for size in extents(shape))
+        if 0 in counts:
+            raise CompileError(
+                f"a {place} buffer cannot have the empty shape {counts}", "allocate it under a static `if`"
+            )
+        sizes = tuple(map(as_index, counts))
+    buffer = Buffer(place, sizes, ir_dtype(dtype), place, location=trace.location)
+    trace.unnamed.add(buffer)
+    if place == "global":
+        trace.workspaces.append(buffer)
+    else:
+        trace.kernel.buffers.add(buffer)
+    return Array(View.whole(buffer))
+
+
+def alloc_shared(shape: Shape, dtype: DTypeLike, scope: str = "shared.dyn") -> Array:
+    """An array in shared memory, one for each block."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_fragment(shape: Shape, dtype: DTypeLike, scope: str = "local.fragment") -> Array:
+    """An array for each block, spread over its threads' registers."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_local(shape: Shape, dtype: DTypeLike, scope: str = "local") -> Array:
+    """A whole array for each thread."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_global(shape: Shape, dtype: DTypeLike, scope: str = "global") -> Array:
+    """A workspace that lasts for one call, and that all of the function's kernels see."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_var(dtype: DTypeLike, init: Scalar | str | None = None, scope: str = "local.var") -> Ref:
+    """A mutable scalar for each thread.
+
+    With `init`, it is set each time this line is reached. Without, it is zeroed once, when the kernel starts.
+    """
+    if isinstance(init, str):
+        return alloc_var(dtype, scope=init)
+    if _SCOPES.get(scope) != "local":
+        raise CompileError(f"a variable cannot have the scope {scope!r}", "allocate a buffer of one element there")
+    trace, variable = current(), Ref(alloc_local((), dtype).buffer, ())
+    if init is None:
+        trace.kernel.prologue.append(
+            Store(variable.buffer, (), converted(0, variable.buffer.dtype), location=trace.location)
+        )
+    else:
+        variable.store(init)
+    return variable
+
+
+def scratch(name: str, shape: Shape, dtype: DTypeLike, scope: str) -> Array:
+    """A buffer that an operation needs for itself."""
+    array = alloc_buffer(shape, dtype, scope)
+    current().name(array.buffer, name)
+    return array

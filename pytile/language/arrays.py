@@ -1,0 +1,168 @@
+"""Buffers as a program sees them: whole, sliced, or one element at a time."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from pytile.errors import CompileError
+from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, Load, View, as_index
+from pytile.ir.statements import Store
+from pytile.language import dtypes
+from pytile.language.promotion import operate
+from pytile.language.trace import current
+from pytile.language.values import Index, Value, converted, index, plain
+
+Key = Index | slice | tuple[Index | slice, ...]
+
+
+class Element(Value):
+    """One element of a buffer. As a value it is read where it is used; to a tile operation it is an origin."""
+
+    def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], origin: tuple[Expr, ...] | None = None) -> None:
+        super().__init__(Load(buffer, indices))
+        self.buffer, self.indices = buffer, indices
+        self.origin = indices if origin is None else origin
+
+    def store(self, value: object) -> None:
+        current().emit(Store(self.buffer, self.indices, converted(value, self.buffer.dtype)))
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}[{', '.join(repr(plain(i)) for i in self.indices)}]"
+
+
+class Ref(Element):
+    """A mutable scalar: assigning to a name that holds one stores into it.
+
+    As a macro parameter's annotation, it makes the parameter an alias of the caller's variable or element.
+    """
+
+    def __getitem__(self, key: Key) -> Element:
+        if key != () and index(key) != ZERO:
+            raise CompileError(
+                f"`{self.buffer.name}` is a scalar, so its only index is 0", "for an array, use T.alloc_local"
+            )
+        return Element(self.buffer, self.indices)
+
+    def __setitem__(self, key: Key, value: object) -> None:
+        self[key].store(value)
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a scalar cannot be iterated over", "loop over T.serial(n)")
+
+
+class Array:
+    """A buffer, or a slice of one. Indexing gives an element, and slicing an alias."""
+
+    def __init__(self, view: View, axes: tuple[int, ...] | None = None) -> None:
+        self.view, self.buffer = view, view.buffer
+        self.is_sliced = axes is not None
+        self.axes = tuple(range(len(view.extents))) if axes is None else axes  # those that no index has fixed
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(plain(self.view.extents[axis]) for axis in self.axes)
+
+    @property
+    def strides(self) -> tuple[Index, ...]:
+        return tuple(plain(self.buffer.pitches[axis]) for axis in self.axes)
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype)
+
+    def __getitem__(self, key: Key) -> Any:
+        keys = tuple(key) if isinstance(key, tuple | list) else (key,)
+        if len(keys) != len(self.axes):
+            raise CompileError(
+                f"`{self.name}` has shape {self.shape}, so it needs {len(self.axes)} indices, not {len(keys)}",
+                "give each axis an index or a slice; `:` takes all of one",
+            )
+        by_axis = dict(zip(self.axes, keys, strict=True))
+        return self._sliced(by_axis) if any(isinstance(item, slice) for item in keys) else self._element(by_axis)
+
+    def __setitem__(self, key: Key, value: object) -> None:
+        from pytile.language.copies import assign_slice
+
+        target = self[key]
+        if isinstance(target, Element):
+            target.store(value)
+        else:
+            assign_slice(target, value)
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            f"`{self.name}` cannot be iterated over", "loop over its indices with T.Parallel or T.serial"
+        )
+
+    def __repr__(self) -> str:
+        return f"{'a slice of' if self.is_sliced else 'the buffer'} `{self.name}`"
+
+    def _element(self, keys: dict[int, Index | slice]) -> Element:
+        facts = current().facts
+        indices, origin = list(self.view.origin), list(self.view.origin)
+        for axis, key in keys.items():
+            position = self._position(axis, key)
+            indices[axis] = origin[axis] = self._offset(axis, position)
+            # An origin is never moved like this, or a halo would wrap round whenever the grid had one block.
+            if not isinstance(position, Const) and facts.bounds(position).high < 0:
+                indices[axis] = self._offset(axis, operate("+", position, self.view.extents[axis]))
+        return Element(self.buffer, tuple(indices), tuple(origin))
+
+    def _sliced(self, keys: dict[int, Index | slice]) -> Array:
+        trace = current()
+        origin, extents = list(self.view.origin), list(self.view.extents)
+        for axis, key in keys.items():
+            if isinstance(key, slice):
+                start, extent = self._span(axis, key)
+            else:
+                start, extent = self._position(axis, key), ONE
+            origin[axis], extents[axis] = trace.pin(self._offset(axis, start), "start"), trace.pin(extent, "length")
+        kept = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
+        return Array(View(self.buffer, tuple(origin), tuple(extents)), kept)
+
+    def _span(self, axis: int, key: slice) -> tuple[Expr, Expr]:
+        if key.step is not None and index(key.step) != ONE:
+            raise CompileError("a slice cannot have a step", "gather the elements in a T.Parallel loop")
+        start = ZERO if key.start is None else self._position(axis, key.start)
+        stop = self.view.extents[axis] if key.stop is None else self._position(axis, key.stop)
+        return start, length(operate("-", stop, start))
+
+    def _position(self, axis: int, key: object) -> Expr:
+        position = index(key)
+        if isinstance(position, Const) and position.value < 0:
+            return operate("+", self.view.extents[axis], position)
+        return position
+
+    def _offset(self, axis: int, position: Expr) -> Expr:
+        start = self.view.origin[axis]
+        return position if start == ZERO else operate("+", start, position)
+
+
+def length(extent: Expr) -> Expr:
+    """A count of elements or trips: a constant if the names in it, once looked through, make it one."""
+    facts = current().facts
+    known = facts.constant(extent)
+    return facts.simplify(extent) if known is None else as_index(max(known, 0))
+
+
+def as_array(value: object, role: str) -> Array:
+    if not isinstance(value, Array):
+        raise CompileError(
+            f"{role} must be a buffer or a slice, not {value!r}",
+            "pass the buffer itself, or slice it as in `A[k, :, :]`",
+        )
+    return value
+
+
+def static_shape(array: Array, role: str) -> tuple[int, ...]:
+    sizes = tuple(size for size in array.shape if isinstance(size, int))
+    if len(sizes) != len(array.shape):
+        raise CompileError(
+            f"{role} has shape {array.shape}, which is not known while compiling",
+            "use a slice of constant length, and pad it with a value that changes nothing",
+        )
+    return sizes

@@ -1,0 +1,154 @@
+"""Copies and fills, and the rules that pair the elements of two operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir.expressions import ONE, ZERO, Const, Expr, Load, View, all_of
+from pytile.ir.statements import Copy, Fill, Store
+from pytile.language.allocation import scratch
+from pytile.language.arrays import Array, Element, length, static_shape
+from pytile.language.loops import Hints, nested
+from pytile.language.promotion import convert, operate, select
+from pytile.language.trace import current
+from pytile.language.values import Scalar, converted, plain
+
+Operand = Array | Element
+
+_PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
+_LONGEST_UNROLLED = 256  # a local array stays in registers only if the loops over it are unrolled
+
+
+def copy(
+    src: Operand,
+    dst: Operand,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    annotations: Hints = None,
+) -> None:
+    """Copies a buffer or a slice, converting as T.cast does. The options affect only speed.
+
+    A point, such as `A[i, j]`, is the origin of a box as large as the other operand. Outside a global tensor, or past a
+    slice whose length is known only at run time, loads give zero and stores are skipped.
+    """
+    if isinstance(src, Element) and isinstance(dst, Element):
+        dst.store(src)
+        return
+    source, target = paired(src, dst)
+    if "local" in (source.buffer.scope, target.buffer.scope):
+        _copy_in_each_thread(source, target)
+    elif ZERO not in target.extents:
+        current().emit(Copy(source, target, allow_tma=not disable_tma))
+
+
+def fill(buffer: Operand, value: Scalar) -> None:
+    """Sets every element of a buffer or a slice."""
+    buffer = _operand(buffer)
+    if isinstance(buffer, Element):
+        buffer.store(value)
+        return
+    filler = current().pin(converted(value, buffer.buffer.dtype), "filler")
+    if buffer.buffer.scope == "local":
+        _fill_in_each_thread(buffer.view, filler)
+    elif ZERO not in buffer.view.extents:
+        current().emit(Fill(buffer.view, filler))
+
+
+def clear(buffer: Operand) -> None:
+    """Sets every element of a buffer or a slice to zero."""
+    fill(buffer, 0)
+
+
+def assign_slice(target: Array, value: object) -> None:
+    """`A[i:j] = value`. Like any other assignment, each thread that reaches it does all of it."""
+    if not isinstance(value, Array):
+        _fill_in_each_thread(target.view, current().pin(converted(value, target.buffer.dtype), "filler"))
+        return
+    if value.view.shape != target.view.shape:
+        raise _mismatch(value.view, target.view, "an assignment needs equal shapes")
+    if value.buffer is target.buffer:  # they may overlap
+        held = scratch("held", static_shape(value, "the slice"), value.dtype, "local")
+        _copy_in_each_thread(value.view, held.view)
+        value = held
+    _copy_in_each_thread(value.view, target.view)
+
+
+@contextmanager
+def each_position(extents: tuple[Expr, ...]) -> Iterator[tuple[Expr, ...]]:
+    """Loops in which one thread walks a whole box."""
+    is_short = all(isinstance(extent, Const) and extent.value <= _LONGEST_UNROLLED for extent in extents)
+    with nested(extents, unroll=0 if is_short else None) as position:
+        yield position
+
+
+def _fill_in_each_thread(target: View, value: Expr) -> None:
+    with each_position(target.shape) as position:
+        current().emit(Store(target.buffer, target.at(position), value))
+
+
+def _copy_in_each_thread(source: View, target: View) -> None:
+    with each_position(target.shape) as position:
+        inside = all_of(*(i < n for i, n, m in zip(position, source.shape, target.shape, strict=True) if n != m))
+        value = convert(Load(source.buffer, source.at(position)), target.buffer.dtype)
+        current().emit(Store(target.buffer, target.at(position), select(inside, value, convert(0, value.dtype))))
+
+
+def paired(src: Operand, dst: Operand) -> tuple[View, View]:
+    """The source, and the part of the destination that is written. Their walked axes pair up in order."""
+    source, target = _view(src, dst), _view(dst, src)
+    if len(source.shape) != len(target.shape):
+        raise _mismatch(source, target, "their axes do not pair up, and nothing is broadcast or flattened")
+    are_whole = all(isinstance(side, Array) and not side.is_sliced for side in (src, dst))
+    source_leads = _PRIVACY[source.buffer.scope] >= _PRIVACY[target.buffer.scope]
+    read, written = list(source.extents), list(target.extents)
+    for source_axis, target_axis in zip(source.axes, target.axes, strict=True):
+        given, room = read[source_axis], written[target_axis]
+        if isinstance(given, Const) and isinstance(room, Const) and given.value != room.value:
+            if are_whole or given.value > room.value or not source_leads:
+                raise _mismatch(source, target, f"{given.value} elements do not match {room.value}")
+            written[target_axis] = given
+        elif source_leads and given != room:
+            written[target_axis] = length(operate("min", given, room))
+        if written[target_axis] == ONE:  # no longer walked, so its partner must not be
+            read[source_axis] = ONE
+    return replace(source, extents=tuple(read)), replace(target, extents=tuple(written))
+
+
+def _operand(value: object) -> Operand:
+    if not isinstance(value, Array | Element):
+        raise CompileError(
+            f"a buffer, a slice or a point of one is needed here, not {value!r}",
+            "write the indexing in the call itself: a name bound to an element holds only its value",
+        )
+    return value
+
+
+def _view(operand: object, other: Operand) -> View:
+    point = _operand(operand)
+    if isinstance(point, Array):
+        return point.view
+    box = _operand(other)
+    assert isinstance(box, Array)
+    rank = len(point.origin)
+    extents = box.view.extents if len(box.view.extents) <= rank else box.view.shape
+    if len(extents) > rank:
+        raise CompileError(
+            f"a point of `{point.buffer.name}` has {rank} axes, too few to start a box of shape {box.shape}",
+            "nothing is flattened: index the elements in a T.Parallel loop",
+        )
+    origin = tuple(current().pin(start, "start") for start in point.origin)
+    return View(point.buffer, origin, (ONE,) * (rank - len(extents)) + extents)
+
+
+def _mismatch(source: View, target: View, reason: str) -> CompileError:
+    src, dst = (f"`{view.buffer.name}` has shape {tuple(map(plain, view.extents))}" for view in (source, target))
+    return CompileError(
+        f"the source in {src} and the destination in {dst}: {reason}",
+        "slice both sides to the same shape, or move the elements in a T.Parallel loop",
+    )

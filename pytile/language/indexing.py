@@ -1,0 +1,63 @@
+"""Refuses the indices of on-chip buffers that are provably wrong. The simulator checks the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytile.errors import CompileError
+from pytile.ir.arithmetic import Facts
+from pytile.ir.expressions import Binary, Buffer, Const, Expr, Load, Select, Var, View
+from pytile.ir.statements import Atomic, Stmt, Store
+from pytile.ir.walk import loads, operands, variables
+
+
+def check_indices(stmt: Stmt, facts: Facts, exhaustive: set[Var], parallel: set[Var]) -> None:
+    """The statement is known to run for every combination of the `exhaustive` variables' values."""
+    for buffer, indices in _elements(stmt):
+        if buffer.scope == "global":
+            continue
+        for axis, index in enumerate(map(facts.expand, indices)):
+            _check_range(buffer, axis, index, facts, exhaustive)
+            if buffer.scope == "local" and not loads(index) and variables(index) & parallel:
+                raise CompileError(
+                    f"the local array `{buffer.name}` is indexed by a T.Parallel variable, "
+                    "but each thread has its own array and runs only some of the iterations",
+                    "allocate it with T.alloc_fragment, or make the loop T.serial",
+                )
+
+
+def _elements(stmt: Stmt) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
+    """Elements that the statement is sure to touch."""
+    if isinstance(stmt, Store | Atomic):
+        yield stmt.buffer, stmt.indices
+    for view in vars(stmt).values():
+        if isinstance(view, View) and all(isinstance(extent, Const) for extent in view.extents):
+            yield view.buffer, view.origin
+            yield view.buffer, tuple(start + n - 1 for start, n in zip(view.origin, view.extents, strict=True))
+    for operand in operands(stmt):
+        yield from ((load.buffer, load.indices) for load in _unguarded_loads(operand))
+
+
+def _unguarded_loads(expr: Expr) -> Iterator[Load]:
+    match expr:
+        case Select(first) | Binary("and" | "or", first):
+            yield from _unguarded_loads(first)
+            return
+        case Load():
+            yield expr
+    for operand in operands(expr):
+        yield from _unguarded_loads(operand)
+
+
+def _check_range(buffer: Buffer, axis: int, index: Expr, facts: Facts, exhaustive: set[Var]) -> None:
+    size = buffer.static_shape[axis]
+    low, high = facts.bounds(index)
+    if low >= 0 and high < size:
+        return
+    reaches_its_bounds = all(term in exhaustive for term in facts.linear(index).terms)
+    if low >= size or high < 0 or reaches_its_bounds:
+        raise CompileError(
+            f"index {high if high >= size else low} is outside axis {axis} of `{buffer.name}`, "
+            f"whose shape is {buffer.static_shape}",
+            "only global tensors are guarded: enlarge the buffer, shorten the loop or slice, or test the index",
+        )

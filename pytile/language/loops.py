@@ -1,0 +1,307 @@
+"""Device loops. The body of each is traced once, with a variable in place of the count."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
+
+from pytile.errors import CompileError
+from pytile.ir import statements as ir
+from pytile.ir.effects import read, written
+from pytile.ir.expressions import ONE, ZERO, Const, Expr
+from pytile.ir.walk import bound_by, statements, variables
+from pytile.language import kernels, maths
+from pytile.language.arrays import length
+from pytile.language.promotion import negation, operate, select
+from pytile.language.trace import LOOPS, ScopeKind, current
+from pytile.language.values import Index, Value, index, plain, static_int
+
+Hints = Mapping[str, object] | None
+
+
+class DeviceLoop:
+    """What a `for` statement in a traced function turns into a loop on the device."""
+
+    def __init__(self, trip: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.trip = trip  # the body is traced inside this context, which yields the loop's variables
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(
+            "a device loop works only in a `for` statement of a @T.prim_func or @T.macro function",
+            "decorate this function with @T.macro; in a comprehension, use `range`",
+        )
+
+
+def _one_or_all(values: Sequence[Index]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _extent(value: Expr) -> Expr:
+    return current().pin(length(value), "trips")
+
+
+@contextmanager
+def counted(extent: Expr, unroll: int | None = None, stages: int = 0, kind: ScopeKind = "loop") -> Iterator[Expr]:
+    """A sequential loop from 0."""
+    trace, extent = current(), _extent(extent)
+    with trace.block(kind) as scope:
+        yield (var := trace.count(trace.variable("i", extent), extent))
+    if extent != ZERO:
+        trace.emit(ir.For(var, extent, scope.block, unroll if unroll or isinstance(extent, Const) else None, stages))
+
+
+@contextmanager
+def nested(extents: Sequence[Expr], unroll: int | None = None) -> Iterator[tuple[Expr, ...]]:
+    """Sequential loops, one inside the other."""
+    kind: ScopeKind = "grid" if len(extents) > 1 else "loop"
+    with ExitStack() as stack:
+        yield tuple(stack.enter_context(counted(n, unroll, kind=kind)) for n in list(map(_extent, extents)))
+
+
+@contextmanager
+def distributed(extents: Sequence[Expr]) -> Iterator[tuple[Expr, ...]]:
+    """A parallel loop."""
+    trace, extents = current(), tuple(map(_extent, extents))
+    with trace.block("parallel") as scope:
+        counters = tuple(trace.count(trace.variable("ijk"[axis % 3], n), n) for axis, n in enumerate(extents))
+        yield counters
+    body = scope.block
+    if scope.jumps:  # `continue` has become a Break out of this
+        body = (ir.Loop((*body, ir.Break(location=trace.location)), location=trace.location),)
+    if ZERO not in extents:
+        trace.emit(_merged(ir.Parallel(counters, extents, body)))
+
+
+def _merged(outer: ir.Parallel) -> ir.Parallel:
+    inner = next((stmt for stmt in statements(outer.body) if isinstance(stmt, ir.Parallel)), None)
+    if inner is None:
+        return outer
+    *before, last = outer.body
+    outer_values = {*outer.vars, *(var for stmt in before for var in bound_by(stmt))}
+    if last is not inner or not all(isinstance(stmt, ir.Let) for stmt in before) or read(*before) & written(inner):
+        cause = "a T.Parallel loop inside another must be the whole of its body"
+    elif any(variables(extent) & outer_values for extent in inner.extents):
+        cause = "the extent of a T.Parallel loop cannot depend on the one around it"
+    else:
+        return ir.Parallel(outer.vars + inner.vars, outer.extents + inner.extents, (*before, *inner.body))
+    raise CompileError(cause, "write one loop over both axes, or make one of them T.serial", inner.location)
+
+
+def _range(
+    start: Index, stop: Index | None, step: Index | None, unroll: int | None = None, stages: int = 0
+) -> DeviceLoop:
+    bounds = (0, start) if stop is None else (start, stop)
+    first, end, stride = (index(n, "a loop's bound") for n in (*bounds, 1 if step is None else step))
+    if stride == ZERO:
+        raise CompileError("a loop's step cannot be zero", "for a loop with no fixed count, use `while`")
+
+    @contextmanager
+    def trip() -> Iterator[Value]:
+        trace = current()
+        span, origin, pace = operate("-", end, first), trace.pin(first, "start"), trace.pin(stride, "step")
+        upwards, downwards = (span + pace - 1) // pace, (span + pace + 1) // pace
+        with counted(select(operate("<", 0, pace), upwards, downwards), unroll, stages) as count:
+            offset = count if pace == ONE else count * pace
+            yield Value(trace.let(offset if origin == ZERO else origin + offset, "i"))
+
+    return DeviceLoop(trip)
+
+
+def serial(
+    start: Index, stop: Index | None = None, step: Index | None = None, *, annotations: Hints = None
+) -> DeviceLoop:
+    """A sequential loop, with the arguments of `range`. Every thread runs all of it."""
+    return _range(start, stop, step)
+
+
+def unroll(
+    start: Index,
+    stop: Index | None = None,
+    step: Index | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Hints = None,
+) -> DeviceLoop:
+    """A sequential loop that is unrolled, in full or by `unroll_factor`. Its variable is still a device value."""
+    if unroll_factor is None:
+        return _range(start, stop, step, unroll=0)
+    if explicit:
+        raise CompileError("`explicit` and `unroll_factor` exclude each other", "pass only one of them")
+    return _range(start, stop, step, unroll=max(1, static_int(unroll_factor, "`unroll_factor`")))
+
+
+def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop:
+    """A short sequential loop over adjacent elements. It is unrolled, so that its accesses can be merged."""
+    return _range(start, stop, None, unroll=0)
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1) -> tuple[int, ...]:
+    """Like `range`, but the body is traced once for each number, so the variable can index a Python list."""
+    bounds = (0, start) if stop is None else (start, stop)
+    return tuple(range(*(static_int(n, "a bound of T.static_range") for n in (*bounds, step))))
+
+
+def Pipelined(
+    start: Index,
+    stop: Index | None = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: Sequence[Sequence[int]] | None = None,
+    group: Sequence[Sequence[int]] | None = None,
+    annotations: Hints = None,
+) -> DeviceLoop:
+    """A sequential loop whose loads may run up to `num_stages` trips ahead. The other options are hints."""
+    if current().within("parallel"):
+        raise CompileError("T.Pipelined cannot be inside T.Parallel", "use T.serial here, or swap the two loops")
+    return _range(start, stop, None, stages=max(0, static_int(num_stages, "`num_stages`")))
+
+
+def _several(
+    name: str, extents: Sequence[Index], loop: Callable[[list[Expr]], AbstractContextManager[Any]]
+) -> DeviceLoop:
+    if not extents:
+        raise CompileError(f"{name} needs at least one extent", f"write {name}(rows, columns)")
+
+    @contextmanager
+    def trip() -> Iterator[Any]:
+        with loop([index(extent, "a loop's extent") for extent in extents]) as counters:
+            yield _one_or_all([Value(counter) for counter in counters])
+
+    return DeviceLoop(trip)
+
+
+def grid(*extents: Index) -> DeviceLoop:
+    """Nested sequential loops, the last one fastest."""
+    return _several("T.grid", extents, nested)
+
+
+def Parallel(
+    *extents: Index, coalesced_width: int | None = None, prefer_async: bool | None = None, annotations: Hints = None
+) -> DeviceLoop:
+    """A loop whose iterations the threads share, in no order. The options are hints."""
+    return _several("T.Parallel", extents, distributed)
+
+
+def Persistent(domain: Sequence[Index], wave_size: Index, index: Index, group_size: Index = 8) -> DeviceLoop:
+    """Worker `index` of `wave_size` takes every `wave_size`-th position of `domain`.
+
+    The last axis is cut into groups. From slowest to fastest, the order is group, other axes, place in the group.
+    """
+
+    @contextmanager
+    def trip() -> Iterator[Any]:
+        trace = current()
+        *outer, last, workers, worker = (_held(n) for n in (*domain, wave_size, index))
+        width = maths.max(1, maths.min(_held(group_size), last))
+        positions = maths.ceildiv(last, width) * math.prod(outer) * width
+        with counted(_held_expr(maths.ceildiv(positions - worker, workers))) as wave:
+            trace.name(wave, "wave")
+            rest = Value(trace.let((Value(wave) * workers + worker).expr, "position"))
+            digits: list[Value] = []
+            for extent in (width, *reversed(outer)):
+                rest, digit = divmod(rest, extent)
+                digits.insert(0, digit)
+            digits[-1] += rest * width
+            point = [Value(trace.let(digit.expr, "tile")) for digit in digits]
+            if trace.facts.constant(_held_expr(last % width)) == 0:
+                yield _one_or_all(point)
+            else:
+                with guarded((point[-1] < last).expr):
+                    yield _one_or_all(point)
+
+    return DeviceLoop(trip)
+
+
+def _held_expr(value: Index) -> Expr:
+    return current().pin(index(value, "a loop's extent"), "extent")
+
+
+def _held(value: Index) -> Any:
+    return plain(_held_expr(value))
+
+
+@contextmanager
+def guarded(condition: Expr) -> Iterator[None]:
+    trace = current()
+    with trace.branch(condition) as scope:
+        yield
+    trace.emit(ir.If(condition, scope.block))
+
+
+class Binding(Value, DeviceLoop):
+    """The index of a thread or a block, which can also be written as a loop that each runs once."""
+
+    def __init__(self, position: Value, is_covered: Expr) -> None:
+        @contextmanager
+        def trip() -> Iterator[Value]:
+            with ExitStack() as stack:
+                if not current().facts.proves(is_covered):
+                    stack.enter_context(guarded(is_covered))
+                yield position
+
+        Value.__init__(self, position.expr)
+        DeviceLoop.__init__(self, trip)
+
+
+def thread_binding(
+    start: Index, stop: Index | None = None, thread: str | None = None, *, annotations: Hints = None
+) -> Binding:
+    """The index that `thread` names, such as "threadIdx.x", as a value or as a loop."""
+    family, _, letter = (thread or "").partition(".")
+    if family not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
+        raise CompileError(f"there is no thread axis {thread!r}", 'pass thread="threadIdx.x", or y, z or blockIdx')
+    first, count = (0, start) if stop is None else (start, stop - start)
+    axis, is_thread = "xyz".index(letter), family == "threadIdx"
+    position = (kernels.get_thread_binding if is_thread else kernels.get_block_binding)(axis)
+    available = (kernels.get_thread_extent if is_thread else kernels.get_block_extent)(axis)
+    if not current().facts.proves(operate("<=", index(count), index(available))):
+        raise CompileError(
+            f"this needs {count} values of {thread}, but the kernel has {available}", "change the extents in T.Kernel"
+        )
+    return Binding(position if index(first) == ZERO else position + first, (position < count).expr)
+
+
+@contextmanager
+def repeated(condition: Callable[[], Expr]) -> Iterator[bool]:
+    """A `while` loop. Yields whether the body can run at all."""
+    trace = current()
+    location = trace.location
+    with trace.block("loop") as scope:
+        holds = condition()
+        trace.location, scope.is_certain = location, False
+        if not isinstance(holds, Const):
+            trace.emit(ir.If(negation(holds), (ir.Break(location=location),)))
+            scope.facts = scope.facts.assuming(holds)
+        can_run = not isinstance(holds, Const) or bool(holds.value)
+        yield can_run
+    if not can_run:
+        trace.scope.body += scope.body
+    elif isinstance(holds, Const) and "break" not in scope.jumps:
+        raise CompileError("this loop never ends", "keep what its condition tests in a T.alloc_var, or add a `break`")
+    else:
+        trace.emit(ir.Loop(scope.block))
+
+
+def jump(kind: Literal["break", "continue"]) -> None:
+    trace = current()
+    loop = next((scope for scope in trace.scope.outwards() if scope.kind in LOOPS), None)
+    if loop is None:
+        raise CompileError(f"`{kind}` is outside any device loop", "guard the statements after it with an `if`")
+    if kind == "break" and loop.kind == "parallel":
+        raise CompileError(
+            "T.Parallel runs its iterations in no order, so it has no `break`", "use `continue`, or a T.serial loop"
+        )
+    if kind == "break" and loop.kind == "grid":
+        raise CompileError("it is not clear which loop of a T.grid this `break` leaves", "nest T.serial loops instead")
+    loop.jumps.add(kind)
+    loop.is_certain = False
+    trace.emit(ir.Continue() if kind == "continue" and loop.kind != "parallel" else ir.Break())
+
+
+def loop_break() -> None:
+    """Leaves the innermost device loop, as `break` does."""
+    jump("break")
