@@ -1,0 +1,1 @@
+"""Toolchains, the cache, loading, launching and the simulator's driver."""

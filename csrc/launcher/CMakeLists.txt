@@ -1,0 +1,2 @@
+pybind11_add_module(_launcher NO_EXTRAS launcher.cpp)
+install(TARGETS _launcher DESTINATION pytile/runtime)

@@ -1,0 +1,58 @@
+// Kernels loaded on one device, with the entry points that run them: the CUDA driver's, or the simulator's.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "refusal.h"
+
+namespace launcher {
+
+struct alignas(64) Descriptor {
+  uint64_t opaque[16];
+};
+
+using LaunchKernel = int(uintptr_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                         unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream,
+                         const void **arguments, void **extra);
+using EncodeTensorMap = int(Descriptor *map, int data_type, uint32_t rank, uint64_t address, const uint64_t *extents,
+                            const uint64_t *byte_strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                            int swizzle, int l2_promotion, int fill);
+using GetContext = int(uintptr_t *context);
+using SetContext = int(uintptr_t context);
+
+struct Module {
+  std::vector<uintptr_t> functions;  // by launch
+  uintptr_t launch, encode_tensor_map;
+  py::object make_error;  // from a nonzero status
+  uintptr_t context, get_context, set_context;  // all 0 in the simulator
+
+  template <class Function, class... Arguments> void call(uintptr_t address, Arguments... arguments) const {
+    check(reinterpret_cast<Function *>(address)(arguments...));
+  }
+
+  void check(int status) const {
+    if (!status) return;
+    const py::object error = make_error(status);
+    py::set_error(py::type::handle_of(error), error);
+    throw py::error_already_set();
+  }
+};
+
+// Makes a module's context current. The thread may be on another device, or may never have touched one.
+class InContext {
+ public:
+  explicit InContext(const Module &module) : module_(module) {
+    if (module.context) module.call<GetContext>(module.get_context, &previous_);
+    if (previous_ != module.context) module.call<SetContext>(module.set_context, module.context);
+  }
+  ~InContext() {
+    if (previous_ != module_.context) reinterpret_cast<SetContext *>(module_.set_context)(previous_);
+  }
+
+ private:
+  const Module &module_;
+  uintptr_t previous_ = 0;
+};
+
+}  // namespace launcher

@@ -1,0 +1,98 @@
+// pytile.runtime._launcher: checks a call's arguments, allocates its outputs and launches its kernels.
+#include <pybind11/stl.h>
+
+#include "plan.h"
+
+namespace launcher {
+
+class Launcher {
+ public:
+  Launcher(Signature signature, Plan plan, py::object make_fallback, py::object default_tensor)
+      : signature_(std::move(signature)), plan_(std::move(plan)), make_fallback_(std::move(make_fallback)),
+        default_tensor_(std::move(default_tensor)) {}
+
+  py::object call(const py::tuple &arguments) {
+    try {
+      return check_and_run(arguments);
+    } catch (const Refusal &refusal) {
+      const py::object type = py::module_::import("pytile.errors").attr("ArgumentError");
+      const py::object &location = refusal.location.is_none() ? signature_.location : refusal.location;
+      py::set_error(type, type(refusal.cause, refusal.hint, location));
+      throw py::error_already_set();
+    }
+  }
+
+ private:
+  py::object check_and_run(const py::tuple &arguments) {
+    const Torch::WithoutHooks without_hooks(torch_);
+    Call call(signature_, torch_, arguments);
+    if (!call.has_device()) {
+      static const std::string name = "the default device";
+      const py::object tensor = default_tensor_();
+      call.place(tensor, torch_.view(tensor, name), name);
+    }
+    py::list outputs;
+    for (const Buffer &buffer : signature_.outputs) outputs.append(call.allocate(buffer));
+    // Torch reuses freed memory only in stream order, so these need not outlive the call.
+    std::vector<py::object> workspaces;
+    for (const Buffer &buffer : signature_.workspaces) workspaces.push_back(call.allocate(buffer));
+
+    Plan *plan = &plan_;
+    auto prepared = plan->prepare(call.values);
+    if (const auto *obstacle = std::get_if<std::string>(&prepared)) {
+      plan = &fallback(*obstacle);
+      prepared = plan->prepare(call.values);
+    }
+    if (const auto *obstacle = std::get_if<std::string>(&prepared)) throw Refusal{*obstacle};
+    plan->run(std::get<0>(prepared), call.device, torch_.current_stream(call.device));
+    return outputs.size() == 1 ? py::object(outputs[0]) : outputs;
+  }
+
+  Plan &fallback(const std::string &obstacle) {
+    if (!fallback_) {
+      Plan plan = make_fallback_(obstacle).cast<Plan>();
+      if (!fallback_) fallback_ = std::move(plan);  // another thread may have got there while Python ran
+    }
+    return *fallback_;
+  }
+
+  Torch torch_;
+  Signature signature_;
+  Plan plan_;
+  std::optional<Plan> fallback_;
+  py::object make_fallback_, default_tensor_;
+};
+
+PYBIND11_MODULE(_launcher, module) {
+  using std::string, std::vector;
+  py::class_<Expression>(module, "Expression")
+      .def_static("integer", &Expression::integer)
+      .def_static("constant", &Expression::constant)
+      .def_static("variable", &Expression::variable)
+      .def_static("apply", &Expression::apply)
+      .def_static("select", &Expression::select);
+  py::class_<Scalar>(module, "Scalar").def(py::init<size_t, string, string, int, bool, int, double, bool>());
+  py::class_<Buffer>(module, "Buffer")
+      .def(py::init<size_t, string, string, py::object, vector<std::pair<int, int>>, vector<Expression>,
+                    vector<Expression>, bool, bool>());
+  py::class_<Equation>(module, "Equation").def(py::init<Scalar, size_t, size_t, bool, int64_t, Expression>());
+  py::class_<Check>(module, "Check").def(py::init<Expression, py::str, py::object>());
+  py::class_<Signature>(module, "Signature")
+      .def(py::init<vector<std::variant<Buffer, Scalar>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
+                    vector<Check>, size_t, py::object>());
+  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, int, int, vector<uint32_t>, int>());
+  py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,
+                    vector<TensorMap>>());
+  py::class_<Module>(module, "Module")
+      .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t>(),
+           "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
+           "set_context"_a = 0);
+  py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, py::object>());
+  py::class_<Launcher>(module, "Launcher")
+      .def(py::init<Signature, Plan, py::object, py::object>())
+      .def("call", &Launcher::call);
+}
+
+}  // namespace launcher

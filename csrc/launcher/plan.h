@@ -1,0 +1,111 @@
+// One compiled variant of a function: what it assumes of its tensors, and the launches that it makes.
+#pragma once
+
+#include <map>
+#include <tuple>
+
+#include "tensor_map.h"
+
+namespace launcher {
+
+struct Launch {
+  std::array<Expression, 3> grid;
+  unsigned threads, shared_bytes;
+  std::vector<std::variant<Expression, size_t>> arguments;  // a variable, or the number of one of `maps`
+  std::vector<TensorMap> maps;
+};
+
+struct Alignment {
+  size_t slot;
+  std::string name;
+  unsigned bytes;
+};
+
+// A launch with everything worked out but its descriptors, which need the device.
+struct ReadyLaunch {
+  size_t number;
+  std::array<unsigned, 3> grid;
+  std::vector<const void *> arguments;
+  std::vector<TensorMap::Geometry> maps;
+};
+
+class Plan {
+ public:
+  Plan(std::vector<Launch> launches, std::vector<Alignment> alignments, py::object load)
+      : launches_(std::move(launches)), alignments_(std::move(alignments)), load_(std::move(load)) {}
+
+  // The launches whose grids are not empty, or why this variant cannot take the call.
+  std::variant<std::vector<ReadyLaunch>, std::string> prepare(const Values &values) const {
+    std::vector<ReadyLaunch> ready;
+    for (size_t number = 0; number < launches_.size(); ++number) {
+      const Launch &launch = launches_[number];
+      const auto grid = evaluate_grid(launch, values);
+      if (!grid) continue;
+      ReadyLaunch &next = ready.emplace_back(ReadyLaunch{number, *grid, {}, {}});
+      next.arguments.reserve(launch.arguments.size());
+      for (const auto &argument : launch.arguments) {
+        const auto *variable = std::get_if<Expression>(&argument);
+        next.arguments.push_back(variable ? &variable->value(values).bits : nullptr);
+      }
+      next.maps.reserve(launch.maps.size());
+      for (const TensorMap &map : launch.maps) {
+        const auto geometry = map.geometry(values);
+        if (!geometry) return map.name() + " is empty, or has an address or strides that TMA cannot take";
+        next.maps.push_back(*geometry);
+      }
+    }
+    for (const auto &[slot, name, bytes] : alignments_)
+      if (values[slot].bits % bytes && !ready.empty())
+        return name + " does not start at a multiple of " + std::to_string(bytes) + " bytes";
+    return ready;
+  }
+
+  void run(std::vector<ReadyLaunch> &launches, dlpack::Device device, void *stream) {
+    if (launches.empty()) return;
+    const Module &module = loaded_on(device.type == dlpack::kCpu ? std::nullopt : std::optional(device.index));
+    const InContext in_context(module);
+    for (ReadyLaunch &ready : launches) {
+      Launch &launch = launches_[ready.number];
+      std::vector<Descriptor> descriptors(launch.maps.size());
+      for (size_t i = 0; i < launch.arguments.size(); ++i)
+        if (const size_t *map = std::get_if<size_t>(&launch.arguments[i]))
+          ready.arguments[i] = &(descriptors[*map] = launch.maps[*map].encode(ready.maps[*map], module));
+      int status;
+      {
+        // The driver blocks while its queue is full, and the simulator until the kernel ends.
+        const py::gil_scoped_release release;
+        status = reinterpret_cast<LaunchKernel *>(module.launch)(
+            module.functions[ready.number], ready.grid[0], ready.grid[1], ready.grid[2], launch.threads, 1, 1,
+            launch.shared_bytes, stream, ready.arguments.data(), nullptr);
+      }
+      module.check(status);
+    }
+  }
+
+ private:
+  static std::optional<std::array<unsigned, 3>> evaluate_grid(const Launch &launch, const Values &values) {
+    static constexpr unsigned limits[3] = {0x7fffffff, 65535, 65535};
+    const Number blocks[3] = {launch.grid[0](values), launch.grid[1](values), launch.grid[2](values)};
+    if (*std::min_element(blocks, blocks + 3) < 1) return {};
+    for (int axis = 0; axis < 3; ++axis)
+      if (blocks[axis] > limits[axis])
+        throw Refusal{"axis {} of the grid has {} blocks, and a GPU takes at most {}"_s.format(
+                          axis, to_python(blocks[axis]), limits[axis]),
+                      axis ? "put the longest axis first in T.Kernel" : "give each block more work"};
+    return std::array{unsigned(blocks[0]), unsigned(blocks[1]), unsigned(blocks[2])};
+  }
+
+  // Another thread may load it too while Python runs. The first to finish wins.
+  const Module &loaded_on(std::optional<int> gpu) {
+    if (const auto found = modules_.find(gpu); found != modules_.end()) return found->second;
+    Module module = load_(gpu).cast<Module>();
+    return modules_.emplace(gpu, std::move(module)).first->second;
+  }
+
+  std::vector<Launch> launches_;
+  std::vector<Alignment> alignments_;
+  py::object load_;
+  std::map<std::optional<int>, Module> modules_;
+};
+
+}  // namespace launcher

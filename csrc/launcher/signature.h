@@ -1,0 +1,199 @@
+// A function's parameters, and the checking of one call's arguments against them.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <variant>
+
+#include "scalars.h"
+#include "torch.h"
+
+namespace launcher {
+
+// A tensor parameter, or a workspace.
+struct Buffer {
+  size_t slot;
+  std::string name, dtype;
+  py::object torch_dtype;
+  std::vector<std::pair<int, int>> accepted;  // DLPack's type code and bits
+  std::vector<Expression> shape, strides;
+  bool is_contiguous, is_used;
+};
+
+// An extent or a stride of an input that equals coefficient * size + rest.
+struct Equation {
+  Scalar size;
+  size_t input, axis;
+  bool of_stride;
+  int64_t coefficient;
+  Expression rest;
+};
+
+struct Check {
+  Expression condition;
+  py::str message;
+  py::object location;
+};
+
+struct Signature {
+  std::vector<std::variant<Buffer, Scalar>> inputs;
+  std::vector<Buffer> outputs, workspaces;
+  std::vector<Equation> equations;  // those of extents first
+  std::vector<Check> checks;
+  size_t slots;
+  py::object location;
+};
+
+// One call's values. Making it checks the arguments.
+class Call {
+ public:
+  Values values;
+  dlpack::Device device{};
+
+  Call(const Signature &signature, const Torch &torch, const py::tuple &arguments)
+      : values(signature.slots), signature_(signature), torch_(torch), arguments_(arguments), tensors_(arguments.size()) {
+    check_count();
+    for (size_t input = 0; input < tensors_.size(); ++input) read(input);
+    solve(false);
+    solve(true);
+    for (size_t input = 0; input < tensors_.size(); ++input)
+      if (tensors_[input]) check_geometry(input);
+    for (const Check &check : signature.checks)
+      if (check.condition(values) == 0) throw Refusal{check.message, sizes(), check.location};
+  }
+
+  bool has_device() const { return bool(first_tensor_); }
+
+  // The first tensor seen settles the device.
+  void place(py::handle object, const dlpack::Tensor &tensor, const std::string &name) {
+    if (tensor.device.type != dlpack::kCpu && tensor.device.type != dlpack::kCuda)
+      throw Refusal{"{} must be on the CPU or a CUDA device, but it is on {}"_s.format(name, object.attr("device"))};
+    if (!first_tensor_) {
+      first_tensor_ = py::reinterpret_borrow<py::object>(object);
+      first_name_ = &name;
+      device = tensor.device;
+    } else if (!(tensor.device == device)) {
+      throw Refusal{"{} is on the device {}, but {} is on {}"_s.format(name, object.attr("device"), *first_name_,
+                                                                       first_tensor_.attr("device"))};
+    }
+  }
+
+  py::object allocate(const Buffer &buffer) {
+    const py::tuple shape = evaluate(buffer.shape);
+    for (const Expression &extent : buffer.shape)
+      if (extent(values) < 0) throw Refusal{"{} would have the shape {}"_s.format(buffer.name, shape), sizes()};
+    py::object object = torch_.allocate(first_tensor_, shape, evaluate(buffer.strides), buffer.torch_dtype);
+    bind(buffer, torch_.view(object, buffer.name));
+    return object;
+  }
+
+ private:
+  static bool is_empty(const dlpack::Tensor &tensor) { return std::count(tensor.shape, tensor.shape + tensor.rank, 0); }
+  // No address depends on the other strides, and torch leaves any value in them.
+  static bool stride_matters(const dlpack::Tensor &tensor, size_t axis) {
+    return tensor.shape[axis] > 1 && !is_empty(tensor);
+  }
+
+  py::handle argument(size_t input) const { return PyTuple_GET_ITEM(arguments_.ptr(), input); }
+
+  void check_count() const {
+    if (arguments_.size() == signature_.inputs.size()) return;
+    py::list inputs, outputs;
+    for (const auto &input : signature_.inputs) std::visit([&](const auto &one) { inputs.append(one.name); }, input);
+    for (const Buffer &output : signature_.outputs) outputs.append(output.name);
+    const py::object join = ", "_s.attr("join");
+    throw Refusal{"the kernel takes {} argument{} ({}), but was given {}"_s.format(
+                      inputs.size(), inputs.size() == 1 ? "" : "s", join(inputs), arguments_.size()),
+                  outputs.empty() ? ""_s : "out_idx makes it allocate and return {}"_s.format(join(outputs))};
+  }
+
+  void read(size_t input) {
+    const py::handle object = argument(input);
+    if (const auto *scalar = std::get_if<Scalar>(&signature_.inputs[input])) {
+      if (torch_.is_tensor(object)) scalar->refuse_type(object);
+      values[scalar->slot] = scalar->from_python(object);
+      return;
+    }
+    const Buffer &buffer = std::get<Buffer>(signature_.inputs[input]);
+    if (object.is_none()) {
+      if (buffer.is_used) throw Refusal{"{} is None, but the kernel uses it"_s.format(buffer.name)};
+      values[buffer.slot].known = true;
+      return;
+    }
+    const dlpack::Tensor &tensor = tensors_[input].emplace(torch_.view(object, buffer.name));
+    const std::pair<int, int> type(tensor.type_code, tensor.type_bits);
+    if (!std::count(buffer.accepted.begin(), buffer.accepted.end(), type))
+      throw Refusal{"{} must have dtype {}, but has {}"_s.format(buffer.name, buffer.dtype, object.attr("dtype"))};
+    if (size_t(tensor.rank) != buffer.shape.size())
+      throw Refusal{"{} must have rank {}, but has shape {}"_s.format(buffer.name, buffer.shape.size(), shape(input))};
+    place(object, tensor, buffer.name);
+    bind(buffer, tensor);
+  }
+
+  void bind(const Buffer &buffer, const dlpack::Tensor &tensor) {
+    if (!tensor.data && !is_empty(tensor)) throw Refusal{"{} has no memory behind it"_s.format(buffer.name)};
+    values[buffer.slot] = {true, reinterpret_cast<uint64_t>(tensor.data) + tensor.byte_offset};
+  }
+
+  // A stride that does not matter gives a size only when nothing else does.
+  void solve(bool from_any_stride) {
+    for (bool found = true; std::exchange(found, false);)
+      for (const Equation &equation : signature_.equations) {
+        const auto &tensor = tensors_[equation.input];
+        if (values[equation.size.slot].known || !tensor || !equation.rest.is_known(values)) continue;
+        const bool matters = !equation.of_stride || stride_matters(*tensor, equation.axis);
+        if (!matters && !from_any_stride) continue;
+        const int64_t actual = (equation.of_stride ? tensor->strides : tensor->shape)[equation.axis];
+        const int64_t scaled = actual - int64_t(equation.rest(values)), size = scaled / equation.coefficient;
+        if (matters && (size < 0 || scaled % equation.coefficient))
+          throw Refusal{"no size {} gives {} the {} {} on axis {}"_s.format(
+              equation.size.name, std::get<Buffer>(signature_.inputs[equation.input]).name,
+              equation.of_stride ? "stride" : "extent", actual, equation.axis)};
+        values[equation.size.slot] = equation.size.from_integer(std::max<int64_t>(size, 0));
+        found = true;
+      }
+  }
+
+  void check_geometry(size_t input) const {
+    const Buffer &buffer = std::get<Buffer>(signature_.inputs[input]);
+    const dlpack::Tensor &tensor = *tensors_[input];
+    for (int axis = 0; axis < tensor.rank; ++axis)
+      if (buffer.shape[axis](values) != tensor.shape[axis])
+        throw Refusal{"{} must have shape {}, but has {}"_s.format(buffer.name, evaluate(buffer.shape), shape(input)),
+                      sizes()};
+    for (int axis = 0; axis < tensor.rank; ++axis)
+      if (stride_matters(tensor, axis) && buffer.strides[axis](values) != tensor.strides[axis])
+        throw Refusal{"{} must {}have strides {}, but has {}"_s.format(
+                          buffer.name, buffer.is_contiguous ? "be contiguous and " : "", evaluate(buffer.strides),
+                          argument(input).attr("stride")()),
+                      buffer.is_contiguous ? "pass {}.contiguous(), or declare a T.StridedTensor"_s.format(buffer.name)
+                                           : sizes()};
+  }
+
+  py::tuple evaluate(const std::vector<Expression> &expressions) const {
+    py::tuple result(expressions.size());
+    for (size_t i = 0; i < expressions.size(); ++i) result[i] = to_python(expressions[i](values));
+    return result;
+  }
+
+  py::tuple shape(size_t input) const { return py::tuple(py::iter(argument(input).attr("shape"))); }
+
+  // The run-time sizes, as a hint.
+  py::str sizes() const {
+    py::dict found;
+    for (const Equation &equation : signature_.equations)
+      if (const Value &value = values[equation.size.slot]; value.known)
+        found["{} = {}"_s.format(equation.size.name, to_python(value.number))] = true;
+    return found.empty() ? ""_s : "the arguments give {}"_s.format(", "_s.attr("join")(found));
+  }
+
+  const Signature &signature_;
+  const Torch &torch_;
+  const py::tuple &arguments_;
+  std::vector<std::optional<dlpack::Tensor>> tensors_;  // by input
+  py::object first_tensor_;
+  const std::string *first_name_ = nullptr;
+};
+
+}  // namespace launcher

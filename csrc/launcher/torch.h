@@ -1,0 +1,75 @@
+// What the launcher needs from torch, through Python and DLPack, so that one build serves every torch release.
+#pragma once
+
+#include <string>
+
+#include "dlpack.h"
+#include "refusal.h"
+
+namespace launcher {
+
+class Torch {
+ public:
+  // While it lives, torch skips __torch_function__. Under torch.set_default_device that hook costs microseconds a call.
+  class WithoutHooks {
+   public:
+    explicit WithoutHooks(const Torch &torch) : torch_(torch), guard_(torch.guard_type_()) { torch.enter_(guard_); }
+    ~WithoutHooks() { torch_.exit_(guard_); }
+
+   private:
+    const Torch &torch_;
+    py::object guard_;
+  };
+
+  bool is_tensor(py::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject *>(tensor_type_.ptr()));
+  }
+
+  // Refuses a tensor whose memory does not hold its values.
+  dlpack::Tensor view(py::handle object, const std::string &name) const {
+    if (!is_tensor(object))
+      throw Refusal{"{} must be a torch tensor, not {}"_s.format(name, Py_TYPE(object.ptr())->tp_name)};
+    const py::handle type = py::type::handle_of(object);
+    if (!type.is(tensor_type_) && !py::getattr(type, dispatch_name_).is(plain_dispatch_))
+      throw Refusal{"{} is a {}, which has no memory that a kernel can use"_s.format(name, type.attr("__name__"))};
+    dlpack::Tensor tensor;
+    if (api_->view(object.ptr(), &tensor)) {
+      PyErr_Clear();
+      throw Refusal{"{} must be a dense tensor on the CPU or a CUDA device, but it is {} on {}"_s.format(
+          name, object.attr("layout"), object.attr("device"))};
+    }
+    if (is_neg_(object).ptr() == Py_True)
+      throw Refusal{"{} is a negated view, whose memory has the opposite sign"_s.format(name),
+                    "pass {}.resolve_neg()"_s.format(name)};
+    return tensor;
+  }
+
+  // An uninitialised tensor on the device of `like`.
+  py::object allocate(py::handle like, const py::tuple &shape, const py::tuple &strides, py::handle dtype) const {
+    PyObject *arguments[] = {like.ptr(), shape.ptr(), strides.ptr(), dtype.ptr()};
+    PyObject *result = PyObject_Vectorcall(new_empty_strided_.ptr(), arguments, 3, dtype_keyword_.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  void *current_stream(dlpack::Device device) const {
+    void *stream = nullptr;
+    if (device.type != dlpack::kCpu && api_->current_stream(device.type, device.index, &stream))
+      throw py::error_already_set();
+    return stream;
+  }
+
+ private:
+  py::object tensor_type_ = py::module_::import("torch").attr("Tensor");
+  const dlpack::ExchangeApi *api_ =
+      py::capsule(tensor_type_.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::ExchangeApi>();
+  py::str dispatch_name_ = "__torch_dispatch__";
+  py::object plain_dispatch_ = tensor_type_.attr(dispatch_name_);
+  py::object is_neg_ = tensor_type_.attr("is_neg");
+  py::object new_empty_strided_ = tensor_type_.attr("new_empty_strided");
+  py::object dtype_keyword_ = py::make_tuple(py::reinterpret_steal<py::str>(PyUnicode_InternFromString("dtype")));
+  py::object guard_type_ = py::module_::import("torch._C").attr("DisableTorchFunction");
+  py::object enter_ = guard_type_.attr("__enter__"), exit_ = guard_type_.attr("__exit__");
+};
+
+}  // namespace launcher

@@ -1,0 +1,3 @@
+from pytile.cli import app
+
+app(prog_name="pytile")

@@ -1,0 +1,162 @@
+"""The `pytile` command."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytile.errors import PytileError
+from pytile.ir.function import PrimFunc
+from pytile.jit import JITFunction, JITKernel
+from pytile.jit.kernel import OutIdx, Settings
+
+app = typer.Typer(
+    help="Compile tile kernels. No command needs a GPU.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file. It is imported.")]
+Name = Annotated[str | None, typer.Option("--kernel", metavar="NAME", help="Take only this kernel of the file.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="A parameter of a jit function: a Python literal, else a string."),
+]
+Chip = Annotated[str | None, typer.Option("--target", metavar="CHIP", help="The chip, such as sm_80 or sm_90a.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Where to write the binary.")]
+
+Definition = PrimFunc | JITKernel | JITFunction[...]
+
+
+@app.command()
+def emit(file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None) -> None:
+    """Print the CUDA C++ of a file's kernels."""
+    with _reporting_errors():
+        for _, found in _kernels(file, kernel, assignments or [], target):
+            typer.echo(found.get_kernel_source())
+
+
+@app.command()
+def build(
+    file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None, output: Output = None
+) -> None:
+    """Build a file's kernels, and print their registers, shared memory and spills."""
+    with _reporting_errors():
+        kernels = _kernels(file, kernel, assignments or [], target)
+        if output and len(kernels) > 1:
+            names = ", ".join(name for name, _ in kernels)
+            raise PytileError(f"-o takes one binary, but {file} gives several: {names}", "pick one with --kernel")
+        for name, found in kernels:
+            binary = found.build()
+            typer.echo(f"{name} for {binary.architecture}, by {binary.compiler}: {len(binary.cubin)} bytes")
+            for launch in found.program.launches:
+                usage = binary.usage[launch.symbol]
+                typer.echo(
+                    f"  {launch.symbol}: {launch.threads} threads, {usage.registers} registers,"
+                    f" {launch.shared_bytes} bytes of shared memory, {usage.stack_bytes} bytes of stack,"
+                    f" {usage.spill_store_bytes} bytes of spill stores, {usage.spill_load_bytes} of spill loads"
+                )
+                for notice in usage.notices:
+                    typer.echo(f"    ptxas: {notice}")
+            if output:
+                output.write_bytes(binary.cubin)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # typer ends quietly on it
+        raise
+    except (PytileError, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def _kernels(file: Path, name: str | None, assignments: list[str], target: str | None) -> list[tuple[str, JITKernel]]:
+    values = dict(map(_parse_assignment, assignments))
+    override: Settings = {"target": target} if target else {}
+    found: dict[PrimFunc, tuple[str, JITKernel]] = {}
+    with redirect_stdout(sys.stderr):  # what the file prints is no part of the output
+        definitions = _definitions(file, name)
+        _check_values({label: one for label, one in definitions.items() if isinstance(one, JITFunction)}, values)
+        # A built kernel goes before its own prim_func, because it has the settings.
+        for label, definition in sorted(definitions.items(), key=lambda item: isinstance(item[1], PrimFunc)):
+            for function, out_idx, settings in _instances(definition, values):
+                if function not in found:
+                    found[function] = label, JITKernel(function, out_idx, **(settings | override))
+    return list(found.values())
+
+
+def _parse_assignment(assignment: str) -> tuple[str, object]:
+    name, equals, text = assignment.partition("=")
+    if not equals:
+        raise PytileError(f"--set takes NAME=VALUE, not {assignment!r}")
+    try:
+        return name, ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return name, text
+
+
+def _definitions(file: Path, name: str | None) -> dict[str, Definition]:
+    loader = SourceFileLoader("__kernels__", str(file.resolve()))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.resolve().parent))
+    loader.exec_module(module)
+    found = {key: one for key, one in vars(module).items() if isinstance(one, PrimFunc | JITKernel | JITFunction)}
+    if not found:
+        raise PytileError(f"{file} defines no prim_func, built kernel or jit function at its top level")
+    if name and name not in found:
+        raise PytileError(f"{file} has no kernel named {name}", f"choose from {', '.join(found)}")
+    return {name: found[name]} if name else found
+
+
+def _check_values(factories: dict[str, JITFunction[...]], values: dict[str, object]) -> None:
+    taken = {name for factory in factories.values() for name in _values_for(factory, values)}
+    if unknown := [name for name in values if name not in taken]:
+        known = dict.fromkeys(name for factory in factories.values() for name in factory.signature.parameters)
+        hint = f"the parameters are {', '.join(known)}" if known else ""
+        raise PytileError(f"no jit function here has a parameter {', '.join(unknown)}", hint)
+    needs = [
+        f"{label} needs {', '.join(missing)}"
+        for label, factory in factories.items()
+        if (missing := _missing(factory, values)) and not _uses_built_kernels(factory, values)
+    ]
+    if needs:
+        hint = "give each with --set NAME=VALUE" + (", or pick a kernel with --kernel" if len(factories) > 1 else "")
+        raise PytileError("\n  ".join(["parameters are missing", *needs]), hint)
+
+
+def _values_for(factory: JITFunction[...], values: dict[str, object]) -> dict[str, object]:
+    parameters = factory.signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in values.items() if takes_any or name in parameters}
+
+
+def _missing(factory: JITFunction[...], values: dict[str, object]) -> list[str]:
+    bound = factory.signature.bind_partial(**_values_for(factory, values))
+    bound.apply_defaults()
+    return [name for name in factory.signature.parameters if name not in bound.arguments]
+
+
+def _uses_built_kernels(factory: JITFunction[...], values: dict[str, object]) -> bool:
+    """The file has called it, and the command line does not ask for something else."""
+    return bool(factory.kernels) and not _values_for(factory, values)
+
+
+def _instances(definition: Definition, values: dict[str, object]) -> list[tuple[PrimFunc, OutIdx, Settings]]:
+    if isinstance(definition, PrimFunc):
+        return [(definition, None, {})]
+    if isinstance(definition, JITFunction) and not _uses_built_kernels(definition, values):
+        return [(definition.get_tir(**_values_for(definition, values)), definition.out_idx, definition.settings)]
+    kernels = definition.kernels if isinstance(definition, JITFunction) else [definition]
+    return [(kernel.prim_func, kernel.out_idx, kernel.settings) for kernel in kernels]

@@ -1,0 +1,7 @@
+"""From a kernel's definition to something that can be called."""
+
+from pytile.jit.factory import JITFunction, jit
+from pytile.jit.kernel import JITKernel, compile
+from pytile.jit.pass_configs import PassConfigKey
+
+__all__ = ["JITFunction", "JITKernel", "PassConfigKey", "compile", "jit"]

@@ -1,0 +1,103 @@
+"""A compiled function: call it with tensors to launch it, or to simulate it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from pytile import emit
+from pytile.errors import CompileError
+from pytile.ir.expressions import Buffer, Var
+from pytile.ir.function import PrimFunc
+from pytile.jit.pass_configs import Flags, PassConfigs, read_flags, read_options
+from pytile.runtime import devices, toolchains
+
+OutIdx = int | Sequence[int] | None
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of `jit` and `compile`."""
+
+    target: devices.TargetLike
+    pass_configs: PassConfigs | None
+    compile_flags: Flags  # for the device compiler
+    # Accepted for TileLang's sake, to no effect.
+    target_host: object
+    execution_backend: str | None
+    verbose: bool | None
+    debug_root_path: str | None
+
+
+def check_settings(settings: Settings) -> None:
+    if unknown := settings.keys() - Settings.__annotations__.keys():
+        raise TypeError(
+            f"unexpected keyword {min(unknown)!r}: choose from out_idx, {', '.join(Settings.__annotations__)}"
+        )
+
+
+class JITKernel:
+    """Takes the function's parameters, in order, less those in `out_idx`, which it allocates and returns.
+
+    One output comes back as a tensor, and any other number as a list.
+    """
+
+    def __init__(self, function: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> None:
+        from pytile.runtime.launching import make_launcher  # it brings in torch, which `import pytile` does not
+
+        check_settings(settings)
+        if not isinstance(function, PrimFunc):
+            raise CompileError(f"expected a @T.prim_func, not {type(function).__name__}")
+        configs = settings.get("pass_configs") or {}
+        options = read_options(configs)
+        self.prim_func, self.settings = function, settings
+        self.out_idx = _output_positions(function, out_idx)
+        self.target = devices.choose_target(settings.get("target"))
+        self.program = emit.compile_program(function, self.target, options)
+        self.compile_flags = read_flags(configs, settings.get("compile_flags"))
+        if self.program.fast_math:
+            self.compile_flags.append("--use_fast_math")
+        compile_unaligned = partial(emit.compile_program, function, self.target, replace(options, aligned=False))
+        self._call = make_launcher(self.program, compile_unaligned, self.out_idx, self.compile_flags).call
+
+    def __call__(self, *arguments: object) -> Any:
+        return self._call(arguments)
+
+    def __repr__(self) -> str:
+        return f"<JITKernel {self.prim_func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
+
+    @property
+    def params(self) -> tuple[Buffer | Var, ...]:
+        return self.prim_func.params
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The CUDA C++. There is no host code, whatever `kernel_only` is."""
+        return self.program.source
+
+    def build(self, architecture: str | None = None) -> toolchains.DeviceBinary:
+        """The binary for the target's own chip, or another, with ptxas's report. It needs no GPU."""
+        return toolchains.build_for_gpu(self.program.source, architecture or self.target.name, self.compile_flags)
+
+
+def compile(func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITKernel:
+    """Compiles a `@T.prim_func`. If the GPU can run it, the binary is built now, on the calling thread."""
+    kernel = JITKernel(func, out_idx, **settings)
+    if architecture := devices.architecture(kernel.target, devices.current_capability()):
+        kernel.build(architecture)
+    return kernel
+
+
+def _output_positions(function: PrimFunc, out_idx: OutIdx) -> list[int]:
+    params = function.params
+    positions: list[int] = []
+    for index in [out_idx] if isinstance(out_idx, int) else out_idx or ():
+        if not -len(params) <= index < len(params):
+            cause = f"out_idx holds {index}, but {function.name} has {len(params)} parameters"
+        elif isinstance(params[index], Var):
+            cause = f"out_idx names {params[index].name}, which is not a tensor"
+        elif index % len(params) in positions:
+            cause = f"out_idx names {params[index].name} twice"
+        else:
+            positions.append(index % len(params))
+            continue
+        raise CompileError(cause, location=function.location)
+    return positions

@@ -1,0 +1,77 @@
+"""TileLang's `pass_configs` and `compile_flags`, as the compiler's options and the device compiler's flags."""
+
+import difflib
+import shlex
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.passes.options import Options
+
+PassConfigs = Mapping[Any, Any]  # by PassConfigKey, or by its string
+Flags = str | Sequence[str] | None
+
+
+class PassConfigKey(StrEnum):
+    # These change what a kernel means.
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    # These change how it runs.
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    # These steer parts of TileLang that pytile does not have. They are accepted, and do nothing.
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
+    TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+    TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
+    TL_SIMPLIFY = "tl.Simplify"
+    TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+    TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
+
+
+def read_options(configs: PassConfigs) -> Options:
+    known = [key.value for key in PassConfigKey]
+    for key in configs:
+        if key not in known:
+            (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
+            raise CompileError(f"unknown pass config {key!r}", f"the nearest in pytile.PassConfigKey is {nearest!r}")
+    on = {key for key, value in configs.items() if value}
+    return Options(
+        fast_math=PassConfigKey.TL_ENABLE_FAST_MATH in on and PassConfigKey.TL_DISABLE_FAST_MATH not in on,
+        barriers=PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC not in on,
+        bounds_checks=PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS not in on,
+        tma=PassConfigKey.TL_DISABLE_TMA_LOWER not in on,
+        wgmma=PassConfigKey.TL_DISABLE_WGMMA not in on,
+        warp_roles=PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in on,
+    )
+
+
+def read_flags(configs: PassConfigs, compile_flags: Flags) -> list[str]:
+    flags = [*_split(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)), *_split(compile_flags)]
+    if (level := configs.get(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL)) is not None:
+        flags.append(f"--ptxas-options=--register-usage-level={level}")
+    return flags
+
+
+def _split(flags: Flags) -> list[str]:
+    return shlex.split(flags) if isinstance(flags, str) else list(flags or ())

@@ -1,0 +1,117 @@
+"""The launcher, built from csrc/launcher. The headers there say what each field means."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pytile.errors import Location
+
+class Expression:
+    @staticmethod
+    def integer(negative: bool, magnitude: int, /) -> Expression: ...
+    @staticmethod
+    def constant(number: float, /) -> Expression: ...
+    @staticmethod
+    def variable(slot: int, name: str, /) -> Expression: ...
+    @staticmethod
+    def apply(operator: str, left: Expression, right: Expression, /) -> Expression: ...
+    @staticmethod
+    def select(condition: Expression, then: Expression, otherwise: Expression, /) -> Expression: ...
+
+class Scalar:
+    def __init__(
+        self,
+        slot: int,
+        name: str,
+        dtype: str,
+        bits: int,
+        is_signed: bool,
+        mantissa_bits: int,
+        largest_float: float,
+        has_infinity: bool,
+        /,
+    ) -> None: ...
+
+class Buffer:
+    def __init__(
+        self,
+        slot: int,
+        name: str,
+        dtype: str,
+        torch_dtype: torch.dtype,
+        accepted: Sequence[tuple[int, int]],
+        shape: Sequence[Expression],
+        strides: Sequence[Expression],
+        is_contiguous: bool,
+        is_used: bool,
+        /,
+    ) -> None: ...
+
+class Equation:
+    def __init__(
+        self, size: Scalar, input: int, axis: int, of_stride: bool, coefficient: int, rest: Expression, /
+    ) -> None: ...
+
+class Check:
+    def __init__(self, condition: Expression, message: str, location: Location | None, /) -> None: ...
+
+class Signature:
+    def __init__(
+        self,
+        inputs: Sequence[Buffer | Scalar],
+        outputs: Sequence[Buffer],
+        workspaces: Sequence[Buffer],
+        equations: Sequence[Equation],
+        checks: Sequence[Check],
+        slots: int,
+        location: Location | None,
+        /,
+    ) -> None: ...
+
+class TensorMap:
+    def __init__(
+        self, buffer: Buffer, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /
+    ) -> None: ...
+
+class Alignment:
+    def __init__(self, slot: int, name: str, bytes: int, /) -> None: ...
+
+class Launch:
+    def __init__(
+        self,
+        grid: Sequence[Expression],
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[Expression | int],
+        maps: Sequence[TensorMap],
+        /,
+    ) -> None: ...
+
+class Module:
+    def __init__(
+        self,
+        functions: Sequence[int],
+        launch: int,
+        encode_tensor_map: int,
+        make_error: Callable[[int], Exception],
+        context: int = 0,
+        get_context: int = 0,
+        set_context: int = 0,
+    ) -> None: ...
+
+class Plan:
+    def __init__(
+        self, launches: Sequence[Launch], alignments: Sequence[Alignment], load: Callable[[int | None], Module], /
+    ) -> None: ...
+
+class Launcher:
+    def __init__(
+        self,
+        signature: Signature,
+        plan: Plan,
+        make_fallback: Callable[[str], Plan],
+        default_tensor: Callable[[], torch.Tensor],
+        /,
+    ) -> None: ...
+    def call(self, arguments: tuple[object, ...], /) -> Any: ...

@@ -1,0 +1,79 @@
+"""Loads binaries through the CUDA driver, and gives the launcher the driver's entry points."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from pytile.emit.program import Launch
+from pytile.errors import ToolchainError
+from pytile.runtime._launcher import Module
+
+_ABI_VERSION = 12000  # the CUDA release whose signatures csrc/launcher/driver.h follows
+
+
+def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
+    """It stays loaded for good, since a queued launch or a CUDA graph may outlive the kernel object."""
+    device, context = _primary_context(gpu)
+    limit = _checked(
+        cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)
+    )
+    if (needed := max(launch.shared_bytes for launch in launches)) > limit:
+        raise ToolchainError(
+            f"the kernel needs {needed} bytes of shared memory, and a block on cuda:{gpu} may have {limit}",
+            "use smaller tiles or fewer stages",
+        )
+    _checked(cuda.cuCtxPushCurrent(context))
+    try:
+        module = _checked(cuda.cuModuleLoadData(cubin))
+        functions = [_function(module, launch) for launch in launches]
+    finally:
+        cuda.cuCtxPopCurrent()
+    return Module(
+        functions,
+        launch=_entry_point("cuLaunchKernel"),
+        encode_tensor_map=_entry_point("cuTensorMapEncodeTiled"),
+        make_error=_error,
+        context=int(context),
+        get_context=_entry_point("cuCtxGetCurrent"),
+        set_context=_entry_point("cuCtxSetCurrent"),
+    )
+
+
+def _function(module: Any, launch: Launch) -> int:
+    function = _checked(cuda.cuModuleGetFunction(module, launch.symbol.encode()))
+    attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(cuda.cuFuncSetAttribute(function, attribute, launch.shared_bytes))
+    return int(function)
+
+
+@cache
+def _primary_context(gpu: int) -> tuple[Any, Any]:
+    """The device, and the context that torch uses on it."""
+    _checked(cuda.cuInit(0))
+    device = _checked(cuda.cuDeviceGet(gpu))
+    return device, _checked(cuda.cuDevicePrimaryCtxRetain(device))
+
+
+@cache
+def _entry_point(name: str) -> int:
+    # The legacy stream is what torch means by stream 0.
+    flags = cuda.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM.value
+    if address := _checked(cuda.cuGetProcAddress(name.encode(), _ABI_VERSION, flags)):
+        return int(address)
+    raise ToolchainError(f"the CUDA driver lacks {name}", "install a newer driver")
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value, if any, that follows a call's status."""
+    status, *values = result
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise _error(int(status))
+    return values[0] if values else None
+
+
+def _error(status: int) -> ToolchainError:
+    code = cuda.CUresult(status)
+    description = cuda.cuGetErrorString(code)[1] or b"no description"
+    return ToolchainError(f"the CUDA driver reports {code.name}: {description.decode()}")

@@ -1,0 +1,96 @@
+"""Joins a compiled program to the launcher. Binaries are built and loaded when a call first needs them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from pytile.emit.program import Launch, Program
+from pytile.errors import ArgumentError, located, warn_slow
+from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from pytile.ir.statements import TensorMap
+from pytile.runtime import _launcher, devices, toolchains
+from pytile.runtime.host_values import HostValues
+from pytile.runtime.signature import describe_buffer, describe_signature
+from pytile.targets import Target
+
+# CUtensorMapDataType, by dtype or else by size, and CUtensorMapSwizzle, by bytes.
+_MAP_TYPES = {INT32: 3, INT64: 5, FLOAT16: 6, FLOAT32: 7, FLOAT64: 8, BFLOAT16: 9}
+_UNSIGNED_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+
+
+def make_launcher(
+    program: Program, compile_unaligned: Callable[[], Program], out_idx: Sequence[int], flags: Sequence[str]
+) -> _launcher.Launcher:
+    values = HostValues(program.function)
+
+    def make_fallback(obstacle: str) -> _launcher.Plan:
+        warn_slow(f"{obstacle}, so a slower variant of the kernel runs", program.function.location)
+        return _plan(compile_unaligned(), values, flags)
+
+    with located(program.function.location):
+        signature, plan = describe_signature(program, out_idx, values), _plan(program, values, flags)
+    return _launcher.Launcher(signature, plan, make_fallback, partial(devices.default_tensor, program.target))
+
+
+def _plan(program: Program, values: HostValues, flags: Sequence[str]) -> _launcher.Plan:
+    def load(gpu: int | None) -> _launcher.Module:
+        return _load_in_simulator(program, flags) if gpu is None else _load_on_gpu(program, flags, gpu)
+
+    return _launcher.Plan(
+        [_launch(launch, values) for launch in program.launches],
+        [_launcher.Alignment(values.slots[buffer], buffer.name, size) for buffer, size in program.alignments.items()],
+        load,
+    )
+
+
+def _launch(launch: Launch, values: HostValues) -> _launcher.Launch:
+    maps = [argument for argument in launch.arguments if isinstance(argument, TensorMap)]
+    return _launcher.Launch(
+        [values.lower(blocks) for blocks in launch.grid],
+        launch.threads,
+        launch.shared_bytes,
+        [maps.index(one) if isinstance(one, TensorMap) else values.variable(one) for one in launch.arguments],
+        [_tensor_map(one, values) for one in maps],
+    )
+
+
+def _tensor_map(tensor_map: TensorMap, values: HostValues) -> _launcher.TensorMap:
+    buffer, dtype = tensor_map.buffer, tensor_map.buffer.dtype
+    return _launcher.TensorMap(
+        describe_buffer(buffer, {buffer}, values),
+        dtype.bytes,
+        _MAP_TYPES.get(dtype, _UNSIGNED_MAP_TYPES[dtype.bytes]),
+        tensor_map.box,
+        _MAP_SWIZZLES[tensor_map.swizzle],
+    )
+
+
+def _load_on_gpu(program: Program, flags: Sequence[str], gpu: int) -> _launcher.Module:
+    from pytile.runtime import driver
+
+    major, minor = capability = devices.capability_of(gpu)
+    architecture = devices.architecture(program.target, capability)
+    if not architecture:
+        raise ArgumentError(
+            f"the kernel was compiled for {program.target}, which cuda:{gpu}, an sm_{major}{minor}, cannot run",
+            "choose a target for this GPU with target= or PYTILE_TARGET, or pass CPU tensors to simulate",
+            program.function.location,
+        )
+    return driver.load(toolchains.build_for_gpu(program.source, architecture, flags).cubin, program.launches, gpu)
+
+
+def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Module:
+    from pytile.runtime import simulator
+
+    _announce_simulation(program.target)
+    binary = toolchains.build_for_simulator(program.source, flags)
+    functions = simulator.load(binary, [launch.symbol for launch in program.launches])
+    return _launcher.Module(
+        functions, simulator.LAUNCH, simulator.ENCODE_TENSOR_MAP, lambda _: simulator.take_fault(program.lines)
+    )
+
+
+@cache
+def _announce_simulation(target: Target) -> None:
+    logging.getLogger("pytile").warning("pytile: the tensors are on the CPU, so %s is simulated", target)

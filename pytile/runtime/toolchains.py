@@ -1,0 +1,139 @@
+"""Source to binaries, through the cache: nvcc or NVRTC for a GPU, and g++ for the simulator."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pytile.errors import ToolchainError
+from pytile.resources import HEADERS
+from pytile.runtime import cache as binaries
+from pytile.runtime.ptxas import Usage, parse_report
+
+_SOURCE, _OUTPUT = "kernel.cu", "kernel.out"
+_PREPROCESSOR_FLAGS = ("-D", "-U", "-I")
+_NVCC_ONLY_FLAGS = ("-O", "-W", "-Xcompiler", "--compiler-options", "--expt-")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    version: str
+    compile: Callable[[str, Sequence[str]], tuple[bytes, str]]  # from source and flags to a binary and a log
+
+
+@dataclass(frozen=True)
+class DeviceBinary:
+    cubin: bytes
+    architecture: str
+    compiler: str
+    usage: dict[str, Usage]  # by symbol
+
+
+def build_for_gpu(source: str, architecture: str, flags: Sequence[str] = ()) -> DeviceBinary:
+    flags = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *flags]
+    missing = ToolchainError("found neither nvcc nor NVRTC", "put nvcc on PATH, or install nvidia-cuda-nvrtc")
+    entry = _build(find_nvcc() or find_nvrtc(), missing, source, flags)
+    return DeviceBinary(entry.binary, architecture, entry.compiler, parse_report(entry.log))
+
+
+def build_for_simulator(source: str, flags: Sequence[str] = ()) -> bytes:
+    """Of a device compiler's `flags`, only those for the preprocessor mean anything here."""
+    from pytile.runtime import simulator
+
+    flags = [*simulator.COMPILE_FLAGS, *(flag for flag in flags if flag.startswith(_PREPROCESSOR_FLAGS))]
+    missing = ToolchainError("the simulator needs g++, which is not on PATH", "install g++ 12 or newer")
+    return _build(find_gxx(), missing, source, flags, platform.machine(), *simulator.LINK_FLAGS).binary
+
+
+def _build(
+    toolchain: Toolchain | None, missing: ToolchainError, source: str, flags: Sequence[str], *settings: str
+) -> binaries.Entry:
+    def build() -> binaries.Entry:
+        if not toolchain:
+            raise missing
+        binary, log = toolchain.compile(source, [*flags, f"-I{HEADERS}"])
+        return binaries.Entry(binary, toolchain.version, log)
+
+    return binaries.fetch(binaries.key(source, *flags, *settings), toolchain.version if toolchain else None, build)
+
+
+@cache
+def find_nvcc() -> Toolchain | None:
+    def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        return _run_on(source, lambda file, output: [["nvcc", "--cubin", *flags, file, "-o", output]])
+
+    if not shutil.which("nvcc"):
+        return None
+    release = next(line for line in _run(["nvcc", "--version"]).splitlines() if "release" in line)
+    return Toolchain(f"nvcc {release.rpartition('V')[2]}", compile)
+
+
+@cache
+def find_gxx() -> Toolchain | None:
+    from pytile.runtime.simulator import LINK_FLAGS
+
+    def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        # Linking is a step of its own, without -fsanitize=thread: the simulator supplies that option's hooks itself.
+        return _run_on(
+            source,
+            lambda file, output: [
+                ["g++", "-c", *flags, file, "-o", f"{output}.o"],
+                ["g++", f"{output}.o", *LINK_FLAGS, "-o", output],
+            ],
+        )
+
+    return Toolchain(_run(["g++", "--version"]).splitlines()[0], compile) if shutil.which("g++") else None
+
+
+@cache
+def find_nvrtc() -> Toolchain | None:
+    from cuda.bindings import nvrtc
+
+    def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        # A hit in NVRTC's own cache would skip ptxas, and so its report.
+        options = [flag.encode() for flag in (*flags, "--no-cache") if not flag.startswith(_NVCC_ONLY_FLAGS)]
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), _SOURCE.encode(), 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise _failure("NVRTC", log.decode(errors="replace").rstrip("\0"))
+            cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+            return cubin, log.decode(errors="replace").rstrip("\0")
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError:  # the library is not installed
+        return None
+    return Toolchain(f"NVRTC {major}.{minor}", compile)
+
+
+def _run_on(source: str, commands: Callable[[str, str], list[list[str]]]) -> tuple[bytes, str]:
+    """Runs the commands that turn a source file into an output file."""
+    with tempfile.TemporaryDirectory(prefix="pytile-") as folder:
+        file, output = Path(folder, _SOURCE), Path(folder, _OUTPUT)
+        file.write_text(source, encoding="utf-8")
+        log = "".join(_run(command) for command in commands(str(file), str(output)))
+        return output.read_bytes(), log
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        raise _failure(command[0], done.stdout)
+    return done.stdout
+
+
+def _failure(compiler: str, log: str) -> ToolchainError:
+    return ToolchainError(
+        f"{compiler} failed:\n{log.strip()}",
+        "`pytile emit` prints the source. Unless compile_flags or the set-up are wrong, this is a bug in pytile",
+    )

@@ -1,0 +1,116 @@
+// A libcuda that runs nothing and logs what it is asked, a line of JSON for each call.
+// It also wraps torch's DLPack interface, so that chosen CPU tensors appear to be on a GPU.
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "dlpack.h"
+
+namespace {
+
+constexpr int kInvalidContext = 201;
+std::string pending, taken;
+thread_local std::vector<uint64_t> contexts;
+const dlpack::ExchangeApi *torch_api;
+std::map<void *, int> gpus;
+
+uint64_t context() { return contexts.empty() ? 0 : contexts.back(); }
+
+template <class T> std::string list(const T *values, size_t count) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(values[i]);
+  return "[" + text + "]";
+}
+
+int log(const std::string &call, const std::map<std::string, std::string> &fields) {
+  pending += "{\"call\": \"" + call + "\", \"context\": " + std::to_string(context());
+  for (const auto &[name, value] : fields) pending += ", \"" + name + "\": " + value;
+  pending += "}\n";
+  return context() ? 0 : kInvalidContext;
+}
+
+int view(void *object, dlpack::Tensor *tensor) {
+  const int status = torch_api->view(object, tensor);
+  if (gpus.count(object)) tensor->device = {dlpack::kCuda, gpus[object]};
+  return status;
+}
+
+int current_stream(dlpack::DeviceType, int32_t gpu, void **stream) {
+  *stream = reinterpret_cast<void *>(700L + gpu);
+  return 0;
+}
+
+}  // namespace
+
+using std::to_string;
+
+extern "C" {
+
+int launch_status = 0;
+
+const char *take_log() { return (taken = std::exchange(pending, "")).c_str(); }
+void place_on_gpu(void *object, int gpu) { gpus[object] = gpu; }
+const dlpack::ExchangeApi *wrap_exchange_api(const dlpack::ExchangeApi *original) {
+  static dlpack::ExchangeApi api;
+  api = *(torch_api = original);
+  api.view = view;
+  api.current_stream = current_stream;
+  gpus.clear();
+  return &api;
+}
+
+int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *status) {
+  if (status) *status = 0;
+  *address = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  return 0;
+}
+int cuGetProcAddress(const char *name, void **address, int version, uint64_t flags, int *status) {
+  return cuGetProcAddress_v2(name, address, version, flags, status);
+}
+int cuInit(unsigned) { return 0; }
+int cuGetErrorString(int, const char **text) { return *text = "as the test asked", 0; }
+int cuDeviceGet(int *device, int gpu) { return *device = gpu, 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attribute == 97 ? 100000 : 0, 0; }
+int cuDevicePrimaryCtxRetain(uint64_t *result, int device) { return *result = 100 + device, 0; }
+int cuCtxGetCurrent(uint64_t *result) { return *result = context(), 0; }
+int cuCtxPushCurrent(uint64_t next) { return contexts.push_back(next), 0; }
+int cuCtxPopCurrent(uint64_t *) { return contexts.pop_back(), 0; }
+int cuCtxSetCurrent(uint64_t next) {
+  if (!contexts.empty()) contexts.pop_back();
+  if (next) contexts.push_back(next);
+  return 0;
+}
+
+int cuModuleLoadData(uint64_t *module, const unsigned char *image) {
+  *module = 1;
+  return log("load", {{"magic", list(image, 4)}});
+}
+// A function's handle is the length of its name.
+int cuModuleGetFunction(uint64_t *function, uint64_t, const char *name) { return *function = strlen(name), 0; }
+int cuFuncSetAttribute(uint64_t, int attribute, int value) {
+  return log("set", {{"attribute", to_string(attribute)}, {"value", to_string(value)}});
+}
+
+// The descriptor starts with the address.
+int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t address, const uint64_t *extents,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int promotion, int fill) {
+  *map = address;
+  const int modes[] = {interleave, swizzle, promotion, fill, int(reinterpret_cast<uint64_t>(map) % 64)};
+  return log("encode", {{"type", to_string(type)}, {"extents", list(extents, rank)}, {"strides", list(strides, rank - 1)},
+                        {"box", list(box, rank)}, {"steps", list(steps, rank)}, {"modes", list(modes, 5)}});
+}
+
+int cuLaunchKernel(uint64_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, uint64_t stream, uint64_t **arguments, void *) {
+  const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
+  const int status = log("launch", {{"function", to_string(function)}, {"shape", list(shape, 7)},
+                                    {"stream", to_string(stream)}, {"first", to_string(*arguments[0])}});
+  return status ? status : launch_status;
+}
+}

@@ -1,0 +1,46 @@
+import pytest
+
+from pytile import CompileError
+from pytile.runtime import devices
+from pytile.targets import TARGETS
+
+
+@pytest.mark.parametrize(
+    ("requested", "variable", "capability", "expected"),
+    [
+        ("sm_80", "sm_89", (9, 0), "sm_80"),
+        ({"kind": "cuda", "arch": "sm_89"}, "", None, "sm_89"),
+        ("cuda -arch=sm_90", "sm_80", None, "sm_90a"),
+        ("auto", "sm_89", (9, 0), "sm_89"),
+        ("cuda", "", (8, 6), "sm_80"),
+        ({"kind": "cuda"}, "", (8, 9), "sm_89"),
+        (None, "", (9, 0), "sm_90a"),
+        (None, "", (12, 0), "sm_89"),
+        (None, "", (7, 5), "sm_90a"),
+        (None, "", None, "sm_90a"),
+    ],
+)
+def test_the_choice_of_target(requested, variable, capability, expected, monkeypatch):
+    monkeypatch.setenv("PYTILE_TARGET", variable)
+    monkeypatch.setattr(devices, "current_capability", lambda: capability)
+    assert devices.choose_target(requested).name == expected
+
+
+def test_an_unknown_target_lists_the_known():
+    with pytest.raises(CompileError, match="choose one of sm_80"):
+        devices.choose_target("sm_12")
+
+
+@pytest.mark.parametrize(
+    ("target", "capability", "expected"),
+    [
+        ("sm_90a", (9, 0), "sm_90a"),
+        ("sm_90a", (10, 0), None),
+        ("sm_89", (9, 0), "sm_90"),
+        ("sm_89", (8, 6), None),
+        ("sm_80", (12, 0), "sm_120"),
+        ("sm_80", None, None),
+    ],
+)
+def test_which_gpus_run_a_target(target, capability, expected):
+    assert devices.architecture(TARGETS[target], capability) == expected

@@ -1,0 +1,179 @@
+"""The path to a GPU, through cuda-python and the launcher, against a stand-in for the driver."""
+
+import ctypes
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from handmade import compiled, kernel_source, launch, program, tensor
+
+from pytile import ArgumentError, PerformanceWarning, ToolchainError
+from pytile.ir.expressions import Var
+from pytile.ir.statements import TensorMap
+from pytile.runtime import devices, toolchains
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+
+HERE = Path(__file__).parent
+CAPABILITIES = {0: (9, 0), 1: (9, 0), 2: (8, 6)}
+SOURCE = kernel_source("", "") + kernel_source("", "", "narrow")
+n, pitch = Var("n"), Var("pitch")
+
+
+class Driver:
+    def __init__(self, library):
+        self.library, self.tensors = library, []
+
+    def place(self, tensor, gpu=0):
+        self.tensors.append(tensor)
+        self.library.place_on_gpu(ctypes.py_object(tensor), gpu)
+        return tensor
+
+    def calls(self, kind=None):
+        calls = map(json.loads, self.library.take_log().splitlines())
+        return [call for call in calls if kind in (None, call["call"])]
+
+    @property
+    def context(self):
+        context = ctypes.c_uint64()
+        self.library.cuCtxGetCurrent(ctypes.byref(context))
+        return context.value
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", f"-I{HERE.parents[1] / 'csrc/launcher'}"]
+    subprocess.run(["g++", *flags, HERE / "stand_in_driver.cpp", "-o", path], check=True)
+    library = ctypes.CDLL(path)
+    library.take_log.restype, library.wrap_exchange_api.restype = ctypes.c_char_p, ctypes.c_void_p
+    return library
+
+
+@pytest.fixture
+def driver(library, monkeypatch):
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    original = torch.Tensor.__dlpack_c_exchange_api__
+    address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(original, b"dlpack_exchange_api")
+    capsule = wrap(("PyCapsule_New", ctypes.pythonapi))(library.wrap_exchange_api(ctypes.c_void_p(address)), None, None)
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", capsule)
+    monkeypatch.setattr(devices, "capability_of", CAPABILITIES.get)
+    library.take_log()
+    library.cuCtxSetCurrent(ctypes.c_uint64(0))
+    return Driver(library)
+
+
+def simple(target="sm_90a", shared_bytes=65536):
+    a = tensor("A", [n])
+    launches = [launch(a, grid=(n, 2, 3), threads=128, shared_bytes=shared_bytes)]
+    return compiled(program([a], SOURCE, launches, target=target))
+
+
+def with_tensor_map():
+    a = tensor("A", [1, n, 64], "bfloat16", strides=[7, pitch, 1])
+    wide = program([a], SOURCE, [launch(TensorMap(a, (1, 8, 32), 64))], alignments={a: 16})
+    return compiled(wide, launches=(launch(a, symbol="narrow"),), alignments={a: 2})
+
+
+def test_a_call_loads_once_and_launches_on_the_current_stream(driver):
+    kernel, a = simple(), driver.place(torch.zeros(5))
+    kernel(a)
+    kernel(a)
+    launched = {"function": 3, "shape": [5, 2, 3, 128, 1, 1, 65536], "stream": 700, "first": a.data_ptr()}
+    assert driver.calls() == [
+        {"call": "load", "context": 100, "magic": list(b"\x7fELF")},
+        {"call": "set", "context": 100, "attribute": 8, "value": 65536},
+        *[{"call": "launch", "context": 100, **launched}] * 2,
+    ]
+
+
+def test_a_call_runs_on_its_tensors_device_and_restores_the_current_one(driver):
+    kernel = simple()
+    driver.library.cuCtxSetCurrent(ctypes.c_uint64(100))
+    for gpu in (1, 0, 1):
+        kernel(driver.place(torch.zeros(5), gpu))
+        assert driver.context == 100
+    assert [(call["context"], call["stream"]) for call in driver.calls("launch")] == [
+        (101, 701),
+        (100, 700),
+        (101, 701),
+    ]
+
+
+def test_a_thread_needs_no_context_of_its_own(driver):
+    kernel, a = with_tensor_map(), driver.place(torch.zeros(1, 9, 64, dtype=torch.bfloat16))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel, a).result()
+    assert [call["context"] for call in driver.calls()] == [100] * 4
+
+
+def test_tensors_on_two_devices(driver):
+    kernel = compiled(program([tensor("A", [2]), tensor("B", [2])]))
+    for b in (torch.zeros(2), driver.place(torch.zeros(2), 1)):
+        with pytest.raises(ArgumentError, match=r"B is on the device .*, but A is on"):
+            kernel(driver.place(torch.zeros(2)), b)
+
+
+def test_a_tensor_map_is_encoded_once_for_each_address_and_shape(driver):
+    kernel, rows = with_tensor_map(), torch.zeros(1, 9, 80, dtype=torch.bfloat16)
+    a, shorter, later = (driver.place(view) for view in (rows[..., :64], rows[:, :5, :64], rows[..., 8:72]))
+    for given in (a, shorter, later) * 2:
+        kernel(given)
+    calls = driver.calls()
+    encoded = [call for call in calls if call["call"] == "encode"]
+    assert [call["extents"] for call in encoded] == [[64, 9, 1], [64, 5, 1], [64, 9, 1]]
+    expected = {"type": 9, "strides": [160, 1440], "box": [32, 8, 1], "steps": [1, 1, 1], "modes": [0, 2, 3, 0, 0]}
+    assert encoded[0].items() >= expected.items()
+    addresses = [given.data_ptr() for given in (a, shorter, later)]
+    assert [call["first"] for call in calls if call["call"] == "launch"] == addresses * 2
+
+
+def test_more_tensors_than_the_cache_of_maps_holds(driver):
+    kernel = with_tensor_map()
+    tensors = [driver.place(torch.zeros(1, 2, 64, dtype=torch.bfloat16)) for _ in range(40)]
+    order = tensors + tensors[::-1]
+    for given in order:
+        kernel(given)
+    assert [call["first"] for call in driver.calls("launch")] == [given.data_ptr() for given in order]
+
+
+@pytest.mark.parametrize(("rows", "width", "start"), [(4, 72, 1), (4, 68, 0), (0, 64, 0)])
+def test_what_tma_cannot_take_runs_the_other_variant(driver, rows, width, start):
+    kernel = with_tensor_map()
+    with pytest.warns(PerformanceWarning, match="A is empty, or has an address or strides"):
+        kernel(driver.place(torch.zeros(1, rows, width, dtype=torch.bfloat16)[..., start : start + 64]))
+    kernel(driver.place(torch.zeros(1, 4, 64, dtype=torch.bfloat16)))
+    assert [call["function"] for call in driver.calls("launch")] == [len("narrow"), len("run")]
+
+
+def test_portable_source_is_built_for_the_gpu_that_is_present(driver, monkeypatch):
+    built, build = [], toolchains.build_for_gpu
+    monkeypatch.setattr(toolchains, "build_for_gpu", lambda *given: built.append(given[1]) or build(*given))
+    kernel = simple("sm_80")
+    for gpu in (0, 2):
+        kernel(driver.place(torch.zeros(5), gpu))
+    assert built == ["sm_90", "sm_86"]
+
+
+def test_a_gpu_that_cannot_run_the_kernel(driver):
+    with pytest.raises(ArgumentError, match="compiled for sm_90a, which cuda:2, an sm_86, cannot run"):
+        simple()(driver.place(torch.zeros(5), 2))
+    with pytest.raises(
+        ToolchainError, match="needs 120000 bytes of shared memory, and a block on cuda:2 may have 100000"
+    ):
+        simple("sm_80", 120000)(driver.place(torch.zeros(5), 2))
+
+
+def test_a_failed_launch_gives_the_drivers_words(driver):
+    status = ctypes.c_int.in_dll(driver.library, "launch_status")
+    status.value = 700
+    try:
+        with pytest.raises(ToolchainError, match="CUDA_ERROR_ILLEGAL_ADDRESS: as the test asked"):
+            simple()(driver.place(torch.zeros(5)))
+    finally:
+        status.value = 0
+    assert driver.context == 0

@@ -1,0 +1,70 @@
+import pytest
+from handmade import kernel_source
+
+from pytile import ToolchainError
+from pytile.runtime import toolchains
+from pytile.runtime.ptxas import Usage, parse_report
+
+LEAN = kernel_source("float *x", "x[tl::thread_index()] = VALUE;", "lean")
+HUNGRY = kernel_source(
+    "volatile float *x",
+    """float held[100];
+    _Pragma("unroll") for (int i = 0; i < 100; ++i) held[i] = x[i];
+    _Pragma("unroll") for (int i = 0; i < 100; ++i) x[i] = held[99 - i];""",
+    "hungry",
+).replace("TL_KERNEL(128)", "TL_KERNEL(1024)")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture(params=["nvcc", "NVRTC"])
+def compiler(request, monkeypatch):
+    if request.param == "NVRTC":
+        monkeypatch.setattr(toolchains, "find_nvcc", lambda: None)
+    elif not toolchains.find_nvcc():
+        pytest.skip("nvcc is not on PATH")
+    return request.param
+
+
+def test_a_binary_comes_with_its_report(compiler):
+    arguments = LEAN + HUNGRY, "sm_90a", ["-DVALUE=1", "-O3", "--use_fast_math", "--expt-relaxed-constexpr"]
+    binary = toolchains.build_for_gpu(*arguments)
+    assert binary.cubin.startswith(b"\x7fELF")
+    assert binary.compiler.startswith(compiler)
+    lean, hungry = binary.usage["lean"], binary.usage["hungry"]
+    assert (lean.stack_bytes, lean.spill_store_bytes, lean.spill_load_bytes, lean.notices) == (0, 0, 0, ())
+    assert 0 < lean.registers < hungry.registers <= 64
+    assert min(hungry.stack_bytes, hungry.spill_store_bytes, hungry.spill_load_bytes) > 0
+    assert toolchains.build_for_gpu(*arguments) == binary
+
+
+def test_a_failure_quotes_the_compiler(compiler):
+    with pytest.raises(ToolchainError, match=rf'(?s){compiler} failed.*"VALUE" is undefined'):
+        toolchains.build_for_gpu(LEAN, "sm_80")
+
+
+def test_with_no_compiler_the_cache_still_serves(monkeypatch):
+    binary = toolchains.build_for_gpu(LEAN, "sm_80", ["-DVALUE=1"])
+    monkeypatch.setattr(toolchains, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchains, "find_nvrtc", lambda: None)
+    assert toolchains.build_for_gpu(LEAN, "sm_80", ["-DVALUE=1"]) == binary
+    for architecture, flag in (("sm_89", "-DVALUE=1"), ("sm_80", "-DVALUE=2")):
+        with pytest.raises(ToolchainError, match="neither nvcc nor NVRTC"):
+            toolchains.build_for_gpu(LEAN, architecture, [flag])
+
+
+def test_a_notice_belongs_to_the_kernel_that_it_names():
+    notice = "wgmma.mma_async instructions are serialized due to insufficient register resources in function 'b'"
+    log = f"ptxas info    : (C7511) Potential Performance Loss: {notice}\n" + "".join(
+        f"ptxas info    : Compiling entry function '{symbol}' for 'sm_90a'\n"
+        f"ptxas info    : Function properties for {symbol}\n"
+        "    8 bytes stack frame, 4 bytes spill stores, 12 bytes spill loads\n"
+        "ptxas info    : Used 168 registers, used 1 barriers\n"
+        for symbol in "ab"
+    )
+    report = parse_report(log)
+    assert report == {"a": Usage(168, 8, 4, 12, ()), "b": Usage(168, 8, 4, 12, (notice,))}
+    assert [usage.serialises_wgmma for usage in report.values()] == [False, True]
