@@ -1,0 +1,37 @@
+// The CPU's twin of cuda/async.h.
+#pragma once
+
+namespace tl {
+
+template <int Bytes> TL_INLINE void cp_async(void *to, const void *from, bool inside = true) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
+  sim::cp_async(to, from, Bytes, inside);
+}
+TL_INLINE void cp_async_commit() { sim::cp_async_commit(); }
+template <int Pending> TL_INLINE void cp_async_wait() { sim::cp_async_wait(Pending); }
+
+TL_INLINE void barrier_init(u64 *barrier, int arrivals) { sim::barrier_init(barrier, arrivals); }
+TL_INLINE void barrier_init_fence() {}
+TL_INLINE void barrier_arrive(u64 *barrier) { sim::barrier_arrive(barrier, 0); }
+TL_INLINE void barrier_arrive_expect(u64 *barrier, int bytes) { sim::barrier_arrive(barrier, bytes); }
+TL_INLINE void barrier_wait(u64 *barrier, int parity) { sim::barrier_wait(barrier, parity); }
+
+TL_INLINE void proxy_fence() { sim::proxy_fence(); }
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class... Coordinates>
+TL_INLINE void tma_load(void *to, const TensorMap &map, u64 *barrier, Coordinates... at) {
+  const int coordinates[] = {int(at)...};
+  sim::tma_load(to, &map, barrier, coordinates, sizeof...(at));
+}
+template <class... Coordinates> TL_INLINE void tma_store(const TensorMap &map, const void *from, Coordinates... at) {
+  const int coordinates[] = {int(at)...};
+  sim::tma_store(&map, from, coordinates, sizeof...(at));
+}
+TL_INLINE void tma_store_commit() { sim::tma_store_commit(); }
+template <int Pending, bool Written = false> TL_INLINE void tma_store_wait() { sim::tma_store_wait(Pending, Written); }
+
+}  // namespace tl

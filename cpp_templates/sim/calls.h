@@ -1,0 +1,66 @@
+// What a simulated kernel calls in the prebuilt simulator (csrc/simulator), which includes this file too.
+#pragma once
+
+#include "../common/integers.h"
+
+namespace tl::sim {
+
+struct LaunchBounds {
+  int threads, blocks = 1;
+};
+struct Kernel {
+  void (*run)(void **arguments);
+  LaunchBounds bounds;
+};
+
+enum class Format : u8 { f16, bf16, f32, e4m3, e5m2, s8, u8, s32 };
+struct Formats {
+  Format c, a, b;
+};
+struct WgmmaShape {
+  short n;
+  Formats formats;
+  bool transposed_a, transposed_b;
+};
+
+#pragma GCC visibility push(default)
+
+void mark_line(int line);
+[[gnu::const]] int thread_index();
+[[gnu::const]] int block_index(int axis);
+[[gnu::const]] char *shared_memory();
+u32 shared_address(const void *pointer);
+[[noreturn]] void report_index(i64 index, int extent);
+[[noreturn]] void report_misaligned(const void *pointer, int bytes);
+
+void sync_block();
+void sync_threads(int id, int threads);
+void sync_warp(u32 mask);
+u32 shuffle(u32 word, int lane, u32 mask);
+void set_registers(int count, bool grow);
+
+void cp_async(void *to, const void *from, int bytes, bool inside);
+void cp_async_commit();
+void cp_async_wait(int pending);
+
+void barrier_init(u64 *barrier, int arrivals);
+void barrier_arrive(u64 *barrier, int expected_bytes);
+void barrier_wait(u64 *barrier, int parity);
+void proxy_fence();
+
+void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank);
+void tma_store(const void *map, const void *from, const int *at, int rank);
+void tma_store_commit();
+void tma_store_wait(int pending, bool written);
+
+void ldmatrix(u32 *to, const void *row, int count, bool transposed);
+void stmatrix(void *row, const u32 *from);
+void mma(Formats formats, void *c, const u32 *a, const u32 *b);
+// Without `a_words`, A is in shared memory.
+void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate);
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+#pragma GCC visibility pop
+
+}  // namespace tl::sim

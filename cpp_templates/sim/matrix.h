@@ -1,0 +1,54 @@
+// The CPU's twin of cuda/matrix.h. One definition serves every shape and type.
+#pragma once
+
+namespace tl::sim {
+
+template <class T> constexpr auto format = nullptr;
+template <> constexpr Format format<half> = Format::f16;
+template <> constexpr Format format<bfloat16> = Format::bf16;
+template <> constexpr Format format<float> = Format::f32;
+template <> constexpr Format format<float8_e4m3> = Format::e4m3;
+template <> constexpr Format format<float8_e5m2> = Format::e5m2;
+template <> constexpr Format format<i8> = Format::s8;
+template <> constexpr Format format<u8> = Format::u8;
+template <> constexpr Format format<int> = Format::s32;
+
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB> TL_INLINE WgmmaShape wgmma_shape() {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256);
+  static_assert(sizeof(A) == sizeof(B));
+  static_assert(sizeof(A) == 2 || !(TransposedA || TransposedB), "WGMMA transposes only 16-bit operands");
+  return {N, {format<C>, format<A>, format<B>}, TransposedA, TransposedB};
+}
+
+}  // namespace tl::sim
+
+namespace tl {
+
+template <int Count, bool Transposed> TL_INLINE void ldmatrix(u32 *to, const void *row) {
+  static_assert(Count == 1 || Count == 2 || Count == 4);
+  sim::ldmatrix(to, row, Count, Transposed);
+}
+TL_INLINE void stmatrix(void *row, const u32 *from) { sim::stmatrix(row, from); }
+
+template <class C, class A, class B> TL_INLINE void mma(C *c, const u32 *a, const u32 *b) {
+  static_assert(sizeof(A) == sizeof(B));
+  sim::mma({sim::format<C>, sim::format<A>, sim::format<B>}, c, a, b);
+}
+
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma(C *c, u64 a, u64 b, bool accumulate) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, TransposedA, TransposedB>(), c, nullptr, a, b, accumulate);
+}
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma(C *c, const u32 *a, u64 b, bool accumulate) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate);
+}
+
+TL_INLINE void wgmma_fence() {}
+TL_INLINE void wgmma_commit() { sim::wgmma_commit(); }
+template <int Pending> TL_INLINE void wgmma_wait() { sim::wgmma_wait(Pending); }
+
+TL_INLINE void pin_word(float &) {}
+TL_INLINE void pin_word(u32 &) {}
+
+}  // namespace tl

@@ -1,0 +1,79 @@
+// The CPU's twin of cuda/threads.h.
+#pragma once
+
+#include "calls.h"
+
+// g++ does not show the race checker what a call returns or takes by value, so everything is inlined.
+#define TL_INLINE inline __attribute__((always_inline))
+#define TL_LAMBDA __attribute__((always_inline))
+#define TL_GRID_CONSTANT const
+#define TL_LINE(python_line) ::tl::sim::mark_line(__LINE__)
+
+// TL_EXPORT follows its kernel, and finds the launch bounds under the counter's previous value.
+#define TL_KERNEL(...)                                                                                                 \
+  template <> constexpr ::tl::sim::LaunchBounds tl::sim::bounds<__COUNTER__>{__VA_ARGS__};                             \
+  static
+#define TL_EXPORT(kernel)                                                                                              \
+  extern "C" const ::tl::sim::Kernel tl_kernel_##kernel{                                                               \
+      [](void **arguments) { ::tl::sim::call(kernel, arguments); }, ::tl::sim::bounds<__COUNTER__ - 1>};
+
+namespace tl::sim {
+
+template <int Counter> constexpr auto bounds = nullptr;
+
+template <int... Index> struct Indices {};
+template <class... Parameters, int... Index>
+TL_INLINE void call(void (*kernel)(Parameters...), void **arguments, Indices<Index...>) {
+  kernel(*static_cast<Parameters *>(arguments[Index])...);
+}
+template <class... Parameters> TL_INLINE void call(void (*kernel)(Parameters...), void **arguments) {
+  call(kernel, arguments, Indices<__integer_pack(int(sizeof...(Parameters)))...>{});
+}
+
+template <int Bytes> struct alignas(Bytes) Chunk {
+  u8 bytes[Bytes];
+};
+
+}  // namespace tl::sim
+
+namespace tl {
+
+TL_INLINE int thread_index() { return sim::thread_index(); }
+template <int Axis> TL_INLINE int block_index() { return sim::block_index(Axis); }
+TL_INLINE constexpr int warp_size() { return 32; }
+
+TL_INLINE char *shared_memory() { return sim::shared_memory(); }
+TL_INLINE u32 shared_address(const void *pointer) { return sim::shared_address(pointer); }
+
+template <class Index> TL_INLINE Index in_range(Index index, int extent) {
+  if (u64(index) >= u64(extent)) sim::report_index(index, extent);
+  return index;
+}
+
+template <int Bytes> TL_INLINE void move(void *to, const void *from) {
+  if (u64(to) % Bytes) sim::report_misaligned(to, Bytes);
+  if (u64(from) % Bytes) sim::report_misaligned(from, Bytes);
+  *static_cast<sim::Chunk<Bytes> *>(to) = *static_cast<const sim::Chunk<Bytes> *>(from);
+}
+
+TL_INLINE void sync_block() { sim::sync_block(); }
+TL_INLINE void sync_threads(int id, int threads) { sim::sync_threads(id, threads); }
+
+TL_INLINE void sync_warp(u32 mask = ~0u) { sim::sync_warp(mask); }
+TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return sim::shuffle(word, lane & 31, mask); }
+TL_INLINE u32 shuffle_word_xor(u32 word, int bits, u32 mask = ~0u) {
+  return shuffle_word(word, thread_index() ^ bits, mask);
+}
+TL_INLINE u32 shuffle_word_up(u32 word, int delta, u32 mask = ~0u) {
+  const int lane = thread_index() & 31, source = lane - (delta & 31);
+  return shuffle_word(word, source < 0 ? lane : source, mask);
+}
+TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) {
+  const int lane = thread_index() & 31, source = lane + (delta & 31);
+  return shuffle_word(word, source > 31 ? lane : source, mask);
+}
+
+template <int Count> TL_INLINE void grow_registers() { sim::set_registers(Count, true); }
+template <int Count> TL_INLINE void shrink_registers() { sim::set_registers(Count, false); }
+
+}  // namespace tl

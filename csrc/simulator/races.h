@@ -1,0 +1,59 @@
+// The race checker. It remembers who touched each byte of shared memory, and finds pairs that nothing orders,
+// whichever of the two happened to run first.
+#pragma once
+
+#include "clocks.h"
+
+namespace tl::sim {
+
+enum class Action : u8 { read, write, atomic_read, atomic_update, cp_async, tma_load, tma_store, wgmma };
+
+struct Access {
+  Stamp stamp;  // an asynchronous access bears the time at which it finishes
+  int line;
+  u16 thread;
+  Action action;
+  u16 bytes = 0;  // a bit for each byte of the cell
+};
+
+class RaceChecker {
+ public:
+  void reset(const char *shared_memory, u32 size);
+  // Call it before the memory changes.
+  void record(Access access, const Knowledge &knows, u32 offset, u32 size);
+  // Someone has waited for this asynchronous work. That only decides how a fault is worded.
+  void mark_awaited(Stamp stamp) { awaited.add(stamp); }
+  // Judges the last store, now that its value is in memory.
+  void settle() {
+    if (!rival_stores.empty()) compare_rival_stores();
+  }
+
+ private:
+  static constexpr u32 cell_size = 16;
+  using Accesses = std::vector<Access>;
+  // A byte has several `writes` only if they all stored one value.
+  struct Cell {
+    Accesses writes, updates, reads;
+  };
+  // Two unordered stores, which are harmless if the later one changes nothing.
+  struct RivalStores {
+    Access earlier, later;
+    u32 cell;
+    std::array<char, cell_size> before;
+  };
+
+  void record_write(const Access &access, const Knowledge &knows, u32 cell);
+  void check_written_before(const Access &access, const Knowledge &knows, u32 cell) const;
+  void check_all_before(const Accesses &earlier, const Access &access, const Knowledge &knows, u32 cell) const;
+  void remember(Accesses &list, const Access &access);
+  void compare_rival_stores();
+  [[noreturn]] void report(const Access &earlier, const Access &later, u32 cell, bool lacks_fence = false) const;
+
+  const char *memory;
+  std::vector<Cell> cells;
+  std::vector<RivalStores> rival_stores;
+  std::vector<u16> bytes_by_agent;
+  Clock awaited;
+};
+
+}  // namespace tl::sim

@@ -1,0 +1,79 @@
+#include "tensor_map.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "fault.h"
+
+namespace tl::sim {
+namespace {
+
+// Calls `copy(offset in the packed rows, address in the tensor, bytes)` for the part of each row that is inside.
+template <class Copy> void for_each_row(const Box &box, Copy copy) {
+  const TensorMap &map = box.map;
+  const i64 left = box.origin[0], first = std::max<i64>(left, 0), end = std::min<i64>(left + map.box[0], map.extents[0]);
+  if (first >= end) return;
+  for (u32 row = 0, rows = map.box_bytes() / map.row_bytes(); row < rows; ++row) {
+    u64 offset = first * map.strides[0];
+    bool inside = true;
+    for (u32 axis = 1, rest = row; axis < map.rank; rest /= map.box[axis++]) {
+      const u64 at = i64(box.origin[axis]) + rest % map.box[axis];
+      inside &= at < map.extents[axis];
+      offset += at * map.strides[axis];
+    }
+    if (inside)
+      copy(row * map.row_bytes() + (first - left) * map.strides[0], map.base + offset, (end - first) * map.strides[0]);
+  }
+}
+
+int refuse_map(const std::string &cause) {
+  return refuse("invalid tensor map: " + cause, "pad or realign the tensor, or copy it without TMA");
+}
+
+}  // namespace
+
+void Box::gather(char *rows) const {
+  std::memset(rows, 0, map.box_bytes());
+  for_each_row(*this, [&](u32 at, const char *tensor, u32 bytes) { std::memcpy(rows + at, tensor, bytes); });
+}
+
+void Box::scatter(const char *rows) const {
+  for_each_row(*this, [&](u32 at, char *tensor, u32 bytes) { std::memcpy(tensor, rows + at, bytes); });
+}
+
+int encode_tensor_map(void *to, int data_type, u32 rank, void *base, const u64 *extents, const u64 *strides,
+                      const u32 *box, const u32 *element_strides, int interleave, int swizzle, int l2_promotion,
+                      int fill) {
+  constexpr u32 element_sizes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};  // by CUtensorMapDataType
+  if (u64(to) % 64) return refuse_map("the map itself is not aligned to 64 bytes");
+  if (rank < 1 || rank > 5) return refuse_map(text("its rank is ", rank, ", not 1 to 5"));
+  if (u32(swizzle) > 3 || u32(l2_promotion) > 3) return refuse_map("its swizzle or L2 promotion is unknown");
+  const bool skips = std::any_of(element_strides, element_strides + rank, [](u32 stride) { return stride != 1; });
+  if (u32(data_type) >= std::size(element_sizes) || interleave || fill || skips)
+    return refuse_map("rounding or packed types, interleaving, NaN fill and element strides are not simulated");
+  if (u64(base) % 16) return refuse_map("the tensor's address is not a multiple of 16 bytes");
+
+  TensorMap map{static_cast<char *>(base), {}, {}, {1, 1, 1, 1, 1}, u8(rank), u8(16 << swizzle), TensorMap::encoded};
+  u64 box_bytes = element_sizes[data_type];
+  for (u32 axis = 0; axis < rank; ++axis) {
+    const u64 stride = axis ? strides[axis - 1] : element_sizes[data_type];
+    if (extents[axis] < 1 || extents[axis] > 1ull << 32)
+      return refuse_map(text("axis ", axis, " has an extent of ", extents[axis], ", not 1 to 2**32"));
+    if (axis && (stride % 16 || stride >> 40))
+      return refuse_map(text("axis ", axis, " has a stride of ", stride, " bytes, not a multiple of 16 below 2**40"));
+    if (box[axis] < 1 || box[axis] > 256)
+      return refuse_map(text("the box has ", box[axis], " elements along axis ", axis, ", not 1 to 256"));
+    map.extents[axis] = extents[axis], map.strides[axis] = stride, map.box[axis] = box[axis];
+    box_bytes *= box[axis];
+  }
+  const u32 row = map.row_bytes();
+  if (row % 16) return refuse_map(text("the box's rows have ", row, " bytes, not a multiple of 16"));
+  if (swizzle && row > map.swizzle_width)
+    return refuse_map(text("the box's rows have ", row, " bytes, more than the swizzle's ", map.swizzle_width));
+  if (box_bytes > 228 << 10) return refuse_map(text("the box has ", box_bytes, " bytes, more than shared memory"));
+  std::memset(to, 0, 128);
+  std::memcpy(to, &map, sizeof map);
+  return 0;
+}
+
+}  // namespace tl::sim

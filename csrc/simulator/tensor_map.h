@@ -1,0 +1,43 @@
+// Tensor maps, and the boxes that TMA moves with them.
+#pragma once
+
+#include <array>
+
+#include "common/integers.h"
+
+namespace tl::sim {
+
+// Permutes the 16-byte chunks of rows that are `width` bytes long. A width of 16 leaves them alone.
+inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 3 & (width - 16)); }
+
+// The simulator's contents for the 128 opaque bytes. Axes come innermost first.
+struct TensorMap {
+  static constexpr u32 encoded = 0x70616d74;
+  char *base;
+  std::array<u64, 5> extents, strides;  // strides are in bytes
+  std::array<u16, 5> box;
+  u8 rank, swizzle_width;
+  u32 mark;
+
+  u32 row_bytes() const { return box[0] * strides[0]; }
+  u32 box_bytes() const { return row_bytes() * box[1] * box[2] * box[3] * box[4]; }
+};
+static_assert(sizeof(TensorMap) <= 128);
+
+// A box of a tensor, and where it lies in shared memory.
+struct Box {
+  TensorMap map;
+  std::array<int, 5> origin;
+  u32 offset;
+
+  // These copy between the tensor and the box's rows, packed end to end.
+  void gather(char *rows) const;
+  void scatter(const char *rows) const;
+};
+
+// Has the signature of cuTensorMapEncodeTiled.
+int encode_tensor_map(void *map, int data_type, u32 rank, void *base, const u64 *extents, const u64 *strides,
+                      const u32 *box, const u32 *element_strides, int interleave, int swizzle, int l2_promotion,
+                      int fill);
+
+}  // namespace tl::sim

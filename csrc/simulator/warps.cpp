@@ -1,0 +1,127 @@
+// Warp operations, block barriers, and the registers that warpgroups pass to each other.
+#include "meetings.h"
+
+namespace tl::sim {
+namespace {
+
+// A barrier counts whole warps. Barrier 0 wants all that have not exited.
+int missing_threads(const Block &block, int id) {
+  const NamedBarrier &barrier = block.barriers[id];
+  if (id == 0) return 32 * std::popcount(block.live_warps & ~barrier.arrived_warps);
+  return barrier.threads - 32 * std::popcount(barrier.arrived_warps);
+}
+
+void open_if_full(Block &block, int id) {
+  NamedBarrier &barrier = block.barriers[id];
+  if (!barrier.arrived_warps || missing_threads(block, id) > 0) return;
+  barrier.signal.publish();
+  for_each_bit(barrier.arrived_warps, [&](int index) {
+    Warp &warp = block.warps[index];
+    for_each_bit(warp.live, [&](int lane) {
+      barrier.signal.acquire(warp.lanes[lane].knows);
+      block.wake(warp.lanes[lane]);
+    });
+    warp.at_barrier = false;
+  });
+  barrier = {};
+}
+
+void sync_on(int id, int threads) {
+  Thread &thread = *running;
+  Block &block = *thread.block;
+  NamedBarrier &barrier = block.barriers[id];
+  meet_warp(thread, {"a barrier", ~0u, &id}, [&](Warp &warp, u32 lanes) {
+    if (barrier.arrived_warps && barrier.threads != threads)
+      fail("invalid instruction",
+           text("thread ", thread.index, " joins barrier ", id, " as one of ", threads,
+                " threads, while others wait on it as ", barrier.threads),
+           "give groups of threads that sync at the same time different barriers");
+    for_each_bit(lanes, [&](int lane) {
+      if (const int other = operands_of<int>(warp.lanes[lane]); other != id)
+        fail("invalid instruction", text("warp ", thread.index / 32, " is split between barriers ", other, " and ", id),
+             "a barrier counts whole warps: keep the lanes of a warp on one barrier");
+      barrier.signal.release(warp.lanes[lane].knows);
+    });
+    warp.at_barrier = true;
+    barrier.threads = threads;
+    barrier.arrived_warps |= 1u << thread.index / 32;
+    open_if_full(block, id);
+  });
+  // Another lane may have run on to the next barrier, but the warp cannot be at it without this one.
+  while (block.warps[thread.index / 32].at_barrier)
+    block.sleep(thread, "every thread that a barrier counts must reach it: check its count, and the branches around it",
+                [&] {
+                  return text(id ? text("barrier ", id) : "the block's barrier", ", which lacks ",
+                              counted(missing_threads(block, id) / 32, "warp"));
+                });
+}
+
+}  // namespace
+
+void sync_block() { sync_on(0, 0); }
+
+void sync_threads(int id, int threads) {
+  if (id < 1 || id > 15 || threads < 32 || threads % 32)
+    fail("invalid instruction", text("a sync on barrier ", id, " for ", counted(threads, "thread")),
+         "named barriers are numbered 1 to 15, and count whole warps");
+  sync_on(id, threads);
+}
+
+void leave_barriers(Thread &thread) {
+  Block &block = *thread.block;
+  Warp &warp = block.warps[thread.index / 32];
+  warp.live &= ~(1u << thread.lane());
+  for_each_bit(warp.meeting, [&](int lane) { block.wake(warp.lanes[lane]); });
+  block.barriers[0].signal.release(thread.knows);
+  if (warp.live) return;
+  block.live_warps &= ~(1u << thread.index / 32);
+  open_if_full(block, 0);
+}
+
+void sync_warp(u32 mask) {
+  meet_warp(*running, {"a warp sync", mask, nullptr}, [](Warp &warp, u32 lanes) {
+    Signal signal;
+    for_each_bit(lanes, [&](int lane) { signal.release(warp.lanes[lane].knows); });
+    signal.publish();
+    for_each_bit(lanes, [&](int lane) { signal.acquire(warp.lanes[lane].knows); });
+  });
+}
+
+u32 shuffle(u32 word, int source, u32 mask) {
+  struct Shuffle {
+    u32 word;
+    int source;
+    u32 result = 0x01010101u * poison;  // if the source takes no part
+  } mine{word, source};
+  meet_warp(*running, {"a shuffle", mask, &mine}, [](Warp &warp, u32 lanes) {
+    for_each_bit(lanes, [&](int lane) {
+      Shuffle &it = operands_of<Shuffle>(warp.lanes[lane]);
+      if (lanes >> it.source & 1) it.result = operands_of<Shuffle>(warp.lanes[it.source]).word;
+    });
+  });
+  return mine.result;
+}
+
+void set_registers(int count, bool grow) {
+  Thread &thread = *running;
+  Block &block = *thread.block;
+  Warpgroup &group = block.warpgroups[thread.index / 128];
+  meet_warpgroup(thread, "setmaxnreg", nullptr, [&](Warpgroup &) {
+    if (count < 24 || count > 256 || count % 8 || (!grow && count > group.registers))
+      fail("invalid instruction",
+           text("warpgroup ", thread.index / 128, grow ? " grows" : " shrinks", " from ", group.registers, " to ", count,
+                " registers"),
+           "a budget is a multiple of 8 from 24 to 256, and shrinking cannot raise it");
+  });
+  while (count - group.registers > block.spare_registers)
+    block.sleep(thread, "the budgets of a block's warpgroups must not add up to more than they start with", [&] {
+      return text("registers: growing from ", group.registers, " to ", count, " takes ", count - group.registers,
+                  ", and other warpgroups have freed ", block.spare_registers);
+    });
+  // The first thread through moves the registers of its whole warpgroup.
+  if (count == group.registers) return;
+  block.spare_registers -= count - std::exchange(group.registers, count);
+  for (Thread &other : block.threads) block.wake(other);
+}
+
+}  // namespace tl::sim

@@ -1,0 +1,48 @@
+"""Runs generated kernels on the CPU. It stands in for the CUDA driver, so the launcher cannot tell the two apart."""
+
+import ctypes
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+
+from pytile.errors import Location, SimulationError, ToolchainError
+from pytile.runtime import _simulator
+
+COMPILE_FLAGS: list[str] = [
+    *("-x", "c++", "-std=c++17", "-O1", "-fPIC", "-DTL_SIMULATE", "-Wno-psabi"),
+    *("-fno-exceptions", "-fno-plt", "-fno-stack-protector", "-fno-math-errno"),
+    *("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"),
+    # g++ then calls a hook before each memory access. The hooks are the simulator's own; libtsan is not linked.
+    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+]
+LINK_FLAGS: list[str] = ["-shared", "-nostdlib"]
+
+# The addresses of C functions with the signatures of cuLaunchKernel and cuTensorMapEncodeTiled.
+LAUNCH: int = _simulator.LAUNCH
+ENCODE_TENSOR_MAP: int = _simulator.ENCODE_TENSOR_MAP
+
+_LINE_MARK = re.compile(r"<line (\d+)>")
+
+
+def load(binary: bytes, symbols: Sequence[str]) -> list[int]:
+    """Loads a compiled file for good, and returns the handle that LAUNCH takes for each of these kernels."""
+    ctypes.CDLL(_simulator.__file__, ctypes.RTLD_GLOBAL)  # kernels link against its instructions and hooks
+    with tempfile.NamedTemporaryFile(prefix="pytile-", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        try:
+            library = ctypes.CDLL(file.name)
+            return [ctypes.addressof(ctypes.c_char.in_dll(library, f"tl_kernel_{symbol}")) for symbol in symbols]
+        except (OSError, ValueError) as error:
+            hint = "reinstall pytile if its headers have changed, and set TMPDIR to a folder that programs may run from"
+            raise ToolchainError(f"the simulator cannot load the kernel: {error}", hint) from None
+
+
+def take_fault(lines: Mapping[int, Location]) -> SimulationError:
+    """The fault behind the calling thread's last nonzero return. `lines` maps each TL_LINE's own line to Python's."""
+    cause, hint, line = _simulator.take_fault()
+    location = lines.get(line)
+    mentioned = dict.fromkeys(lines.get(int(number)) for number in _LINE_MARK.findall(cause))
+    excerpts = [f"  {other}:\n{other.excerpt()}" for other in mentioned if other and other != location and other.text]
+    cause = _LINE_MARK.sub(lambda mark: str(lines.get(int(mark[1]), "an unmarked line")), cause)
+    return SimulationError(cause, "\n".join([hint, *excerpts]), location)
