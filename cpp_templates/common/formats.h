@@ -32,7 +32,8 @@ template <bool First, class A, class B> struct Choice { using type = A; };
 template <class A, class B> struct Choice<false, A, B> { using type = B; };
 template <bool First, class A, class B> using Choose = typename Choice<First, A, B>::type;
 // The unsigned integer of T's size.
-template <class T> using BitsOf = Choose<sizeof(T) <= 2, Choose<sizeof(T) == 1, u8, u16>, Choose<sizeof(T) == 4, u32, u64>>;
+template <class T>
+using BitsOf = Choose<sizeof(T) <= 2, Choose<sizeof(T) == 1, u8, u16>, Choose<sizeof(T) == 4, u32, u64>>;
 // As a template's parameter, this keeps it to the narrow floats.
 template <class T> using IfNarrow = decltype(T::mantissa_bits);
 

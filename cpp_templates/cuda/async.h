@@ -41,6 +41,7 @@ struct alignas(64) TensorMap {
 };
 
 // Starts the load of one box. Its 1 to 5 coordinates come innermost first; elements outside the tensor are zeros.
+// For loads and stores alike, the box starts a multiple of 16 bytes into a row and of 128 into shared memory.
 template <class... Coordinates> TL_INLINE void tma_load(void *to, const TensorMap &map, u64 *barrier, Coordinates... at) {
   const int c[5] = {int(at)...};
 #define TL_TMA_LOAD(rank, coordinates)                                                                                 \
@@ -56,7 +57,8 @@ template <class... Coordinates> TL_INLINE void tma_load(void *to, const TensorMa
 #undef TL_TMA_LOAD
 }
 
-// Starts the store of one box. Elements outside the tensor are skipped.
+// Starts the store of one box, at coordinates that are not negative. Elements past the tensor's end are skipped, but
+// only by whole 16-byte chunks: a row that ends inside a chunk has the rest of it overwritten.
 template <class... Coordinates> TL_INLINE void tma_store(const TensorMap &map, const void *from, Coordinates... at) {
   const int c[5] = {int(at)...};
 #define TL_TMA_STORE(rank, coordinates)                                                                                \

@@ -20,7 +20,9 @@ TL_TRUNCATE(int, "s32", "=r") TL_TRUNCATE(u32, "u32", "=r") TL_TRUNCATE(i64, "s6
 
 template <class T> TL_INLINE T truncdiv(T a, T b) { return a / b; }
 template <class T> TL_INLINE T popcount(T x) { return sizeof(T) == 8 ? __popcll(x) : __popc(BitsOf<T>(x)); }
-template <class T> TL_INLINE T clz(T x) { return sizeof(T) == 8 ? __clzll(x) : __clz(BitsOf<T>(x)) - (32 - 8 * sizeof(T)); }
+template <class T> TL_INLINE T clz(T x) {
+  return sizeof(T) == 8 ? __clzll(x) : __clz(BitsOf<T>(x)) - (32 - 8 * sizeof(T));
+}
 
 template <> TL_INLINE float widen(half x) {
   float y;

@@ -8,7 +8,8 @@ template <Order O> constexpr bool acquires = O != Order::relaxed && O != Order::
 template <Order O> constexpr bool releases = O != Order::relaxed && O != Order::acquire;
 template <Order O> constexpr int load_order = acquires<O> ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED;
 template <Order O> constexpr int store_order = releases<O> ? __ATOMIC_RELEASE : __ATOMIC_RELAXED;
-template <Order O> constexpr int update_order = !releases<O> ? load_order<O> : !acquires<O> ? store_order<O> : __ATOMIC_ACQ_REL;
+template <Order O>
+constexpr int update_order = !releases<O> ? load_order<O> : !acquires<O> ? store_order<O> : __ATOMIC_ACQ_REL;
 
 template <Order O = Order::relaxed, class T> TL_INLINE T atomic_load(const T *at) {
   return reinterpret<T>(__atomic_load_n(reinterpret_cast<const BitsOf<T> *>(at), load_order<O>));
@@ -20,12 +21,20 @@ template <Order O = Order::relaxed, class T> TL_INLINE void atomic_store(T *at, 
 template <Order O, class T, class Update> TL_INLINE T swap_until_updated(T *at, Update update) {
   using Bits = BitsOf<T>;
   Bits old = 0;  // a guess, which a failed swap corrects
-  while (!__atomic_compare_exchange_n(reinterpret_cast<Bits *>(at), &old, reinterpret<Bits>(update(reinterpret<T>(old))),
-                                      false, update_order<O>, __ATOMIC_RELAXED)) {}
+  while (!__atomic_compare_exchange_n(reinterpret_cast<Bits *>(at), &old,
+                                      reinterpret<Bits>(update(reinterpret<T>(old))), false, update_order<O>,
+                                      __ATOMIC_RELAXED)) {}
   return reinterpret<T>(old);
 }
 
+TL_INLINE bool is_shared(const void *at) { return u64(at) - u64(shared_memory()) < 256 << 10; }
+TL_INLINE float flush_subnormal(float x) { return abs(x) < 0x1p-126f ? x * 0 : x; }
+
 template <Order O = Order::relaxed, class T> TL_INLINE T atomic_add(T *at, T value) {
+  if constexpr (is_same<T, float>)
+    if (!is_shared(at))
+      return swap_until_updated<O>(
+          at, [=](T old) { return flush_subnormal(flush_subnormal(old) + flush_subnormal(value)); });
   if constexpr (is_float<T>) return swap_until_updated<O>(at, [=](T old) { return old + value; });
   else return __atomic_fetch_add(at, value, update_order<O>);
 }

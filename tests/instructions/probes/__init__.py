@@ -1,0 +1,17 @@
+"""The probes, by group. Each group is one compiled file and one recording."""
+
+import numpy as np
+
+from . import matrices, numbers, tensor_copies, threads
+
+with np.errstate(all="ignore"):
+    GROUPS = {
+        "conversions": list(numbers.conversions()),
+        "arithmetic": list(numbers.arithmetic()),
+        "maths": list(numbers.maths()),
+        "atomics": list(numbers.atomics()),
+        "threads": list(threads.probes()),
+        "mma": list(matrices.mma()),
+        "wgmma": list(matrices.wgmma()),
+        "tma": list(tensor_copies.probes()),
+    }
