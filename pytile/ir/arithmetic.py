@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile.ir.dtypes import BOOL, INT32, INT64, DType
+from pytile.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
 from pytile.ir.expressions import FALSE, TRUE, Binary, Cast, Const, Expr, Select, Unary, Var, cast
-from pytile.ir.walk import loads, map_operands, substitute, variables
+from pytile.ir.walk import loads, map_operands, subexpressions, substitute
 
 EXACT = (INT32, INT64)
+_LARGEST_DEFINITION = 128  # nodes; a chain of names that each use the last twice would double at every link
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
@@ -118,7 +119,7 @@ class Facts:
         if var.dtype.is_float:
             return self
         facts = replace(self.ranging(var, *self.bounds(value)), multiples={**self.multiples, var: self.multiple(value)})
-        if loads(value) or len(variables(expanded := self.expand(value))) > 12:
+        if loads(value) or len(list(subexpressions(expanded := self.expand(value)))) > _LARGEST_DEFINITION:
             return facts
         return replace(facts, definitions={**self.definitions, var: expanded})
 
@@ -163,7 +164,8 @@ class Facts:
     def bounds(self, expr: Expr) -> Bounds:
         whole = Bounds(int(expr.dtype.smallest), int(expr.dtype.largest))
         low, high = self._sum_bounds(self.linear(expr)) if expr.dtype in EXACT else self._term_bounds(expr)
-        return Bounds(low, high) if whole.low <= low <= high <= whole.high else whole
+        low, high = max(low, whole.low), min(high, whole.high)  # so that `n + 1` keeps the sign of an unbounded n
+        return Bounds(low, high) if low <= high else whole
 
     def _sum_bounds(self, form: Sum) -> Bounds:
         low = high = 0
@@ -318,14 +320,18 @@ class Facts:
                 return cast(value, dtype)
             case Binary(_, Const(), Const()) | Unary(_, Const()) if expr.dtype in EXACT:
                 try:
-                    return cast(Const(int(evaluate(expr, {})), INT64), expr.dtype)
+                    return cast(Const(int(evaluate(expr, {})) % 2**64, UINT64), expr.dtype)  # a shift may wrap
                 except LookupError:
                     pass
         return expr
 
 
 def _operator_bounds(op: str, a: Bounds, b: Bounds) -> Bounds | None:
-    if op in ("+", "-", "*", "min", "max") or (op == "//" and b.low > 0) or (op in ("<<", ">>") and 0 <= b.low <= b.high < 64):
+    if (
+        op in ("+", "-", "*", "min", "max")
+        or (op == "//" and b.low > 0)
+        or (op in ("<<", ">>") and 0 <= b.low <= b.high < 64)
+    ):
         function = {"min": min, "max": max}.get(op) or _OPERATORS[op]
         corners = [function(x, y) for x in a for y in b]
         return Bounds(min(corners), max(corners))

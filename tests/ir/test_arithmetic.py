@@ -1,0 +1,199 @@
+"""Facts against direct evaluation: random expressions, checked at every point of a small grid."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+from pytile.ir.arithmetic import Facts
+from pytile.ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, UINT32
+from pytile.ir.expressions import Binary, Cast, Const, Select, Unary, Var
+from pytile.ir.walk import subexpressions
+
+X, Y, Z = Var("x"), Var("y"), Var("z")
+INTEGERS = (INT32, INT32, INT32, INT64, INT64, UINT8, INT8, UINT32)
+CONSTANTS = (0, 1, 1, 2, 2, 3, 4, 4, 6, 7, 8, 8, 12, 16, 32, 64, -1, -2, -4, -8)
+
+
+def truncdiv(a, b):
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+OPERATORS = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
+    "truncdiv": truncdiv, "truncmod": lambda a, b: a - truncdiv(a, b) * b, "min": min, "max": max,
+    "&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift,
+    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne,
+}  # fmt: skip
+
+
+def wrapped(value, dtype):
+    return bool(value) if dtype == BOOL else (value - dtype.smallest) % (1 << dtype.bits) + dtype.smallest
+
+
+def run(expr, point):
+    """What the device computes. Raises ArithmeticError where that is undefined."""
+    match expr:
+        case Const(value):
+            return value
+        case Var():
+            return point[expr]
+        case Cast(value):
+            return wrapped(run(value, point), expr.dtype)
+        case Select(condition, then, otherwise):
+            return run(then if run(condition, point) else otherwise, point)
+        case Unary("not", value):
+            return not run(value, point)
+        case Binary("and", left, right):
+            return run(left, point) and run(right, point)
+        case Binary("or", left, right):
+            return run(left, point) or run(right, point)
+        case Unary(op, value):
+            exact = -run(value, point) - (op == "~")
+        case Binary(op, left, right):
+            assert left.dtype == right.dtype
+            exact = OPERATORS[op](run(left, point), run(right, point))
+    if expr.dtype in (INT32, INT64) and op != "<<" and wrapped(exact, expr.dtype) != exact:
+        raise OverflowError
+    return wrapped(exact, expr.dtype)
+
+
+def integer(rng, names, depth, dtype=INT32):
+    def constant(choices=CONSTANTS):
+        return Const(wrapped(rng.choice(choices), dtype), dtype)
+
+    def part():
+        return integer(rng, names, depth - rng.choice((1, 1, 2)), dtype)
+
+    if depth <= 0:
+        name = rng.choice(names)
+        return constant() if rng.random() < 0.2 else name if dtype == name.dtype else Cast(name, dtype)
+    return rng.choice(
+        [
+            *[lambda: Binary(rng.choice("++-"), part(), part())] * 5,
+            *[lambda: Binary("*", part(), constant())] * 3,
+            *[lambda: Binary(rng.choice(("//", "%")), part(), constant([c for c in CONSTANTS if c]))] * 4,
+            lambda: Binary(rng.choice(("*", "//", "%", "truncdiv", "truncmod", "&", "|", "^")), part(), part()),
+            lambda: Binary(rng.choice(("truncdiv", "truncmod", "&")), part(), constant()),
+            lambda: Binary(rng.choice(("min", "max")), part(), part()),
+            lambda: Binary(rng.choice(("<<", ">>")), part(), constant((0, 1, 2, 3, 5, dtype.bits - 4))),
+            lambda: Unary(rng.choice("-~"), part()),
+            lambda: Cast(integer(rng, names, depth - 1, rng.choice(INTEGERS)), dtype),
+            lambda: Cast(condition(rng, names, depth - 1), dtype),
+            lambda: Select(condition(rng, names, depth - 1), part(), part()),
+            lambda: digits(part(), constant((2, 3, 4, 8)), constant((1, 2, 5))),
+        ]
+    )()
+
+
+def digits(value, base, scale):
+    return value // base * base * scale + value % base * scale
+
+
+def condition(rng, names, depth):
+    if depth > 0 and rng.random() < 0.25:
+        parts = [condition(rng, names, depth - 1) for _ in range(2)]
+        return rng.choice([Binary("and", *parts), Binary("or", *parts), Unary("not", parts[0])])
+    dtype = rng.choice(INTEGERS)
+    sides = [integer(rng, names, depth - rng.choice((0, 1, 2)), dtype) for _ in range(2)]
+    return Binary(rng.choice(("<", "<", "<=", "==", "!=")), *sides)
+
+
+def defined(expr, points):
+    for point in points:
+        try:
+            yield point, run(expr, point)
+        except ArithmeticError:
+            continue
+
+
+def situation(rng):
+    """Some facts, the variables that they speak of, and every point at which they hold."""
+    facts, ranges = Facts(), []
+    for var in (X, Y, Z):
+        low = rng.choice((0, 0, 0, 1, -3, -9, 14))
+        ranges.append(range(low, low + rng.choice((1, 2, 3, 4, 8))))
+        facts = facts.ranging(var, low, ranges[-1][-1])
+    names, points = [X, Y, Z], [dict(zip((X, Y, Z), p, strict=True)) for p in itertools.product(*ranges)]
+    for _ in range(rng.randrange(4)):
+        if (kind := rng.random()) < 0.4:
+            holds = condition(rng, names, 1)
+            facts, points = facts.assuming(holds), [point for point, value in defined(holds, points) if value]
+            continue
+        var, expr = Var("bound"), integer(rng, names, 2)
+        if kind < 0.8:
+            facts, points = facts.binding(var, expr), [{**p, var: value} for p, value in defined(expr, points)]
+        else:
+            counts = [(point, {0, n // 2, n - 1}) for point, n in defined(expr, points) if n > 0]
+            facts, points = facts.counting(var, expr), [{**p, var: i} for p, each in counts for i in each]
+        names = [*names, var]
+    return facts, names, rng.sample(points, min(len(points), 24))
+
+
+def check(seed):
+    rng = random.Random(seed)
+    facts, names, points = situation(rng)
+    expr, holds = integer(rng, names, rng.choice((2, 3, 4)), rng.choice(INTEGERS)), condition(rng, names, 2)
+    simple, (low, high), multiple = facts.simplify(expr), facts.bounds(expr), facts.multiple(expr)
+    constant = facts.constant(expr)
+    assert simple.dtype == expr.dtype, seed
+    for point, value in defined(expr, points):
+        assert run(simple, point) == value, seed
+        assert low <= value <= high, seed
+        assert value % multiple == 0 if multiple else value == 0, seed
+        assert constant in (None, value), seed
+    simple, is_proved = facts.simplify(holds), facts.proves(holds)
+    for point, value in defined(holds, points):
+        assert run(simple, point) == value, seed
+        assert value or not is_proved, seed
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_facts_agree_with_direct_evaluation(batch):
+    for seed in range(batch * 250, (batch + 1) * 250):
+        check(seed)
+
+
+TILE = Facts().ranging(X, 0, 7).ranging(Y, 0, 63)
+
+
+@pytest.mark.parametrize(
+    ("expr", "simple"),
+    [
+        ((X * 64 + Y) // 64, X),
+        ((X * 64 + Y) % 64, Y),
+        ((X + 1) * 64 - X * 64, Const(64)),
+        (Z // 8 * 8 + Z % 8, Z),
+        (Z // 4 // 8, Z // 32),
+        (Binary("min", X, Const(7)), X),
+        (Binary("truncdiv", Y, Const(8)), Y // 8),
+    ],
+)
+def test_the_rewrites_that_addresses_depend_on(expr, simple):
+    assert TILE.simplify(expr) == simple
+
+
+def test_a_guard_is_proved_through_names_and_assumptions():
+    row = Var("row")
+    facts = TILE.binding(row, X * 64 + Y)
+    assert facts.proves(row < 512)
+    assert not facts.proves(row < Z)
+    assert facts.assuming(X * 64 + Y < Z).proves(row < Z)
+    assert facts.multiple(X * 64 + 16) == 16
+
+
+def test_a_long_chain_of_names_does_not_grow_exponentially():
+    facts, value = Facts(), X
+    for _ in range(40):
+        name = Var("hash")
+        facts, value = facts.binding(name, Binary("^", value, Binary(">>", value, Const(3)))), name
+    assert len(list(subexpressions(facts.expand(value)))) < 500
+
+
+def test_a_count_of_tiles_over_an_unbounded_size_is_not_negative():
+    assert Facts().ranging(X, 0, INT32.largest).bounds((X + 63) // 64).low == 0
+
+
+def test_a_constant_shift_wraps():
+    assert Facts().simplify(Binary("<<", Const(-48, INT64), Const(60, INT64))) == Const(0, INT64)
