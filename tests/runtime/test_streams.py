@@ -1,0 +1,39 @@
+"""What only a real GPU can show: that launches follow torch's streams and graphs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from handmade import compiled, kernel_source, launch, program, tensor
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def increment():
+    a, out = tensor("A", [32]), tensor("Out", [32])
+    source = kernel_source("float *a, float *out", "out[tl::thread_index()] = a[tl::thread_index()] + 1;")
+    kernel = compiled(program([a, out], source, [launch(a, out, threads=32)], target="sm_80"), out_idx=1)
+    kernel(torch.zeros(32, device="cuda"))
+    return kernel
+
+
+def test_a_launch_waits_its_turn_on_a_side_stream(increment):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        given = torch.zeros(32, device="cuda")
+        torch.cuda._sleep(10**8)
+        assert increment(given.fill_(5)).tolist() == [6] * 32
+
+
+def test_a_launch_is_captured_in_a_graph(increment):
+    given, graph = torch.zeros(32, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = increment(given)
+    given.fill_(5)
+    graph.replay()
+    assert result.tolist() == [6] * 32
+
+
+def test_a_launch_from_a_new_thread(increment):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(increment, torch.ones(32, device="cuda")).result().tolist() == [2] * 32
