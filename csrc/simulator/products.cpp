@@ -31,6 +31,8 @@ template <class C> void add_row(const float *sums, int row, int n, void *const *
         const float sum = sums[column + i];
         if constexpr (is_same<C, int>) held[i] = u32(int(sum)) + (accumulate ? u32(held[i]) : 0);
         else held[i] = cast<C>(accumulate ? sum + cast<float>(held[i]) : sum);
+        if constexpr (is_same<C, half>)
+          if (held[i].bits == sign_bit<half>) held[i].bits = 0;  // the chip underflows to +0
       }
   }
 }
@@ -53,7 +55,8 @@ void decode(Format format, const void *from, int bytes, float *to, int step) {
 // A lane's words lie in row lane / 4, then 8 rows below, and then the same again 16 bytes deeper.
 void Rows::decode_lane(Format format, int lane, const u32 *words) {
   const int per_word = 4 / size_of(format);
-  for (int i = 0; i < 4; ++i) decode(format, words + i, 4, &at[lane / 4 + i % 2 * 8][(lane % 4 + i / 2 * 4) * per_word], 1);
+  for (int i = 0; i < 4; ++i)
+    decode(format, words + i, 4, &at[lane / 4 + i % 2 * 8][(lane % 4 + i / 2 * 4) * per_word], 1);
 }
 
 void multiply(Formats formats, const Rows &a, const float *b, int n, void *const *c, bool accumulate) {
@@ -66,7 +69,8 @@ void multiply(Formats formats, const Rows &a, const float *b, int n, void *const
       Four tile[4][2] = {};
       for (int k = 0; k < depth; ++k)
         for (int i = 0; i < 4; ++i)
-          for (int j = 0; j < 2; ++j) tile[i][j] += a.at[top + i][k] * reinterpret_cast<const Four *>(b + k * n + left)[j];
+          for (int j = 0; j < 2; ++j)
+            tile[i][j] += a.at[top + i][k] * reinterpret_cast<const Four *>(b + k * n + left)[j];
       for (int i = 0; i < 4; ++i) std::memcpy(sums[i] + left, tile[i], sizeof tile[i]);
     }
     for (int i = 0; i < 4; ++i) {

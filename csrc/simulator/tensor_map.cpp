@@ -9,9 +9,11 @@ namespace tl::sim {
 namespace {
 
 // Calls `copy(offset in the packed rows, address in the tensor, bytes)` for the part of each row that is inside.
-template <class Copy> void for_each_row(const Box &box, Copy copy) {
+// The tensor's rows count as padded to a multiple of `unit` bytes.
+template <class Copy> void for_each_row(const Box &box, u32 unit, Copy copy) {
   const TensorMap &map = box.map;
-  const i64 left = box.origin[0], first = std::max<i64>(left, 0), end = std::min<i64>(left + map.box[0], map.extents[0]);
+  const i64 width = (map.extents[0] * map.strides[0] + unit - 1) / unit * unit / map.strides[0];
+  const i64 left = box.origin[0], first = std::max<i64>(left, 0), end = std::min<i64>(left + map.box[0], width);
   if (first >= end) return;
   for (u32 row = 0, rows = map.box_bytes() / map.row_bytes(); row < rows; ++row) {
     u64 offset = first * map.strides[0];
@@ -34,11 +36,12 @@ int refuse_map(const std::string &cause) {
 
 void Box::gather(char *rows) const {
   std::memset(rows, 0, map.box_bytes());
-  for_each_row(*this, [&](u32 at, const char *tensor, u32 bytes) { std::memcpy(rows + at, tensor, bytes); });
+  for_each_row(*this, 1, [&](u32 at, const char *tensor, u32 bytes) { std::memcpy(rows + at, tensor, bytes); });
 }
 
 void Box::scatter(const char *rows) const {
-  for_each_row(*this, [&](u32 at, char *tensor, u32 bytes) { std::memcpy(tensor, rows + at, bytes); });
+  // The chip writes whole chunks, even the one in which a row ends.
+  for_each_row(*this, 16, [&](u32 at, char *tensor, u32 bytes) { std::memcpy(tensor, rows + at, bytes); });
 }
 
 int encode_tensor_map(void *to, int data_type, u32 rank, void *base, const u64 *extents, const u64 *strides,

@@ -152,6 +152,7 @@ def wgmma():
         yield _wgmma(replace(n_major, n=136, a_in_registers=True), width)
         yield _wgmma(replace(n_major, n=80, a=BFLOAT16, b=BFLOAT16, transposed_a=True), width, (panel, panel))
         # An operand that starts inside a panel and runs past its edge wraps to the next row, not to the next panel.
-        yield replace(_wgmma(n_major, width, (0, panel - 8), suffix="-straddling"), expected=None)
+        # It then reads poison too, whose sums are inexact and may nearly cancel.
+        yield replace(_wgmma(n_major, width, (0, panel - 8), suffix="-straddling"), expected=None, ulps=2**17)
     yield _wgmma(replace(half, n=256), 128)
     yield _wgmma(replace(n_major, n=256, c=FLOAT16), 128)
