@@ -4,7 +4,7 @@ pybind11_add_module(_simulator
 target_compile_features(_simulator PRIVATE cxx_std_20)
 target_include_directories(_simulator PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}/../../cpp_templates")
 target_compile_options(_simulator PRIVATE -O3 -fno-strict-aliasing -fno-semantic-interposition -ffp-contract=off)
-# A hardware shadow stack would take a switch of fibers for an attack.
+# A hardware shadow stack would reject the return that resumes another fiber.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   target_compile_options(_simulator PRIVATE -fcf-protection=none)
 else()

@@ -130,7 +130,8 @@ struct Block {
   bool run();
 
   template <class Describe> void sleep(Thread &thread, const char *hint, const Describe &describe) {
-    const Wait wait{[](const void *it) -> std::string { return (*static_cast<const Describe *>(it))(); }, &describe, hint};
+    const auto call = [](const void *closure) -> std::string { return (*static_cast<const Describe *>(closure))(); };
+    const Wait wait{call, &describe, hint};
     thread.wait = &wait;
     switch_from(thread);
   }
@@ -183,7 +184,7 @@ int launch_kernel(const Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 
                   u32 shared_bytes, void *stream, void **arguments, void **extra);
 
 // Counts a load's bytes towards the open phase of an mbarrier, and returns the stamp that the load will finish by.
-Stamp expect_load(Thread &thread, u64 *barrier, const Box &box);
+Stamp count_load(Thread &thread, u64 *barrier, const Box &box);
 void land_load(Block &block, const Box &box);
 
 // What the other files do when a thread exits, when a block ends, and when a thread touches its own memory.

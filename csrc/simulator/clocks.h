@@ -1,5 +1,5 @@
 // Happens-before, as vector clocks.
-// An agent is whatever accesses memory in its own order: a thread, one of its asynchronous units, or an mbarrier's loads.
+// An agent accesses memory in an order of its own: a thread, one of its asynchronous units, or an mbarrier's loads.
 #pragma once
 
 #include <algorithm>
@@ -40,6 +40,7 @@ class Clock {
 };
 using SharedClock = std::shared_ptr<const Clock>;
 
+// The agents whose progress a thread follows by itself. A warpgroup's threads share their WGMMA unit.
 enum Unit { thread_unit, copy_unit, store_unit, wgmma_unit, unit_count };
 
 // A set of events. Threads that synchronise together share one clock, which keeps a barrier's cost linear.

@@ -70,7 +70,7 @@ void proxy_fence() {
 void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank) {
   Thread &thread = *running;
   const Box box = checked_box(thread, map, to, at, rank, "a TMA load");
-  record_box(thread, box, Action::tma_load, expect_load(thread, barrier, box));
+  record_box(thread, box, Action::tma_load, count_load(thread, barrier, box));
 }
 
 void land_load(Block &block, const Box &box) {

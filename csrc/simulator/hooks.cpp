@@ -16,7 +16,8 @@ namespace {
 }  // namespace
 
 void report_index(i64 index, int extent) {
-  fail("out of range", text("thread ", running->index, " uses index ", index, " on an axis of ", counted(extent, "element")),
+  fail("out of range",
+       text("thread ", running->index, " uses index ", index, " on an axis of ", counted(extent, "element")),
        "guard the access, or clamp the index");
 }
 

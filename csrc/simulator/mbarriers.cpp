@@ -37,7 +37,8 @@ void advance_if_complete(Block &block, Mbarrier &barrier) {
 
 std::string shortfall(const Mbarrier &barrier) {
   const int arrivals = barrier.missing_arrivals, bytes = barrier.missing_bytes;
-  const std::string of_arrivals = arrivals ? text("lacks ", arrivals, " of ", counted(barrier.arrivals, "arrival")) : "";
+  const std::string of_arrivals =
+      arrivals ? text("lacks ", arrivals, " of ", counted(barrier.arrivals, "arrival")) : "";
   const std::string of_bytes = bytes > 0   ? text("lacks ", counted(bytes, "byte"))
                                : bytes < 0 ? text("got ", counted(-bytes, "byte"), " more than it expects")
                                            : "";
@@ -73,7 +74,7 @@ void barrier_arrive(u64 *word, int expected_bytes) {
   advance_if_complete(block, barrier);
 }
 
-Stamp expect_load(Thread &thread, u64 *word, const Box &box) {
+Stamp count_load(Thread &thread, u64 *word, const Box &box) {
   Mbarrier &barrier = find(thread, word);
   const Stamp stamp = open_phase(barrier);
   barrier.loads.push_back({box, stamp.time, thread.index, thread.line});

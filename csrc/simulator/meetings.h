@@ -22,7 +22,8 @@ template <class Work> void meet_warp(Thread &thread, const Meeting &meeting, Wor
   Warp &warp = block.warps[thread.index / 32];
   const u32 self = 1u << thread.lane();
   if (!(meeting.mask & self))
-    fail("invalid instruction", text("thread ", thread.index, " runs ", meeting.instruction, " with a mask that omits it"),
+    fail("invalid instruction",
+         text("thread ", thread.index, " runs ", meeting.instruction, " with a mask that omits it"),
          "name in the mask every lane that runs the instruction");
   const auto absent = [&] {
     u32 lanes = meeting.mask & warp.live;
@@ -37,8 +38,9 @@ template <class Work> void meet_warp(Thread &thread, const Meeting &meeting, Wor
   while (warp.meeting & self) {
     const u32 lanes = meeting.mask & warp.live;
     if (lanes & ~warp.meeting || absent()) {
-      block.sleep(thread, "the lanes of a warp must all reach this instruction: move it out of the branch that parts them",
-                  [&] { return text(counted(std::popcount(absent()), "more lane"), " to reach ", meeting.instruction); });
+      block.sleep(thread, "all of a warp's lanes must reach this line: move it out of the branch that parts them", [&] {
+        return text(counted(std::popcount(absent()), "more lane"), " to reach ", meeting.instruction);
+      });
     } else {
       work(warp, lanes);
       warp.meeting &= ~lanes;

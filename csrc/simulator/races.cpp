@@ -119,7 +119,8 @@ void RaceChecker::check_written_before(const Access &access, const Knowledge &kn
   report(write, access, index, knows.happened.includes(write.stamp));
 }
 
-void RaceChecker::check_all_before(const Accesses &list, const Access &access, const Knowledge &knows, u32 index) const {
+void RaceChecker::check_all_before(const Accesses &list, const Access &access, const Knowledge &knows,
+                                   u32 index) const {
   for (const Access &earlier : list) {
     if (!(earlier.bytes & access.bytes) || (is_atomic(earlier.action) && is_atomic(access.action))) continue;
     if (!knows.happened.includes(earlier.stamp)) report(earlier, access, index);

@@ -47,7 +47,6 @@ void sync_on(int id, int threads) {
     barrier.arrived_warps |= 1u << thread.index / 32;
     open_if_full(block, id);
   });
-  // Another lane may have run on to the next barrier, but the warp cannot be at it without this one.
   while (block.warps[thread.index / 32].at_barrier)
     block.sleep(thread, "every thread that a barrier counts must reach it: check its count, and the branches around it",
                 [&] {
@@ -109,8 +108,8 @@ void set_registers(int count, bool grow) {
   meet_warpgroup(thread, "setmaxnreg", nullptr, [&](Warpgroup &) {
     if (count < 24 || count > 256 || count % 8 || (!grow && count > group.registers))
       fail("invalid instruction",
-           text("warpgroup ", thread.index / 128, grow ? " grows" : " shrinks", " from ", group.registers, " to ", count,
-                " registers"),
+           text("warpgroup ", thread.index / 128, grow ? " grows" : " shrinks", " from ", group.registers, " to ",
+                count, " registers"),
            "a budget is a multiple of 8 from 24 to 256, and shrinking cannot raise it");
   });
   while (count - group.registers > block.spare_registers)

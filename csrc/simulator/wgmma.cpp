@@ -20,8 +20,10 @@ template <class Visit> void for_each_chunk(u64 descriptor, int extent, Format fo
   }
   const u32 next_panel = mode ? leading : stride, next_eight = mode ? stride : leading;
   for (u32 k = 0; k < 2 * per_chunk; ++k)
-    for (u32 byte = 0; byte < extent * 16 / per_chunk; byte += 16)
-      visit(at(byte / width * next_panel + byte % width + k / 8 * next_eight + k % 8 * width), byte / 16 * per_chunk, k);
+    for (u32 byte = 0; byte < extent * 16 / per_chunk; byte += 16) {
+      const u32 offset = byte / width * next_panel + byte % width + k / 8 * next_eight + k % 8 * width;
+      visit(at(offset), byte / 16 * per_chunk, k);
+    }
 }
 
 // Any thread may be the first to start reading, so a write must come before them all.
@@ -119,7 +121,8 @@ void wgmma_wait(int pending) {
   Thread &thread = *running;
   const u32 finished = thread.await_groups(wgmma_unit, pending);
   std::deque<Wgmma> &queue = thread.block->warpgroups[thread.index / 128].wgmmas;
-  for (; !queue.empty() && queue.front().group <= finished; queue.pop_front()) execute(thread.block->shared, queue.front());
+  for (; !queue.empty() && queue.front().group <= finished; queue.pop_front())
+    execute(thread.block->shared, queue.front());
   std::erase_if(thread.busy_registers, [&](const BusyRegisters &busy) { return busy.group <= finished; });
 }
 
