@@ -80,7 +80,7 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Signature>(module, "Signature")
       .def(py::init<vector<std::variant<Buffer, Scalar>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
                     vector<Check>, size_t, py::object>());
-  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, int, int, vector<uint32_t>, int>());
+  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, bool, int, int, vector<uint32_t>, int>());
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,

@@ -50,7 +50,7 @@ class Plan {
       next.maps.reserve(launch.maps.size());
       for (const TensorMap &map : launch.maps) {
         const auto geometry = map.geometry(values);
-        if (!geometry) return map.name() + " is empty, or has an address or strides that TMA cannot take";
+        if (!geometry) return map.name() + " is empty, or has an address or rows that TMA cannot take";
         next.maps.push_back(*geometry);
       }
     }

@@ -26,7 +26,8 @@ struct Scalar {
     if (py::detail::make_caster<bool> truth; truth.load(object, false)) return from_integer(bool(truth));
     const auto integer = py::reinterpret_steal<py::object>(PyNumber_Index(object.ptr()));
     if (!integer) refuse_type(object);
-    const Number number = is_signed ? Number(PyLong_AsLongLong(integer.ptr())) : PyLong_AsUnsignedLongLong(integer.ptr());
+    const Number number =
+        is_signed ? Number(PyLong_AsLongLong(integer.ptr())) : PyLong_AsUnsignedLongLong(integer.ptr());
     if (PyErr_Occurred()) refuse_value(integer);
     return from_integer(number);
   }

@@ -52,7 +52,8 @@ class Call {
   dlpack::Device device{};
 
   Call(const Signature &signature, const Torch &torch, const py::tuple &arguments)
-      : values(signature.slots), signature_(signature), torch_(torch), arguments_(arguments), tensors_(arguments.size()) {
+      : values(signature.slots), signature_(signature), torch_(torch), arguments_(arguments),
+        tensors_(arguments.size()) {
     check_count();
     for (size_t input = 0; input < tensors_.size(); ++input) read(input);
     solve(false);

@@ -71,7 +71,7 @@ class Signature:
 
 class TensorMap:
     def __init__(
-        self, buffer: Buffer, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /
+        self, buffer: Buffer, is_written: bool, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /
     ) -> None: ...
 
 class Alignment:

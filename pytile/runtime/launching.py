@@ -38,27 +38,28 @@ def _plan(program: Program, values: HostValues, flags: Sequence[str]) -> _launch
         return _load_in_simulator(program, flags) if gpu is None else _load_on_gpu(program, flags, gpu)
 
     return _launcher.Plan(
-        [_launch(launch, values) for launch in program.launches],
+        [_launch(launch, program, values) for launch in program.launches],
         [_launcher.Alignment(values.slots[buffer], buffer.name, size) for buffer, size in program.alignments.items()],
         load,
     )
 
 
-def _launch(launch: Launch, values: HostValues) -> _launcher.Launch:
+def _launch(launch: Launch, program: Program, values: HostValues) -> _launcher.Launch:
     maps = [argument for argument in launch.arguments if isinstance(argument, TensorMap)]
     return _launcher.Launch(
         [values.lower(blocks) for blocks in launch.grid],
         launch.threads,
         launch.shared_bytes,
         [maps.index(one) if isinstance(one, TensorMap) else values.variable(one) for one in launch.arguments],
-        [_tensor_map(one, values) for one in maps],
+        [_tensor_map(one, one.buffer in program.written, values) for one in maps],
     )
 
 
-def _tensor_map(tensor_map: TensorMap, values: HostValues) -> _launcher.TensorMap:
+def _tensor_map(tensor_map: TensorMap, is_written: bool, values: HostValues) -> _launcher.TensorMap:
     buffer, dtype = tensor_map.buffer, tensor_map.buffer.dtype
     return _launcher.TensorMap(
         describe_buffer(buffer, {buffer}, values),
+        is_written,
         dtype.bytes,
         _MAP_TYPES.get(dtype, _UNSIGNED_MAP_TYPES[dtype.bytes]),
         tensor_map.box,

@@ -102,12 +102,14 @@ int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t addr
                            int swizzle, int promotion, int fill) {
   *map = address;
   const int modes[] = {interleave, swizzle, promotion, fill, int(reinterpret_cast<uint64_t>(map) % 64)};
-  return log("encode", {{"type", to_string(type)}, {"extents", list(extents, rank)}, {"strides", list(strides, rank - 1)},
-                        {"box", list(box, rank)}, {"steps", list(steps, rank)}, {"modes", list(modes, 5)}});
+  return log("encode", {{"type", to_string(type)}, {"extents", list(extents, rank)},
+                        {"strides", list(strides, rank - 1)}, {"box", list(box, rank)},
+                        {"steps", list(steps, rank)}, {"modes", list(modes, 5)}});
 }
 
 int cuLaunchKernel(uint64_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, uint64_t stream, uint64_t **arguments, void *) {
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, uint64_t stream,
+                   uint64_t **arguments, void *) {
   const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
   const int status = log("launch", {{"function", to_string(function)}, {"shape", list(shape, 7)},
                                     {"stream", to_string(stream)}, {"first", to_string(*arguments[0])}});

@@ -144,7 +144,7 @@ def test_more_tensors_than_the_cache_of_maps_holds(driver):
 @pytest.mark.parametrize(("rows", "width", "start"), [(4, 72, 1), (4, 68, 0), (0, 64, 0)])
 def test_what_tma_cannot_take_runs_the_other_variant(driver, rows, width, start):
     kernel = with_tensor_map()
-    with pytest.warns(PerformanceWarning, match="A is empty, or has an address or strides"):
+    with pytest.warns(PerformanceWarning, match="A is empty, or has an address or rows"):
         kernel(driver.place(torch.zeros(1, rows, width, dtype=torch.bfloat16)[..., start : start + 64]))
     kernel(driver.place(torch.zeros(1, 4, 64, dtype=torch.bfloat16)))
     assert [call["function"] for call in driver.calls("launch")] == [len("narrow"), len("run")]

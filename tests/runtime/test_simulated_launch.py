@@ -3,6 +3,7 @@
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,6 +96,17 @@ def test_a_tensor_map_has_the_run_time_shape():
     kernel(result[:3])
     expected[1:3, 4:] = torch.arange(8).view(2, 4)
     assert torch.equal(result, expected)
+
+
+def test_rows_that_a_tma_store_would_overrun_run_the_other_variant():
+    out = tensor("Out", [n])
+    wide = program([out], kernel_source("tl::TensorMap map", ""), [launch(TensorMap(out, (8,), 0))])
+    narrow = {"source": kernel_source("float *out", "*out = 1;"), "launches": (launch(out),)}
+    kernel, whole, ragged = compiled(replace(wide, written={out}), **narrow), torch.zeros(8), torch.zeros(7)
+    kernel(whole)
+    with pytest.warns(PerformanceWarning, match="rows that TMA cannot take"):
+        kernel(ragged)
+    assert (whole[0], ragged[0]) == (0, 1)
 
 
 def test_a_fault_is_raised():
