@@ -7,6 +7,7 @@
 #include "common/reduce.h"
 #include "common/scan.h"
 #include "common/tiles.h"
+#include "cuda/warps.h"
+
 #include "cuda/gemm_mma.h"
 #include "cuda/gemm_wgmma.h"
-#include "cuda/store_matrices.h"

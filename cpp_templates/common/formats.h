@@ -48,6 +48,8 @@ template <class To, class From> TL_INLINE To reinterpret(From x) {
   return both.to;
 }
 
+template <class T> TL_INLINE T not_a_number() { return reinterpret<T>(BitsOf<T>(sign_bit<T> - 1)); }
+
 // For float8_e4m3 this is the largest finite value.
 template <class T> TL_INLINE T infinity() {
   if constexpr (is_same<T, float8_e4m3>) return {T::largest};

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 Kind = Literal["bool", "int", "uint", "float"]
@@ -20,6 +21,9 @@ class DType(str):
         self.kind, self.bits, self.cpp, self.largest = kind, bits, cpp, largest
         return self
 
+    def __reduce__(self) -> tuple[Callable[[str], DType], tuple[str]]:
+        return _named, (str(self),)
+
     @property
     def bytes(self) -> int:
         return self.bits // 8
@@ -35,6 +39,10 @@ class DType(str):
     @property
     def smallest(self) -> int | float:
         return {"float": -self.largest, "int": -self.largest - 1}.get(self.kind, 0)
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]
 
 
 def _define(name: str, kind: Kind, bits: int, cpp: str, largest: float | None = None) -> DType:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from pytile.ir.expressions import Buffer
-from pytile.ir.statements import Access, Block, Stmt
+from pytile.ir.statements import Access, Stmt
 from pytile.ir.walk import loads, statements
 
 
@@ -34,11 +34,3 @@ def conflict(first: Iterable[Access], second: Iterable[Access]) -> bool:
     """Whether the order of two sets of accesses matters."""
     later = list(second)
     return any(a.buffer is b.buffer and (a.writes or b.writes) for a in first for b in later)
-
-
-def starts_by_overwriting(block: Block, buffer: Buffer) -> bool:
-    """Whether the block's first use of a buffer replaces all of it, so that its earlier contents cannot be seen."""
-    for stmt in block:
-        if uses := [access for access in accesses(stmt) if access.buffer is buffer]:
-            return all(use.whole for use in uses) and any(use in stmt.accesses() for use in uses)
-    return False

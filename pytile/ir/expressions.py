@@ -21,7 +21,7 @@ BinaryOp = Literal[
     "&", "|", "^", "<<", ">>", "<", "<=", "==", "!=", "and", "or",
 ]  # fmt: skip
 UnaryOp = Literal["-", "~", "not"]
-Scope = Literal["global", "shared", "fragment", "local"]
+Scope = Literal["global", "shared", "fragment", "local", "barrier"]  # mbarriers lie in shared memory too
 
 COMPARISONS = ("<", "<=", "==", "!=")
 

@@ -29,8 +29,8 @@ class MatrixInstruction:
 
 @dataclass(frozen=True)
 class GemmPlan:
-    """The accumulator is cut into a grid of parts, one for each warp or warpgroup. Any left over repeat the work."""
+    """Warps take the accumulator's rows in turns of 16, and its columns in blocks. Any left over repeat the work."""
 
     instruction: MatrixInstruction
-    row_parts: int
-    column_parts: int
+    row_warps: int
+    column_warps: int

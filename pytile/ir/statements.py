@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytile.errors import Location
-from pytile.ir.expressions import Buffer, Expr, Var, View
-from pytile.ir.matrix import GemmPlan
+from pytile.ir.expressions import FALSE, TRUE, Buffer, Expr, Var, View, static
+from pytile.ir.matrix import GemmPlan, MatrixInstruction
 from pytile.layout import Layout
 
 ReduceOp = Literal["sum", "max", "min", "absmax"]
@@ -53,6 +53,13 @@ class Let(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Declare(Stmt):
+    """Confines a local buffer to the rest of the enclosing block."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Store(Stmt):
     """Outside a global buffer's shape, on any axis, it is dropped."""
 
@@ -74,6 +81,7 @@ class Atomic(Stmt):
     value: Expr | None  # None for a load
     result: Var | None = None
     order: MemoryOrder = "relaxed"
+    guard: Expr = TRUE  # where it fails, nothing happens and `result` is zero
 
     def accesses(self) -> tuple[Access, ...]:
         return (Access(self.buffer, "atomic"),)
@@ -131,6 +139,10 @@ class Parallel(TileOp):
     body: Block
     layout: Layout | None = None  # which thread runs which iteration
     deferred: bool = False  # its stores of loaded values may be cp.async, which a Wait completes
+    overwrites: Buffer | None = None  # a buffer that it is known to store every element of
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.overwrites, "write", whole=True),) if self.overwrites else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,12 +187,16 @@ class Gemm(TileOp):
     plan: GemmPlan | None = None
 
     @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return static(self.c.extents[-2]), static(self.c.extents[-1]), static(self.a.extents[-1 - self.transpose_a])
+
+    @property
     def is_wgmma(self) -> bool:
         return self.plan is not None and self.plan.instruction.family == "wgmma"
 
     def accesses(self) -> tuple[Access, ...]:
-        clears = getattr(self.accumulate, "value", None) is False
-        reads = (self.a, self.b) if clears else (self.a, self.b, self.c)
+        reads = (self.a, self.b) if self.accumulate == FALSE else (self.a, self.b, self.c)
         return (
             *(Access(view.buffer, "read", deferred=self.is_wgmma, by_proxy=self.is_wgmma) for view in reads),
             Access(self.c.buffer, "write", self.c.is_whole, self.is_wgmma, self.is_wgmma),
@@ -255,7 +271,7 @@ class TensorMap:
 
 @dataclass(frozen=True, eq=False)
 class TmaCopy(Stmt):
-    """One thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store."""
+    """The first thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store."""
 
     src: View
     dst: View
@@ -271,8 +287,35 @@ class TmaCopy(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Arrive(Stmt):
+    """Arrives on an mbarrier, once for each thread or each warp, and tells it of bytes that TMA will bring."""
+
+    barrier: View
+    by_warp: bool = False
+    expected_bytes: int = 0
+    releases: tuple[Buffer, ...] = ()  # others may overwrite these afterwards
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.barrier.buffer, "atomic"),)
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitPhase(Stmt):
+    """Returns once the mbarrier's phase with this parity is over."""
+
+    barrier: View
+    parity: Expr
+
+    def accesses(self) -> tuple[Access, ...]:
+        return (Access(self.barrier.buffer, "atomic"),)
+
+
+@dataclass(frozen=True, eq=False)
 class Wait(Stmt):
-    """Returns when at most `pending` of this thread's groups are still in flight on a unit."""
+    """Returns when at most `pending` of this thread's groups are still in flight on a unit.
+
+    A TMA store has only read its source by then, unless `completes` holds its write.
+    """
 
     unit: AsyncUnit
     pending: int
@@ -284,16 +327,14 @@ class Wait(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Invoke(Stmt):
-    """`tl::name<template...>::member(args...)`, by each thread that reaches it. A nested tuple is a template too."""
+    """`tl::name<template...>::member(args...)`, by each thread that reaches it."""
 
     name: str
     args: tuple[Expr | TensorMap, ...] = ()
-    template: tuple[TemplateArgument, ...] = ()
+    template: tuple[int | str, ...] = ()
     member: str = ""
     touches: tuple[Access, ...] = ()
+    matrices: tuple[MatrixInstruction, ...] = ()  # the tensor-core instructions that it needs defined
 
     def accesses(self) -> tuple[Access, ...]:
         return self.touches
-
-
-TemplateArgument = int | str | tuple["TemplateArgument", ...]

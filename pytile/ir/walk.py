@@ -8,7 +8,21 @@ from functools import cache
 from typing import Any, TypeVar
 
 from pytile.ir.expressions import ONE, Address, Buffer, Expr, Load, Var, View
-from pytile.ir.statements import Access, Atomic, Block, For, If, Let, Loop, Parallel, Split, Stmt
+from pytile.ir.statements import (
+    Access,
+    Atomic,
+    Block,
+    Break,
+    Continue,
+    For,
+    If,
+    Let,
+    Loop,
+    Parallel,
+    Split,
+    Stmt,
+    TileOp,
+)
 
 Node = TypeVar("Node", bound=Expr | View | Stmt)
 
@@ -43,6 +57,19 @@ def statements(block: Block) -> Iterator[Stmt]:
         yield stmt
         for inner in blocks(stmt):
             yield from statements(inner)
+
+
+def is_collective(stmt: Stmt) -> bool:
+    """Whether it is, or holds, an operation that all the threads must reach."""
+    return any(isinstance(inner, TileOp) for inner in statements((stmt,)))
+
+
+def jumps(*block: Stmt) -> bool:
+    """Whether a Break or a Continue leaves these statements."""
+    return any(
+        isinstance(stmt, Break | Continue) or (isinstance(stmt, If) and jumps(*stmt.then, *stmt.otherwise))
+        for stmt in block
+    )
 
 
 def operands(node: Expr | View | Stmt) -> Iterator[Expr]:

@@ -6,7 +6,7 @@ A layout is stored as mixed-radix digits, and every question about it is answere
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -99,8 +99,9 @@ class Layout:
         return size(self.slots)
 
     @property
-    def is_replicated(self) -> bool:
-        return any(not digit.stride for digit in self.threads)
+    def replicas(self) -> int:
+        """How many threads hold each element."""
+        return size(digit for digit in self.threads if not digit.stride)
 
     @cached_property
     def coordinates(self) -> Table:
@@ -125,13 +126,23 @@ class Layout:
         slots = tuple(moved(digit) for digit in self.slots if digit.axis != axis)
         return Layout(self.shape[:axis] + self.shape[axis + 1 :], tuple(map(moved, self.threads)), slots)
 
-    def with_axis(self, axis: int, extent: int = 1) -> Layout:
-        """The same, with a new axis that no digit walks."""
+    def renumbered(self, axes: Mapping[int, int], shape: tuple[int, ...]) -> Layout:
+        """With each axis under a new number, and no more slots than `shape` needs. Slots along other axes go."""
+
+        def moved(digits: Digits) -> Digits:
+            kept = (digit for digit in digits if digit.axis in axes or not digit.stride)
+            return tuple(digit._replace(axis=axes.get(digit.axis, 0)) for digit in kept)
+
+        slots = (d._replace(extent=min(d.extent, -(-shape[d.axis] // d.stride))) for d in moved(self.slots))
+        return Layout(shape, moved(self.threads), tuple(slots))
+
+    def with_axis(self, axis: int) -> Layout:
+        """The same, with a new axis of extent 1."""
 
         def moved(digits: Digits) -> Digits:
             return tuple(digit._replace(axis=digit.axis + (digit.axis >= axis)) for digit in digits)
 
-        shape = (*self.shape[:axis], extent, *self.shape[axis:])
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
         return replace(self, shape=shape, threads=moved(self.threads), slots=moved(self.slots))
 
 
@@ -150,18 +161,8 @@ def fit(coordinates: Table, shape: tuple[int, ...]) -> Layout | None:
         return None
     layout = Layout(shape, threads, slots)
     # Every element must be held, and only digits of stride 0 may repeat one.
-    copies = size(digit for digit in layout.threads if not digit.stride)
     held = np.bincount(layout.elements[layout.live], minlength=math.prod(shape))
-    return layout if (held == copies).all() else None
-
-
-def find_slots(need: Table, have: Layout) -> Table | None:
-    """For each column of element numbers in `need` (-1 for none), the one slot in which every thread holds its own."""
-    wanted = need >= 0
-    asker = wanted.argmax(axis=0)
-    uses = np.arange(need.shape[1])
-    slots = (have.elements[asker] == need[asker, uses][:, None]).argmax(axis=1)
-    return slots if ((have.elements[:, slots] == need) | ~wanted).all() else None
+    return layout if (held == layout.replicas).all() else None
 
 
 def replicated(shape: tuple[int, ...], threads: int) -> Layout:
@@ -172,8 +173,13 @@ def replicated(shape: tuple[int, ...], threads: int) -> Layout:
 
 def coalesced(shape: tuple[int, ...], threads: int, widest: int) -> Layout:
     """Neighbouring threads take neighbouring runs of up to `widest` elements. Any shape and thread count has one."""
-    if not shape:
+    walked = [axis for axis, extent in enumerate(shape) if extent > 1]
+    if not walked:
         return replicated(shape, threads)
+    if len(walked) < len(shape):
+        return coalesced(tuple(shape[axis] for axis in walked), threads, widest).renumbered(
+            dict(enumerate(walked)), shape
+        )
     last = len(shape) - 1
     runs = [1 << bits for bits in range(widest.bit_length()) if shape[last] % (1 << bits) == 0]
     candidates = [_deal(shape, threads, run) for run in reversed(runs)]

@@ -1,0 +1,63 @@
+// Arrays in shared memory, and wide copies to and from registers.
+#pragma once
+
+namespace tl {
+
+// An array at a fixed byte offset. Unless `Swizzle` is 0, its last two axes are stored as panels of that many bytes a
+// row, one after another, with the 16-byte chunks of each row permuted as TMA and WGMMA expect.
+template <class T, int Swizzle, int... Shape> struct Shared {
+  int offset;
+
+  template <class... Index> TL_INLINE T &operator()(Index... at) const {
+    return *reinterpret_cast<T *>(shared_memory() + offset + bytes<Shape...>(0, at...));
+  }
+
+private:
+  template <int = 0> static TL_INLINE int bytes(u32 before) { return before * sizeof(T); }
+
+  template <int Rows, int... Inner, class Row, class... Index>
+  static TL_INLINE int bytes(u32 before, Row index, Index... rest) {
+    const u32 row = in_range(index, Rows);
+    if constexpr (Swizzle && sizeof...(Inner) == 1) {
+      constexpr u32 columns = (Inner, ...);
+      const u32 column = in_range((rest, ...), columns) * sizeof(T), twist = row % 8 * Swizzle / 128 * 16;
+      return before * (Rows * columns * sizeof(T)) + (column / Swizzle * Rows + row) * Swizzle + (column % Swizzle ^ twist);
+    } else {
+      return bytes<Inner...>(before * Rows + row, rest...);
+    }
+  }
+};
+
+// A register's number, for an element whose index the compiler could not bound. The simulator checks that index.
+template <class Index> TL_INLINE int if_in_range(int slot, Index index, int extent) {
+  in_range(index, extent);
+  return slot;
+}
+
+// Narrows floats two at a time, or copies.
+template <int Count, class To, class From> TL_INLINE void convert(To *to, const From *from) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    if constexpr (is_same<To, From>) to[i] = from[i], to[i + 1] = from[i + 1];
+    else cast_pair(to + i, from[i], from[i + 1]);
+  }
+}
+
+// One access to each side, which is aligned for it. If the types differ, `from` is floats in registers.
+template <int Count, class To, class From> TL_INLINE void copy(To *to, const From *from) {
+  if constexpr (is_same<To, From>) {
+    move<Count * sizeof(To)>(to, from);
+  } else {
+    alignas(16) To narrowed[Count];
+    convert<Count>(narrowed, from);
+    move<Count * sizeof(To)>(to, narrowed);
+  }
+}
+
+template <int Count, class T> TL_INLINE void copy_or_zero(T *to, const T *from, bool inside) {
+  alignas(16) u32 words[4] = {};
+  if (inside) move<Count * sizeof(T)>(words, from);
+  move<Count * sizeof(T)>(to, words);
+}
+
+}  // namespace tl

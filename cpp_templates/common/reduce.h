@@ -1,0 +1,70 @@
+// Reductions within a thread and a warp.
+#pragma once
+
+namespace tl {
+
+template <class T> TL_INLINE T highest() {
+  if constexpr (is_float<T>) return infinity<T>();
+  else return T(is_signed_integer<T> ? sign_bit<T> - 1 : ~0ull);
+}
+template <class T> TL_INLINE T lowest() {
+  if constexpr (is_float<T>) return -infinity<T>();
+  else return T(is_signed_integer<T> ? sign_bit<T> : 0);
+}
+
+struct Sum {
+  template <class T> static TL_INLINE T identity() { return T{}; }
+  template <class T> static TL_INLINE T apply(T total, T x) { return T(total + x); }
+};
+struct Max {
+  template <class T> static TL_INLINE T identity() { return lowest<T>(); }
+  template <class T> static TL_INLINE T apply(T total, T x) { return max(total, x); }
+};
+struct Min {
+  template <class T> static TL_INLINE T identity() { return highest<T>(); }
+  template <class T> static TL_INLINE T apply(T total, T x) { return min(total, x); }
+};
+struct AbsMax {
+  template <class T> static TL_INLINE T identity() { return T{}; }
+  template <class T> static TL_INLINE T apply(T total, T x) { return max(total, abs(x)); }
+};
+
+// Moves a value of any type between lanes, with a function that moves a word.
+template <class T, class Move> TL_INLINE T by_words(T x, Move move_word) {
+  const BitsOf<T> bits = reinterpret<BitsOf<T>>(x);
+  if constexpr (sizeof(T) == 8) return reinterpret<T>(move_word(u32(bits)) | u64(move_word(u32(bits >> 32))) << 32);
+  else return reinterpret<T>(BitsOf<T>(move_word(bits)));
+}
+template <class T> TL_INLINE T shuffle(T x, int lane) {
+  return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word(word, lane); });
+}
+template <class T> TL_INLINE T shuffle_xor(T x, int bits) {
+  return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_xor(word, bits); });
+}
+template <class T> TL_INLINE T shuffle_up(T x, int delta) {
+  return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_up(word, delta); });
+}
+
+// Folds register r of `src`, if it is `present`, into register target(r) of `dst`. Then lanes whose numbers differ only
+// in the bits of `Lanes` fold their results, and all of them get the same one.
+template <class Op, int Slots, int Results, int Lanes> struct Reduce {
+  template <class T, class From, class Target, class Present>
+  static TL_INLINE void run(T *dst, const From *src, Target target, Present present) {
+#pragma unroll
+    for (int r = 0; r < Results; ++r) dst[r] = Op::template identity<T>();
+#pragma unroll
+    for (int r = 0; r < Slots; ++r)
+      if (present(r)) dst[target(r)] = Op::apply(dst[target(r)], cast<T>(src[r]));
+#pragma unroll
+    for (int bit = 1; bit <= Lanes; bit *= 2)
+#pragma unroll
+      for (int r = 0; r < Results; ++r)
+        if (Lanes & bit) dst[r] = Op::apply(dst[r], shuffle_xor(dst[r], bit));
+  }
+
+  template <class T, class From, class Target> static TL_INLINE void run(T *dst, const From *src, Target target) {
+    run(dst, src, target, [](int) TL_LAMBDA { return true; });
+  }
+};
+
+}  // namespace tl

@@ -1,0 +1,73 @@
+// A warpgroup's part of a gemm on WGMMA.
+#pragma once
+
+namespace tl {
+
+// An operand in a swizzled array of `Rows` rows. Its tiles, of 64 rows of A or N columns of B, are `Stride` apart.
+template <class T, int Swizzle, int Rows, bool Transposed, int Stride> struct Described {
+  using Element = T;
+  static constexpr bool transposed = Transposed;
+  static constexpr int panel = Rows * Swizzle;
+  u32 start;  // in units of 16 bytes, as are a descriptor's fields
+
+  template <int Steps> TL_INLINE u64 at(int tile, int step) const {
+    constexpr u64 mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3, between_groups = 8 * Swizzle / 16;
+    constexpr u32 between_panels = Transposed ? panel / 16 : 1;
+    const int row = Transposed ? step * 16 : tile * Stride, column = Transposed ? tile * Stride * sizeof(T) : step * 32;
+    const u32 offset = (column / Swizzle * panel + row * Swizzle + column % Swizzle) / 16;
+    return (mode << 62 | between_groups << 32) | (start + (offset + (between_panels << 16)));
+  }
+};
+
+template <int Swizzle, int Rows, bool Transposed, int Stride, class T>
+TL_INLINE Described<T, Swizzle, Rows, Transposed, Stride> described(T *first) {
+  return {(shared_address(first) & 0x3ffff) / 16};
+}
+
+template <class T> struct InRegisters {
+  using Element = T;
+  static constexpr bool transposed = false;
+  const T *registers;
+
+  template <int Steps> TL_INLINE const u32 *at(int tile, int step) const {
+    return reinterpret_cast<const u32 *>(registers) + (tile * Steps + step) * 4;
+  }
+};
+
+// Keeps the compiler from moving uses of these registers into the time when WGMMA has them.
+template <class T, int Count> TL_INLINE void pin(T (&registers)[Count]) {
+  using Word = Choose<is_same<T, float>, float, u32>;
+#pragma unroll
+  for (int i = 0; i < Count * int(sizeof(T)) / 4; ++i) pin_word(reinterpret_cast<Word *>(registers)[i]);
+}
+
+// Starts c (+)= a b over `Rows` tiles of A, `Columns` tiles of B, and `Steps` times 32 bytes of depth, as one group.
+template <int Rows, int Columns, int Steps, int N> struct WarpgroupGemm {
+  template <class C, int Count, class T, int Held, class B>
+  static TL_INLINE void start(C (&c)[Count], T (&a)[Held], B b, bool accumulate) {
+    pin(a);
+    start(c, InRegisters<T>{a}, b, accumulate);
+  }
+
+  template <class C, int Count, class A, class B, class = typename A::Element>
+  static TL_INLINE void start(C (&c)[Count], A a, B b, bool accumulate) {
+    pin(c);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Steps; ++step)
+#pragma unroll
+      for (int tile = 0; tile < Rows * Columns; ++tile)
+        wgmma<N, C, typename A::Element, typename B::Element, A::transposed, B::transposed>(
+            c + tile * (N / 2), a.template at<Steps>(tile / Columns, step), b.template at<Steps>(tile % Columns, step),
+            accumulate || step > 0);
+    wgmma_commit();
+  }
+};
+
+// Waits until at most `Pending` groups are in flight. The arrays are the registers that the others used.
+template <int Pending, class... Registers> TL_INLINE void wgmma_await(Registers &...registers) {
+  wgmma_wait<Pending>();
+  (pin(registers), ...);
+}
+
+}  // namespace tl

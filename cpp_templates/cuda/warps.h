@@ -1,0 +1,23 @@
+// Small things that a warp does as one.
+#pragma once
+
+namespace tl {
+
+TL_INLINE int lane_index() { return thread_index() % warp_size(); }
+
+// The shuffle tells ptxas that the value is the same across the warp.
+TL_INLINE int warpgroup_index() { return shuffle_word(thread_index() / 128, 0); }
+
+TL_INLINE void barrier_arrive_by_warp(u64 *barrier) {
+  sync_warp();
+  if (lane_index() == 0) barrier_arrive(barrier);
+}
+
+// Stores a 16 x 16 block from an accumulator's layout. Lane l gives the address of row l % 16, column l / 16 * 8.
+template <class To, class From> TL_INLINE void store_matrices(To *row, const From *values) {
+  alignas(16) To narrowed[8];
+  convert<8>(narrowed, values);
+  stmatrix(row, reinterpret_cast<const u32 *>(narrowed));
+}
+
+}  // namespace tl

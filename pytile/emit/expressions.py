@@ -1,0 +1,131 @@
+"""Lowered expressions as C++."""
+
+import math
+
+import numpy as np
+
+from pytile.emit.names import Names
+from pytile.ir import dtypes
+from pytile.ir.dtypes import DType
+from pytile.ir.expressions import (
+    ZERO,
+    Address,
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Lambda,
+    Load,
+    Select,
+    Unary,
+    Var,
+)
+
+# Loosest first. Operators that readers tend to misjudge share a level, and so get parentheses among themselves.
+_SELECT, _LOGIC, _COMPARISON, _BITS, _SUM, _PRODUCT, _PREFIX, _ATOM = range(8)
+_OPERATORS = {
+    "or": ("||", _LOGIC), "and": ("&&", _LOGIC),
+    **{op: (op, _COMPARISON) for op in ("<", "<=", "==", "!=")},
+    **{op: (op, _BITS) for op in ("&", "|", "^", "<<", ">>")},
+    "+": ("+", _SUM), "-": ("-", _SUM),
+    "*": ("*", _PRODUCT), "/": ("/", _PRODUCT), "truncdiv": ("/", _PRODUCT), "truncmod": ("%", _PRODUCT),
+}  # fmt: skip
+_FUNCTIONS = {"//": "floordiv", "%": "floormod"}
+_SUFFIXES = {dtypes.INT32: "", dtypes.UINT32: "u", dtypes.INT64: "ll", dtypes.UINT64: "ull"}
+
+Text = tuple[str, int]  # and how tightly it binds
+
+
+def template_arguments(arguments: tuple[int | str, ...]) -> str:
+    return f"<{', '.join(map(str, arguments))}>" if arguments else ""
+
+
+class ExpressionPrinter:
+    def __init__(self) -> None:
+        self.names = Names()
+
+    def text(self, expr: Expr, level: int = _SELECT) -> str:
+        text, own = self._print(expr)
+        return text if own >= level else f"({text})"
+
+    def element(self, buffer: Buffer, at: tuple[Expr, ...]) -> str:
+        name, inner = self.names[buffer], ", ".join(map(self.text, at))
+        if buffer.scope in ("shared", "barrier"):
+            return f"{name}({inner})"
+        return f"{name}[{inner or 0}]" if buffer.shape or buffer.scope == "global" else name
+
+    def _print(self, expr: Expr) -> Text:
+        match expr:
+            case Const(value, dtype):
+                text = _float(value, dtype) if dtype.is_float else _integer(int(value), dtype)
+                return text, _PREFIX if text.startswith("-") else _ATOM
+            case Var():
+                return self.names[expr], _ATOM
+            case Load(buffer, at):
+                return self.element(buffer, at), _ATOM
+            case Address(buffer, () | (Const(0),)) if buffer.shape and buffer.scope == "local":
+                return self.names[buffer], _ATOM
+            case Address(buffer, at):
+                return f"&{self.element(buffer, at)}", _PREFIX
+            case Cast(value, dtype):
+                plain = not value.dtype.is_float and (not dtype.is_float or dtype.bits >= 32)
+                return f"{dtype.cpp if plain else f'tl::cast<{dtype.cpp}>'}({self.text(value)})", _ATOM
+            case Select(condition, then, otherwise):
+                return f"{self.text(condition, _LOGIC)} ? {self.text(then, _LOGIC)} : {self.text(otherwise)}", _SELECT
+            case Unary(op, value):
+                sign = "!" if op == "not" or (op == "~" and value.dtype == dtypes.BOOL) else op
+                return _wrapped((f"{sign}{self.text(value, _ATOM)}", _PREFIX), expr.dtype if sign != "!" else None)
+            case Binary():
+                return self._binary(expr)
+            case Call(name, args, _, template):
+                return f"tl::{name}{template_arguments(template)}({', '.join(map(self.text, args))})", _ATOM
+            case Lambda(params, result):
+                with self.names.scope():
+                    declared = ", ".join(f"{var.dtype.cpp} {self.names.bind(var, var.name)}" for var in params)
+                    return f"[&]({declared}) TL_LAMBDA {{ return {self.text(result)}; }}", _ATOM
+        raise AssertionError(f"{expr} was not lowered")
+
+    def _binary(self, expr: Binary) -> Text:
+        op, left, right = expr.op, expr.left, expr.right
+        divisor = int(right.value) if isinstance(right, Const) and right.dtype.is_integer else 0
+        if op in _FUNCTIONS and divisor > 0 and divisor.bit_count() == 1:
+            bits = Const(divisor.bit_length() - 1 if op == "//" else divisor - 1, right.dtype)
+            return self._binary(Binary(">>" if op == "//" else "&", left, bits))
+        # The simulator's own division does not trap.
+        if op not in _OPERATORS or (op in ("truncdiv", "truncmod") and divisor <= 0):
+            return f"tl::{_FUNCTIONS.get(op, op)}({self.text(left)}, {self.text(right)})", _ATOM
+        symbol, level = _OPERATORS[op]
+        chains = level >= _SUM or (level == _LOGIC and isinstance(left, Binary) and left.op == op)
+        tighter = {_BITS: _PREFIX, _COMPARISON: _SUM}.get(level, level + 1)
+        if isinstance(left, Const) and op in ("<", "<=") and left == ZERO:
+            return f"{self.text(right, tighter)} {symbol.replace('<', '>')} 0", level
+        text = f"{self.text(left, level if chains else tighter)} {symbol} {self.text(right, tighter)}"
+        return _wrapped((text, level), expr.dtype if level >= _BITS else None)
+
+
+def _wrapped(text: Text, dtype: DType | None) -> Text:
+    """C++ widens small integers to int, so each result is cut back."""
+    return (f"{dtype.cpp}({text[0]})", _ATOM) if dtype and not dtype.is_float and dtype.bits < 32 else text
+
+
+def _integer(value: int, dtype: DType) -> str:
+    if dtype == dtypes.BOOL:
+        return "true" if value else "false"
+    if dtype not in _SUFFIXES:
+        return f"{dtype.cpp}({value})"
+    return f"({value + 1}{_SUFFIXES[dtype]} - 1)" if value == dtype.smallest < 0 else f"{value}{_SUFFIXES[dtype]}"
+
+
+def _float(value: float, dtype: DType) -> str:
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if dtype.bits < 32:
+        return f"tl::cast<{dtype.cpp}>({_float(value, dtypes.FLOAT32 if float(single) == value else dtypes.FLOAT64)})"
+    value = float(single if dtype.bits == 32 else value)
+    if math.isnan(value):
+        return f"tl::not_a_number<{dtype.cpp}>()"
+    if math.isinf(value):
+        return f"{'-' * (value < 0)}tl::infinity<{dtype.cpp}>()"
+    return f"{single!s}f" if dtype.bits == 32 else repr(value)

@@ -1,0 +1,56 @@
+"""C++ identifiers for the author's names."""
+
+import re
+import unicodedata
+from collections import ChainMap
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
+    concept const consteval constexpr constinit const_cast continue co_await co_return co_yield decltype default delete
+    do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
+    true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq tl
+"""
+# The headers that nvcc includes by itself define these as macros, and hundreds of names in capitals.
+_MACROS = r"""
+    [A-Z][A-Z0-9]*_[A-Z0-9_]*[A-Z0-9][fl0-9x]* [A-Z]{3,}[0-9]*X? cuda[A-Z]\w* [LP]_(tmp|cterm|cuser)\w+
+    linux unix errno assert assert_perror alloca offsetof stdin stdout stderr math_errhandling strn?dupa
+    (is|to)(ascii|subnormal|\w+_l) va_(start|end|arg|copy) (hto[bl]e|[bl]e)\d\d(toh)?
+"""
+_RESERVED = re.compile("|".join((_KEYWORDS + _MACROS).split()))
+
+
+def identifier(name: str) -> str:
+    """Letters that C++ may lack are dropped, and so are the underscores that it reserves."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = "_".join(re.findall("[A-Za-z0-9]+", plain))
+    plain = plain if plain[:1].isalpha() else f"v{plain}"
+    return f"{plain}_" if _RESERVED.fullmatch(plain) else plain
+
+
+class Names:
+    """No name hides another, but sibling scopes may use the same ones."""
+
+    def __init__(self) -> None:
+        self._names: ChainMap[Hashable, str] = ChainMap()
+        self._taken: ChainMap[str, None] = ChainMap()
+
+    def __getitem__(self, thing: Hashable) -> str:
+        return self._names[thing]
+
+    def bind(self, thing: Hashable, wish: str) -> str:
+        choices = (identifier(f"{wish}_{number}" if number > 1 else wish) for number in count(1))
+        name = self._names[thing] = next(choice for choice in choices if choice not in self._taken)
+        self._taken[name] = None
+        return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = self._names, self._taken
+        self._names, self._taken = self._names.new_child(), self._taken.new_child()
+        yield
+        self._names, self._taken = outer

@@ -1,0 +1,60 @@
+"""The way from a traced kernel to one that the emitter can print."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytile.ir.function import Kernel
+from pytile.passes.layouts.inference import infer_layouts
+from pytile.passes.layouts.loops import make_loops
+from pytile.passes.layouts.reductions import expand_reductions
+from pytile.passes.layouts.repair import repair_layouts
+from pytile.passes.lower.addresses import lower_addresses
+from pytile.passes.lower.calls import lower_calls
+from pytile.passes.lower.threads import deal_out_loops
+from pytile.passes.lower.tidy import tidy
+from pytile.passes.operands import place_operands
+from pytile.passes.order.barriers import place_barriers
+from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
+from pytile.passes.order.waits import defer_waits
+from pytile.passes.place import Setting
+from pytile.passes.schedule.gemms import plan_gemms
+from pytile.passes.schedule.pipeline import pipeline_loops
+from pytile.passes.schedule.roles import split_roles
+from pytile.passes.schedule.tma import store_by_tma
+from pytile.passes.uniformity import check_convergence
+
+PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
+    check_convergence,
+    place_operands,
+    plan_gemms,
+    split_roles,
+    pipeline_loops,
+    store_by_tma,
+    make_loops,
+    infer_layouts,
+    repair_layouts,
+    expand_reductions,
+    defer_waits,
+    plan_shared_memory,
+    place_barriers,
+    lower_calls,
+    deal_out_loops,
+    lower_addresses,
+    tidy,
+)
+
+
+def lower(kernel: Kernel, setting: Setting) -> Kernel:
+    try:
+        return _run(kernel, setting)
+    except SharedMemoryError:
+        if not (setting.options.warp_roles and setting.target.has_tma):
+            raise
+    # A producer's tiles are in use from the start, so without one more of them can share their bytes.
+    return _run(kernel, replace(setting, options=replace(setting.options, warp_roles=False)))
+
+
+def _run(kernel: Kernel, setting: Setting) -> Kernel:
+    for step in PASSES:
+        kernel = step(kernel, setting)
+    return kernel

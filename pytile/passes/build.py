@@ -1,0 +1,57 @@
+"""Shorthand for the IR that passes make."""
+
+from collections.abc import Callable, Sequence
+
+from pytile.ir.dtypes import DType
+from pytile.ir.expressions import TRUE, ZERO, Buffer, Const, Expr, Scope, Var, as_index, indices
+from pytile.ir.statements import Block, For, If, Parallel, Stmt
+from pytile.layout import Digits, Layout
+from pytile.layout.fragment import places
+
+Position = tuple[Expr, ...]
+
+
+def temporary(like: Buffer, scope: Scope, shape: Sequence[Expr | int], dtype: DType | None = None) -> Buffer:
+    """A buffer that stands in for part of another, and is named after it."""
+    suffix = "shared" if scope == "shared" else "held"
+    return Buffer(f"{like.name}_{suffix}", indices(*shape), dtype or like.dtype, scope, location=like.location)
+
+
+def zero(dtype: DType) -> Const:
+    return Const(0.0 if dtype.is_float else 0, dtype)
+
+
+def parallel(
+    shape: Sequence[Expr | int],
+    body: Callable[[Position], Block],
+    layout: Layout | None = None,
+    overwrites: Buffer | None = None,
+) -> Parallel:
+    position = tuple(Var("ijkl"[min(axis, 3)]) for axis in range(len(shape)))
+    return Parallel(position, indices(*shape), body(position), layout, overwrites=overwrites)
+
+
+def unrolled(name: str, count: int, body: Callable[[Expr], Block]) -> Block:
+    if count == 1:
+        return body(ZERO)
+    var = Var(name)
+    return (For(var, as_index(count), body(var), unroll=0),)
+
+
+def when(condition: Expr, *body: Stmt) -> Block:
+    return body if condition == TRUE else (If(condition, body),)
+
+
+def coordinates(digits: Digits, number: Expr, rank: int) -> Position:
+    """What the digits of a thread or slot number add along each axis."""
+    result: list[Expr] = [ZERO] * rank
+    for place, digit in reversed(places(digits)):
+        if digit.stride:
+            result[digit.axis] += number // place % digit.extent * digit.stride
+    return tuple(result)
+
+
+def element(layout: Layout, thread: Expr, slot: Expr) -> Position:
+    rank = len(layout.shape)
+    parts = zip(coordinates(layout.threads, thread, rank), coordinates(layout.slots, slot, rank), strict=True)
+    return tuple(by_thread + by_slot for by_thread, by_slot in parts)

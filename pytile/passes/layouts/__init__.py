@@ -1,0 +1,1 @@
+"""Passes that turn tile operations into parallel loops, and decide which thread holds which element."""

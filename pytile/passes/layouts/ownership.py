@@ -1,0 +1,122 @@
+"""Whether each thread of a loop holds the fragment elements that it names, and in which register."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.dtypes import INT32
+from pytile.ir.expressions import ZERO, Expr, Var, as_index, cast, static
+from pytile.ir.statements import Parallel
+from pytile.ir.walk import substitute, variables
+from pytile.layout import Layout
+from pytile.layout.fragment import Table, fit, fit_digits, numbered, places, replicated, span
+from pytile.passes.build import coordinates, element
+from pytile.passes.place import Place
+from pytile.passes.tables import Use, iterations, tabulate
+
+_MOST_PUSHED_SLOTS = 128
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Threads stepping through a layout: a parallel loop or, with no variables, a statement that all of them run."""
+
+    vars: tuple[Var, ...]
+    layout: Layout
+    place: Place
+
+    @classmethod
+    def bare(cls, place: Place) -> "Walk":
+        return cls((), replicated((), place.threads), place)
+
+    @cached_property
+    def _known(self) -> dict[Var, Table]:
+        threads = self.place.first + np.arange(self.place.threads)[:, None]
+        return {var: self.layout.coordinates[..., axis] for axis, var in enumerate(self.vars)} | {
+            self.place.thread: threads
+        }
+
+    def holds(self, use: Use, held: Layout) -> bool:
+        """Also, all threads must find it in the same register, or the array could not stay in registers."""
+        axes = _spread_axes(held)
+        indices = use.plain_indices
+        if not axes:
+            return True
+        need = tabulate([indices[axis] for axis in axes], self._known, use.facts)
+        if need is None:
+            return False
+        found = np.broadcast_to(span(held.threads, len(held.shape))[:, None, None, axes], need.shape).copy()
+        for digit in held.slots:
+            if digit.axis in axes:
+                column = axes.index(digit.axis)
+                found[..., column] += need[:1, ..., column] // digit.stride % digit.extent * digit.stride
+        inside = ((need >= 0) & (need < np.array(held.shape)[axes])).all(axis=-1)
+        return bool(((found == need).all(axis=-1) | ~(inside & self.layout.live[:, None])).all())
+
+    def register(self, use: Use, held: Layout, slot: Var) -> Expr:
+        """The slot of `held` that `holds` found, for the walk's own `slot`."""
+        place = self.place
+        own: dict[Var, Expr] = dict(zip(self.vars, element(self.layout, place.member, slot), strict=True))
+        first = dict(zip(self.vars, element(self.layout, ZERO, slot), strict=True)) | {
+            place.thread: as_index(place.first)
+        }
+        spread = _spread_axes(held)
+        at = [
+            substitute(index, _typed(first if axis in spread else own)) for axis, index in enumerate(use.plain_indices)
+        ]
+        result: Expr = ZERO
+        for worth, digit in reversed(places(held.slots)):
+            result += cast(at[digit.axis] // digit.stride % digit.extent, INT32) * worth
+        return _shortest(result, slot, self.layout.slot_count)
+
+    def pushed(self, use: Use) -> Layout | None:
+        """The layout that the fragment needs for this access."""
+        need = tabulate(use.plain_indices, self._known, use.facts)
+        if need is None or not need.shape[-1]:
+            return None
+        layout = fit(need.reshape(len(need), -1, need.shape[-1]), use.buffer.static_shape)
+        return layout if layout and layout.slot_count <= max(self.layout.slot_count, _MOST_PUSHED_SLOTS) else None
+
+
+def _typed(values: dict[Var, Expr]) -> dict[Var, Expr]:
+    return {var: cast(value, var.dtype) for var, value in values.items()}
+
+
+def _spread_axes(layout: Layout) -> list[int]:
+    return sorted({digit.axis for digit in layout.threads if digit.stride})
+
+
+def _shortest(formula: Expr, slot: Var, count: int) -> Expr:
+    """The same function of `slot`, spelled in the fewest digits."""
+    try:
+        table = np.broadcast_to(evaluate(formula, {slot: np.arange(count)}), count)
+    except LookupError:
+        return formula
+    digits = fit_digits(table[:, None] - table[0])
+    return formula if digits is None else coordinates(digits, slot, 1)[0] + int(table[0])
+
+
+def adopted(loop: Parallel, use: Use, held: Layout) -> Layout | None:
+    """The loop's layout under which each iteration runs where its element is, if it has an element to itself."""
+    shape, indices = tuple(map(static, loop.extents)), use.plain_indices
+    axes = {axis: loop.vars.index(index) for axis, index in enumerate(indices) if index in loop.vars}
+    others = [axis for axis in range(len(indices)) if axis not in axes]
+    if (
+        sorted(axes.values()) == [axis for axis, extent in enumerate(shape) if extent > 1]
+        and all(shape[walked] <= held.shape[axis] for axis, walked in axes.items())
+        and not any(axis in _spread_axes(held) or variables(indices[axis]) & set(loop.vars) for axis in others)
+    ):
+        return held.renumbered(axes, shape)
+    # Offsets, strides and reshapes: invert the index by enumeration.
+    if (table := tabulate(indices, iterations(loop.vars, shape), use.facts)) is None:
+        return None
+    elements = numbered(table[:, 0, 0], held.shape)
+    if (elements < 0).any() or len(np.unique(elements)) < len(elements):
+        return None
+    iteration_of = np.full(held.elements.max() + 2, -1)
+    iteration_of[elements] = np.arange(len(elements))
+    runs = iteration_of[held.elements]
+    runs = runs[:, (runs >= 0).any(axis=0)]
+    return fit(np.stack(np.unravel_index(runs, shape), axis=-1), shape) if shape and (runs >= 0).all() else None

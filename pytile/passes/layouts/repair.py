@@ -1,0 +1,145 @@
+"""Checks every fragment access against the layouts, and sends those that miss through shared memory."""
+
+from dataclasses import replace
+
+from pytile.errors import CompileError, warn_slow
+from pytile.ir.effects import read, written
+from pytile.ir.expressions import Buffer, Load, Var, View
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Atomic, Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
+from pytile.ir.walk import is_collective, jumps, loads, map_blocks, redirect, statements, variables
+from pytile.layout import Layout
+from pytile.passes.build import parallel, temporary
+from pytile.passes.layouts.inference import Site, private_fragments, reduced_layout
+from pytile.passes.layouts.ownership import Walk
+from pytile.passes.operands import through_result
+from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
+from pytile.passes.schedule.gemms import natural_swizzle
+from pytile.passes.tables import Use, uses
+from pytile.passes.uniformity import Uniformity
+from pytile.targets.matrices import accumulator_layout, operand_layout
+
+
+def repair_layouts(kernel: Kernel, setting: Setting) -> Kernel:
+    repair = _Repair(kernel)
+    return replace(rewrite_kernel(kernel, setting, repair.change), layouts=repair.layouts, swizzles=repair.swizzles)
+
+
+def copy_loop(src: Buffer, dst: Buffer, layout: Layout) -> Parallel:
+    return parallel(dst.shape, lambda at: (Store(dst, at, Load(src, at)),), layout, overwrites=dst)
+
+
+class _Repair:
+    def __init__(self, kernel: Kernel) -> None:
+        self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
+        self._private = set(private_fragments(kernel))
+        self._uniformity = Uniformity(kernel)
+        self._accumulators = {stmt.c.buffer for stmt in statements(kernel.body) if isinstance(stmt, Gemm)}
+
+    def change(self, stmt: Stmt, place: Place) -> Block | None:
+        match stmt:
+            case Parallel():
+                return self._loop(stmt, place)
+            case Gemm():
+                return self._gemm(stmt, place)
+            case Reduce():
+                return self._reduce(stmt, place)
+            case If(condition) if loads(condition) and self._is_open(stmt):
+                taken = Let(Var("taken", condition.dtype), condition)
+                return *self._bare(taken, place), replace(rewrite_inside(stmt, place, self.change), condition=taken.var)  # type: ignore[call-arg]
+        return None if self._is_open(stmt) else self._bare(stmt, place)
+
+    def _is_open(self, stmt: Stmt) -> bool:
+        """Whether repairs go inside it, not around it."""
+        return is_collective(stmt) or (isinstance(stmt, If) and jumps(stmt) and stmt not in self._uniformity.divergent)
+
+    def _gemm(self, gemm: Gemm, place: Place) -> Block:
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+
+        def as_needed(view: View, layout: Layout, written: bool) -> View:
+            if self.layouts[view.buffer] == layout:
+                return view
+            held = temporary(view.buffer, "fragment", view.extents)
+            self.layouts[held] = layout
+            before.append(copy_loop(view.buffer, held, layout))
+            after.extend([copy_loop(held, view.buffer, self.layouts[view.buffer])] if written else [])
+            return View.whole(held)
+
+        c = as_needed(gemm.c, accumulator_layout(gemm, place.threads), written=True)
+        in_registers = gemm.a.buffer.scope == "fragment"
+        a = as_needed(gemm.a, operand_layout(gemm, place.threads), written=False) if in_registers else gemm.a
+        return *self._checked(before, gemm, place), replace(gemm, a=a, c=c), *self._checked(after, gemm, place)
+
+    def _reduce(self, reduce: Reduce, place: Place) -> Block:
+        layout = reduced_layout(reduce, self.layouts[reduce.src])
+        if self.layouts[reduce.dst] == layout:
+            return (reduce,)
+        first, merge = through_result(reduce)
+        self.layouts[first.dst] = layout
+        return first, *self._checked([replace(merge, layout=self.layouts[reduce.dst])], reduce, place)
+
+    def _checked(self, loops: list[Stmt], origin: Stmt, place: Place) -> Block:
+        return rewrite(tuple(replace(loop, location=origin.location) for loop in loops), place, self.change)
+
+    def _loop(self, loop: Parallel, place: Place) -> Block:
+        assert loop.layout
+        site, replicas = Site(loop, place), loop.layout.replicas
+        walk = site.walk(loop.layout)
+        missed = [use for use in site.fragments if not walk.holds(use, self.layouts[use.buffer])]
+        for use in missed:
+            self._refuse_serial_walk(loop, use)
+        # Every copy of an element must get its new value.
+        stores = [use for use in site.fragments if use.writes]
+        missed += [use for use in stores if self.layouts[use.buffer].replicas != replicas]
+        # Copies of an iteration cannot all read what one of them changes. Without its fragments, the loop runs once.
+        in_memory = {use.buffer for use in (*site.memory, *missed)}
+        draws = any(isinstance(stmt, Atomic) and stmt.result for stmt in statements(loop.body))
+        if replicas > 1 and (draws or in_memory & read(loop) & written(loop)):
+            missed += stores
+        return self._through_shared(loop, missed)
+
+    def _refuse_serial_walk(self, loop: Parallel, use: Use) -> None:
+        serial = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, For)}
+        if use.buffer in self._accumulators and any(variables(index) & serial for index in use.plain_indices):
+            raise CompileError(
+                f"a serial loop walks along {use.buffer.name}, a thread-distributed fragment that a gemm has laid out",
+                "use T.reduce_sum or another reduction, or copy the fragment to shared memory first",
+            )
+
+    def _bare(self, stmt: Stmt, place: Place) -> Block:
+        walk = Walk.bare(place)
+        spread = [it for it in uses((stmt,), place) if it.buffer.scope == "fragment" and it.buffer not in self._private]
+        missed = [use for use in spread if use.writes or not walk.holds(use, self.layouts[use.buffer])]
+        if missed and jumps(stmt):
+            raise CompileError(
+                f"{missed[0].buffer.name} is spread over the threads, which may part ways at this break or continue",
+                "keep it in shared memory",
+            )
+        return self._through_shared(self._once(stmt, place), missed)
+
+    def _once(self, stmt: Stmt, place: Place) -> Stmt:
+        """Where all threads would store the same thing into a fragment, or from one into memory, one of them does."""
+        if isinstance(stmt, Store | Atomic) and self._uniformity.is_uniform(stmt) and not getattr(stmt, "result", None):
+            target = stmt.buffer
+            from_fragment = target.scope in ("global", "shared") and any(
+                it.buffer.scope == "fragment" for it in loads(stmt)
+            )
+            if from_fragment or (target.scope == "fragment" and target not in self._private):
+                return If(place.is_first, (stmt,), location=stmt.location)
+        return map_blocks(stmt, lambda block: tuple(self._once(inner, place) for inner in block))
+
+    def _through_shared(self, stmt: Stmt, missed: list[Use]) -> Block:
+        before, after, targets = [], [], {}
+        for buffer in dict.fromkeys(use.buffer for use in missed):
+            scratch = temporary(buffer, "shared", buffer.shape)
+            targets[buffer] = (scratch, ())
+            if swizzle := natural_swizzle(scratch):
+                self.swizzles[scratch] = swizzle
+            if buffer in read(stmt) or getattr(stmt, "overwrites", None) is not buffer:
+                before.append(copy_loop(buffer, scratch, self.layouts[buffer]))
+            if buffer in written(stmt):
+                after.append(copy_loop(scratch, buffer, self.layouts[buffer]))
+            cause = f"threads use elements of {buffer.name} that others hold"
+            warn_slow(f"{cause}, so its {buffer.bytes} bytes pass through shared memory", stmt.location)
+        return *before, redirect(stmt, targets) if targets else stmt, *after

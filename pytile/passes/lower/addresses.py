@@ -1,0 +1,119 @@
+"""Guards each access to a tensor, flattens indices, and simplifies integer arithmetic by what is known there."""
+
+from dataclasses import replace
+
+from pytile.ir.arithmetic import Facts
+from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.expressions import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Address,
+    Binary,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Unary,
+    all_of,
+    cast,
+)
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Atomic, Block, For, If, Split, Stmt, Store
+from pytile.ir.walk import blocks, jumps, map_operands
+from pytile.passes.build import when, zero
+from pytile.passes.options import Options
+from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
+from pytile.targets.matrices import WARPGROUP
+
+
+def inside(buffer: Buffer, at: tuple[Expr, ...], options: Options) -> Expr:
+    """The guard of an access."""
+    if buffer.scope != "global" or not options.bounds_checks:
+        return TRUE
+    return all_of(
+        *(test for index, extent in zip(at, buffer.shape, strict=True) for test in (index >= 0, index < extent))
+    )
+
+
+def lower_addresses(kernel: Kernel, setting: Setting) -> Kernel:
+    """Afterwards an access takes no guard, and has one index, unless it is to shared memory."""
+    return rewrite_kernel(kernel, setting, _change)
+
+
+def _change(stmt: Stmt, place: Place) -> Block:
+    facts = place.facts
+    match stmt:
+        case If(condition) if isinstance(known := facts.simplify(condition), Const):
+            return rewrite(stmt.then if known.value else stmt.otherwise, place, _change)
+        case For(extent=extent) if facts.bounds(extent).high <= 0:
+            return ()
+        case For(extent=extent) if extent == ONE and not jumps(*stmt.body):
+            return rewrite(stmt.body, place.inside(stmt)[0], _change)
+        case Split(boundary):
+            upper, lower = blocks(rewrite_inside(stmt, place, _change))
+            below = (
+                place.thread < boundary if boundary % WARPGROUP else Call("warpgroup_index", ()) < boundary // WARPGROUP
+            )
+            return (If(below, lower, upper),)
+        case Store(buffer, at) | Atomic(buffer=buffer, indices=at):
+            guard = facts.simplify(inside(buffer, at, place.options))
+            lowering = _Lowering(facts.assuming(guard), place.options)
+            stmt = replace(map_operands(replace(stmt, indices=()), lowering.run), indices=lowering.address(buffer, at))
+            guard = _Lowering(facts, place.options).run(guard)
+            if isinstance(stmt, Atomic):
+                return (replace(stmt, guard=guard),)
+            return () if guard == FALSE else when(guard, stmt)
+    return (map_operands(rewrite_inside(stmt, place, _change), _Lowering(facts, place.options).run),)
+
+
+class _Lowering:
+    def __init__(self, facts: Facts, options: Options) -> None:
+        self._facts, self._options = facts, options
+
+    def run(self, expr: Expr) -> Expr:
+        return self._lower(self._facts.simplify(expr))
+
+    def _given(self, condition: Expr) -> "_Lowering":
+        return _Lowering(self._facts.assuming(condition), self._options)
+
+    def _lower(self, expr: Expr) -> Expr:
+        match expr:
+            case Select(condition, then, otherwise):
+                arms = self._given(condition).run(then), self._given(Unary("not", condition)).run(otherwise)
+                return Select(self._lower(condition), *arms)
+            case Load(buffer, at):
+                guard = self._facts.simplify(inside(buffer, at, self._options))
+                if guard == FALSE:
+                    return zero(buffer.dtype)
+                load = Load(buffer, self._given(guard).address(buffer, at))
+                return load if guard == TRUE else Select(self._lower(guard), load, zero(buffer.dtype))
+            case Address(buffer, at) if at:
+                return Address(buffer, self.address(buffer, at))
+            case Binary("//" | "%" as op, left, right) if min(self._facts.bounds(it).low for it in (left, right)) >= 0:
+                return Binary("truncdiv" if op == "//" else "truncmod", self._lower(left), self._lower(right))
+        return map_operands(expr, self._lower)
+
+    def address(self, buffer: Buffer, at: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        facts, lowered = self._facts, tuple(map(self.run, at))
+        if buffer.scope in ("shared", "barrier") or not at:
+            return lowered
+        reach = sum(
+            (facts.bounds(extent).high - 1) * max(map(abs, facts.bounds(pitch)))
+            for extent, pitch in zip(buffer.shape, buffer.pitches, strict=True)
+        )
+        dtype = INT32 if reach <= INT32.largest else INT64
+        offset: Expr | None = None
+        for index, plain, extent, pitch in zip(lowered, at, buffer.shape, buffer.pitches, strict=True):
+            if buffer.scope == "local" and not facts.proves(all_of(plain >= 0, plain < extent)):
+                index = Call("in_range", (index, extent), index.dtype)
+            if index == Const(0, index.dtype):
+                continue
+            term = (
+                cast(index, dtype) if facts.constant(pitch) == 1 else cast(index, dtype) * cast(self.run(pitch), dtype)
+            )
+            offset = term if offset is None else offset + term
+        return (ZERO if offset is None else offset,)

@@ -1,0 +1,176 @@
+"""Deals out parallel loops: each thread walks its own slots, and fragments become arrays of registers."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pytile.ir.dtypes import FLOAT32
+from pytile.ir.effects import touched, written
+from pytile.ir.expressions import (
+    ZERO,
+    Address,
+    Buffer,
+    Call,
+    Cast,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    as_index,
+    binary,
+    cast,
+    indices,
+)
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Atomic, Block, Declare, For, Invoke, Let, Parallel, Stmt, Store
+from pytile.ir.walk import loads, map_operands, statements, substitute, transform, variables
+from pytile.layout import Layout
+from pytile.layout.fragment import places
+from pytile.passes.alignment import WIDEST_ACCESS, alignment
+from pytile.passes.build import element, unrolled, when
+from pytile.passes.layouts.ownership import Walk
+from pytile.passes.lower.vectors import Vectoriser
+from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
+from pytile.passes.tables import Use
+
+_MOST_UNROLLED = 8  # where no fragment needs more
+# The row and column of each lane's eight elements of a 16 x 16 block, as stmatrix takes them.
+_LANES, _SLOTS = np.indices((32, 8))
+_MATRIX_BLOCK = np.stack([_LANES // 4 + _SLOTS // 2 % 2 * 8, _LANES % 4 * 2 + _SLOTS // 4 * 8 + _SLOTS % 2], axis=-1)
+
+
+def deal_out_loops(kernel: Kernel, setting: Setting) -> Kernel:
+    return rewrite_kernel(kernel, setting, _Dealer(kernel).change)
+
+
+class _Dealer:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._read_only = touched(*kernel.body).keys() - written(*kernel.body)
+        self._registers = {
+            fragment: replace(fragment, shape=indices(layout.slot_count), scope="local")
+            for fragment, layout in kernel.layouts.items()
+        }
+
+    def change(self, stmt: Stmt, place: Place) -> Block:
+        if isinstance(stmt, Parallel):
+            return self._loop(stmt, place)
+        return (self._in_registers(rewrite_inside(stmt, place, self.change), place, Walk.bare(place), Var("r")),)
+
+    def _in_registers(self, stmt: Stmt, place: Place, walk: Walk, slot: Var) -> Stmt:
+        """The statement with its own accesses to fragments, but not those of its blocks, made to registers."""
+
+        def register(buffer: Buffer, at: tuple[Expr, ...]) -> tuple[Expr]:
+            number = walk.register(Use(buffer, at, False, place.facts), self._kernel.layouts[buffer], slot)
+            for index, extent in zip(at, buffer.shape, strict=True):
+                if not place.facts.proves(all_of(index >= 0, index < extent)):
+                    number = Call("if_in_range", (number, index, extent))
+            return (number,)
+
+        def moved(expr: Expr) -> Expr:
+            match expr:
+                case Load(buffer, at) if buffer in self._registers:
+                    return Load(self._registers[buffer], register(buffer, at))
+                case Address(buffer) if buffer in self._registers:
+                    return Address(self._registers[buffer], ())
+            return expr
+
+        stmt = map_operands(stmt, lambda operand: transform(operand, moved))
+        if isinstance(stmt, Store) and stmt.buffer in self._registers:
+            return replace(stmt, buffer=self._registers[stmt.buffer], indices=register(stmt.buffer, stmt.indices))
+        return stmt
+
+    def _loop(self, loop: Parallel, place: Place) -> Block:
+        assert loop.layout
+        layout, slot = loop.layout, Var("r")
+        walk = Walk(loop.vars, layout, place)
+        original = _is_original(layout, place)
+        keeps_copies = any(buffer.scope == "fragment" for buffer in written(loop))
+
+        def inner(stmt: Stmt, inside: Place) -> Block:
+            stmt = self._in_registers(rewrite_inside(stmt, inside, inner), inside, walk, slot)
+            in_memory = isinstance(stmt, Store | Atomic) and stmt.buffer.scope != "local"
+            return when(original, stmt) if in_memory and keeps_copies else (stmt,)
+
+        body = rewrite(loop.body, place.inside(loop)[0], inner)
+        dealt = self._by_matrices(loop, body, slot, place) or self._by_runs(loop, body, slot, place)
+        return dealt if keeps_copies else when(original, *dealt)
+
+    def _by_runs(self, loop: Parallel, body: Block, slot: Var, place: Place) -> Block:
+        """A loop over runs of neighbouring elements, which wide accesses can take at once."""
+        assert loop.layout
+        layout, run, lane = loop.layout, Var("r"), Var("v")
+        width = _run_length(layout, body)
+        count = layout.slot_count // width
+        place = place.knowing(place.facts.ranging(run, 0, count - 1).ranging(lane, 0, width - 1))
+        values: dict[Var, Expr] = {slot: run * width + lane}
+        lets = []
+        for axis, (var, start) in enumerate(zip(loop.vars, element(layout, place.member, run * width), strict=True)):
+            lets.append(Let(var, place.facts.simplify(cast(start, var.dtype))))
+            place = place.after(lets[-1])
+            values[var] = var + lane if width > 1 and axis == layout.slots[0].axis else var
+        present = all_of(*(var < extent for var, extent in zip(loop.vars, loop.extents, strict=True)))
+        body = when(place.facts.simplify(substitute(present, values)), *(substitute(stmt, values) for stmt in body))
+        body = Vectoriser(lane, width, loop.deferred, self._kernel.swizzles.keys(), self._read_only).run(body, place)
+        in_full = count <= _MOST_UNROLLED or any(buffer.scope == "fragment" for buffer in touched(loop))
+        return (For(run, as_index(count), (*lets, *body), unroll=0 if in_full else _MOST_UNROLLED // 2),)
+
+    def _by_matrices(self, loop: Parallel, body: Block, slot: Var, place: Place) -> Block:
+        """stmatrix, for a loop that only stores 16-bit values, from an accumulator's layout into shared memory."""
+        assert loop.layout
+        layout, store = loop.layout, body[-1] if body else None
+        if not (place.target.has_stmatrix and isinstance(store, Store) and _is_in_matrix_blocks(layout)):
+            return ()
+        tile, facts = store.buffer, place.inside(loop)[0].facts
+        if tile.scope != "shared" or tile.dtype.bits != 16 or not all(isinstance(stmt, Let) for stmt in body[:-1]):
+            return ()
+        steps = (*(ZERO,) * (len(tile.shape) - 2), *loop.vars)
+        origin = tuple(facts.simplify(index - step) for index, step in zip(store.indices, steps, strict=False))
+        inner = {*loop.vars, place.thread, *(stmt.var for stmt in body if isinstance(stmt, Let))}
+        if len(tile.shape) < 2 or any(variables(index) & inner or loads(index) for index in origin):
+            return ()
+        if (
+            alignment(tile, (*origin[:-2], loop.vars[0], origin[-1]), tile in self._kernel.swizzles, place)
+            < WIDEST_ACCESS
+        ):
+            return ()
+        value = (
+            store.value.value if isinstance(store.value, Cast) and store.value.value.dtype == FLOAT32 else store.value
+        )
+        block, lane, values = Var("r"), place.member % 32, Buffer("values", indices(8), value.dtype, "local")
+
+        def compute(v: Expr) -> Block:
+            own = zip(loop.vars, element(layout, place.member, block * 8 + v), strict=True)
+            rest = (*body[:-1], Store(values, (v,), value, location=store.location))
+            return *(Let(var, at) for var, at in own), *(substitute(stmt, {slot: block * 8 + v}) for stmt in rest)
+
+        row, column = element(layout, place.member // 32 * 32, block * 8)
+        address = Address(tile, (*origin[:-2], origin[-2] + row + lane % 16, origin[-1] + column + lane // 16 * 8))
+        each = (Declare(values), *unrolled("v", 8, compute), Invoke("store_matrices", (address, Address(values, ()))))
+        return (For(block, as_index(layout.slot_count // 8), each, unroll=0),)
+
+
+def _is_original(layout: Layout, place: Place) -> Expr:
+    """Whether a thread is the first of those that run the same iterations."""
+    copies = (place.member // worth % digit.extent for worth, digit in places(layout.threads) if not digit.stride)
+    return place.facts.simplify(all_of(*(binary("==", copy, 0) for copy in copies)))
+
+
+def _run_length(layout: Layout, body: Block) -> int:
+    in_memory = any(buffer.scope != "local" for buffer in touched(*body))
+    narrows = any(
+        isinstance(it, Store) and isinstance(it.value, Cast) and it.value.dtype.bits < 32 for it in statements(body)
+    )
+    if not (layout.slots and layout.slots[0].stride == 1 and (in_memory or narrows)):
+        return 1
+    return math.gcd(layout.slots[0].extent, WIDEST_ACCESS)
+
+
+def _is_in_matrix_blocks(layout: Layout) -> bool:
+    threads, slots, rank = layout.coordinates.shape
+    if rank != 2 or threads % 32 or slots % 8 or layout.replicas > 1 or not layout.live.all():
+        return False
+    blocks = layout.coordinates.reshape(threads // 32, 32, slots // 8, 8, 2).swapaxes(1, 2)
+    corners = blocks[:, :, :1, :1]
+    return bool((blocks - corners == _MATRIX_BLOCK).all() and (corners[..., 1] % 8 == 0).all())

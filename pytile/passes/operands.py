@@ -1,0 +1,61 @@
+"""Moves the operands of reductions, scans and overlapping copies to the kind of memory that each needs."""
+
+from dataclasses import replace
+
+from pytile.ir.expressions import Binary, Const, Expr, Load, View
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, Copy, Parallel, Reduce, ReduceOp, Scan, Stmt, Store
+from pytile.passes.build import Position, parallel, temporary
+from pytile.passes.place import Place, Setting, rewrite_kernel
+
+
+def place_operands(kernel: Kernel, setting: Setting) -> Kernel:
+    return rewrite_kernel(kernel, setting, _change)
+
+
+def _change(stmt: Stmt, place: Place) -> Block | None:
+    match stmt:
+        case Reduce(src=src) if src.scope != "fragment":
+            held = temporary(src, "fragment", src.shape)
+            rest = replace(stmt, src=held)
+            return Copy(View.whole(src), View.whole(held)), *(_change(rest, place) or (rest,))
+        case Reduce(dst=dst) if dst.scope != "fragment" or not stmt.clear or dst is stmt.src:
+            return through_result(stmt)
+        case Scan(src=src, dst=dst) if (
+            src.buffer.scope != "shared" or dst.buffer.scope != "shared" or _overlap(src, dst)
+        ):
+            tile = View.whole(temporary(dst.buffer, "shared", dst.shape))
+            return Copy(src, tile), replace(stmt, src=tile, dst=tile), Copy(tile, dst)
+        case Copy(src, dst) if _overlap(src, dst):
+            # Every element is read before any is written.
+            bound = tuple(
+                Const(min(place.facts.bounds(src.extents[axis]).high, _side(src, axis, place))) for axis in src.axes
+            )
+            whole = View.whole(temporary(src.buffer, "fragment", bound))
+            part = replace(whole, extents=src.shape)
+            return Copy(src, part), Copy(part, dst)
+    return None
+
+
+def _overlap(src: View, dst: View) -> bool:
+    return src.buffer is dst.buffer and src != dst
+
+
+def _side(view: View, axis: int, place: Place) -> int:
+    return place.facts.bounds(view.buffer.shape[axis]).high
+
+
+def through_result(reduce: Reduce) -> tuple[Reduce, Parallel]:
+    """Reduces into a new fragment, which is free to have the layout that the source gives it."""
+    dst = reduce.dst
+    result = temporary(dst, "fragment", dst.shape)
+
+    def merge(position: Position) -> Block:
+        new = Load(result, position)
+        return (Store(dst, position, new if reduce.clear else combined(reduce.op, Load(dst, position), new)),)
+
+    return replace(reduce, dst=result, clear=True), parallel(dst.shape, merge)
+
+
+def combined(op: ReduceOp, left: Expr, right: Expr) -> Expr:
+    return Binary("+" if op == "sum" else "min" if op == "min" else "max", left, right)

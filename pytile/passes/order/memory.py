@@ -1,0 +1,80 @@
+"""Places buffers in shared memory. Those that are never in use together may lie on the same bytes."""
+
+from dataclasses import replace
+from itertools import count
+
+from pytile.errors import CompileError
+from pytile.ir.effects import own_accesses, touched
+from pytile.ir.expressions import Buffer
+from pytile.ir.function import Kernel
+from pytile.ir.liveness import Liveness
+from pytile.ir.statements import Block, For, Loop, Parallel, TmaCopy
+from pytile.ir.walk import blocks, is_collective, statements
+from pytile.passes.place import Setting
+from pytile.passes.schedule.tma import SHARED_ALIGNMENT
+
+_WORTH_SHARING = 2048  # bytes; sharing costs a barrier
+
+
+class SharedMemoryError(CompileError):
+    """The kernel needs more shared memory than its target has."""
+
+
+def plan_shared_memory(kernel: Kernel, setting: Setting) -> Kernel:
+    lifetimes, limit = _lifetimes(kernel.body), setting.target.shared_bytes
+    for smallest_shared in (_WORTH_SHARING, 0):
+        planned = replace(kernel, offsets=_pack(kernel, lifetimes, smallest_shared))
+        if planned.shared_bytes <= limit:
+            return planned
+    rows = [
+        f"    {buffer.bytes:>9,}  {buffer.name}: {' x '.join(map(str, buffer.static_shape))} of {buffer.dtype}"
+        for buffer in sorted(lifetimes, key=lambda buffer: -buffer.bytes)
+    ]
+    raise SharedMemoryError(
+        f"the kernel needs {planned.shared_bytes:,} bytes of shared memory, and {setting.target} has {limit:,}",
+        "\n".join(["use smaller tiles or fewer stages. The bytes of each buffer, stages included:", *rows]),
+        kernel.location,
+    )
+
+
+def _lifetimes(body: Block) -> dict[Buffer, range]:
+    """From first use to last, on a clock that counts statements. A producer's come before its consumers'."""
+    liveness, clock = Liveness(body), count()
+    times: dict[Buffer, list[int]] = {}
+
+    def walk(block: Block) -> None:
+        for stmt in block:
+            start = next(clock)
+            opened = bool(blocks(stmt)) and not isinstance(stmt, Parallel) and is_collective(stmt)
+            for buffer in (access.buffer for access in own_accesses(stmt)) if opened else touched(stmt):
+                times.setdefault(buffer, []).append(start)
+            for inner in blocks(stmt) if opened else ():
+                walk(inner)
+            if opened and isinstance(stmt, For | Loop):
+                for buffer in liveness.before[stmt] & touched(stmt).keys():
+                    times[buffer] += [start, next(clock)]
+
+    walk(body)
+    return {it: range(min(seen), max(seen) + 1) for it, seen in times.items() if it.scope in ("shared", "barrier")}
+
+
+def _pack(kernel: Kernel, lifetimes: dict[Buffer, range], smallest_shared: int) -> dict[Buffer, int]:
+    by_tma = touched(*(stmt for stmt in statements(kernel.body) if isinstance(stmt, TmaCopy)))
+
+    def alignment(buffer: Buffer) -> int:
+        if swizzle := kernel.swizzles.get(buffer):
+            return swizzle.alignment
+        return SHARED_ALIGNMENT if buffer in by_tma and buffer.scope == "shared" else 16
+
+    def may_share(a: Buffer, b: Buffer) -> bool:
+        apart = lifetimes[a].stop <= lifetimes[b].start or lifetimes[b].stop <= lifetimes[a].start
+        return apart and a.scope == b.scope == "shared" and min(a.bytes, b.bytes) >= smallest_shared
+
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(lifetimes, key=lambda buffer: (-alignment(buffer), -buffer.bytes)):
+        offset, step = 0, alignment(buffer)
+        for start, other in sorted(((at, it) for it, at in offsets.items()), key=lambda pair: pair[0]):
+            if start < offset + buffer.bytes and not may_share(buffer, other):
+                offset = max(offset, -(-(start + other.bytes) // step) * step)
+        offsets[buffer] = offset
+    return offsets

@@ -1,0 +1,105 @@
+"""What a pass knows at a statement, and the two traversals that keep track of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from pytile.errors import located
+from pytile.ir.arithmetic import Facts
+from pytile.ir.expressions import Expr, Unary, Var, binary
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, For, If, Let, Parallel, Split, Stmt
+from pytile.ir.walk import blocks, map_blocks
+from pytile.passes.options import Options
+from pytile.targets import Target
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What holds for every kernel of a function."""
+
+    target: Target
+    options: Options
+    facts: Facts  # about the run-time sizes
+
+    def enter(self, kernel: Kernel) -> Place:
+        facts = self.facts.ranging(kernel.thread, 0, kernel.threads - 1)
+        for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
+            facts = facts.counting(block, extent)
+        return Place(self.target, self.options, facts, kernel.thread, 0, kernel.threads)
+
+
+@dataclass(frozen=True)
+class Place(Setting):
+    """A point in a kernel. The team that reaches it is `threads` threads, from `first` on."""
+
+    thread: Var
+    first: int
+    threads: int
+
+    @property
+    def member(self) -> Expr:
+        """The thread's number in its team."""
+        return self.thread - self.first if self.first else self.thread
+
+    @property
+    def is_first(self) -> Expr:
+        return binary("==", self.thread, self.first)
+
+    def knowing(self, facts: Facts) -> Place:
+        return replace(self, facts=facts)
+
+    def after(self, stmt: Stmt) -> Place:
+        return self.knowing(self.facts.binding(stmt.var, stmt.value)) if isinstance(stmt, Let) else self
+
+    def inside(self, stmt: Stmt) -> list[Place]:
+        """One for each of the statement's blocks."""
+        facts = self.facts
+        match stmt:
+            case If(condition):
+                return [self.knowing(facts.assuming(known)) for known in (condition, Unary("not", condition))]
+            case For(var, extent):
+                facts = facts.counting(var, extent)
+            case Parallel():
+                for var, extent in zip(stmt.vars, stmt.extents, strict=True):
+                    facts = facts.counting(var, extent)
+            case Split(boundary):
+                return [self._team(boundary, self.first + self.threads), self._team(self.first, boundary)]
+        return [self.knowing(facts)] * len(blocks(stmt))
+
+    def _team(self, first: int, end: int) -> Place:
+        return replace(self, facts=self.facts.ranging(self.thread, first, end - 1), first=first, threads=end - first)
+
+
+Change = Callable[[Stmt, Place], Block | None]
+
+
+def visit(block: Block, place: Place) -> Iterator[tuple[Stmt, Place]]:
+    """Every statement, at any depth, in order."""
+    for stmt in block:
+        yield stmt, place
+        for inner, inside in zip(blocks(stmt), place.inside(stmt), strict=True):
+            yield from visit(inner, inside)
+        place = place.after(stmt)
+
+
+def rewrite(block: Block, place: Place, change: Change) -> Block:
+    """Puts what `change` gives in each statement's stead. Where it gives None, goes on into the statement's blocks."""
+    result: list[Stmt] = []
+    for stmt in block:
+        with located(stmt.location):
+            changed = change(stmt, place)
+        for new in (rewrite_inside(stmt, place, change),) if changed is None else changed:
+            result.append(new if new.location or not stmt.location else replace(new, location=stmt.location))
+        place = place.after(stmt)
+    return tuple(result)
+
+
+def rewrite_inside(stmt: Stmt, place: Place, change: Change) -> Stmt:
+    places = iter(place.inside(stmt))
+    return map_blocks(stmt, lambda inner: rewrite(inner, next(places), change))
+
+
+def rewrite_kernel(kernel: Kernel, setting: Setting, change: Change) -> Kernel:
+    return replace(kernel, body=rewrite(kernel.body, setting.enter(kernel), change))

@@ -1,0 +1,128 @@
+"""Gives each gemm its instruction, and each shared tile its swizzle."""
+
+from dataclasses import replace
+
+from pytile.errors import warn_slow
+from pytile.ir import dtypes
+from pytile.ir.effects import touched
+from pytile.ir.expressions import FALSE, Binary, Buffer, Expr, Load, Scope, Select, Var, View, as_index, cast
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store
+from pytile.layout import Swizzle
+from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
+from pytile.passes.build import Position, parallel, temporary, zero
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.targets import matrices
+
+# Longer rows would take TMA too many panels, and are seldom walked downwards.
+_LONGEST_SWIZZLED_ROW = 1024
+
+
+def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
+    kernel = rewrite_kernel(kernel, setting, _prepare)
+    gemms = [(stmt, place) for stmt, place in visit(kernel.body, setting.enter(kernel)) if isinstance(stmt, Gemm)]
+    chained = any(gemm.a.buffer.scope == "fragment" for gemm, _ in gemms)
+    # An accumulator has one layout, so its first gemm decides for the others.
+    grids = {gemm.c.buffer: _choose_grid(gemm, place, chained) for gemm, place in reversed(gemms)}
+    widths: dict[Buffer, int] = {}
+
+    def planned(stmt: Stmt, place: Place) -> Block | None:
+        if not isinstance(stmt, Gemm):
+            return None
+        grid = grids[stmt.c.buffer]
+        by_warpgroup = _has_wgmma(place) and grid[0] * matrices.WARP % matrices.WARPGROUP == 0
+        found = matrices.wgmma_plan(stmt, grid, place.facts) if by_warpgroup else None
+        plan, limits = found or (matrices.mma_plan(stmt, grid), {})
+        widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in limits.items()})
+        return (replace(stmt, plan=plan),)
+
+    kernel = rewrite_kernel(kernel, setting, planned)
+    operands = {view.buffer for gemm, _ in gemms for view in (gemm.a, gemm.b)}
+    swizzles = {
+        buffer: found for buffer in touched(*kernel.body) if (found := natural_swizzle(buffer, buffer in operands))
+    }
+    return replace(kernel, swizzles=swizzles | {buffer: Swizzle(width) for buffer, width in widths.items()})
+
+
+def natural_swizzle(buffer: Buffer, is_operand: bool = False) -> Swizzle | None:
+    if buffer.scope != "shared" or len(buffer.shape) < 2:
+        return None
+    rows, columns = buffer.static_shape[-2:]
+    row_bytes = columns * buffer.dtype.bytes
+    if rows % SWIZZLE_ROWS or (row_bytes > _LONGEST_SWIZZLED_ROW and not is_operand):
+        return None
+    return next((Swizzle(width) for width in SWIZZLE_WIDTHS if row_bytes % width == 0), None)
+
+
+def _has_wgmma(place: Place) -> bool:
+    whole_groups = place.first % matrices.WARPGROUP == place.threads % matrices.WARPGROUP == 0
+    return place.target.has_wgmma and place.options.wgmma and whole_groups
+
+
+def _choose_grid(gemm: Gemm, place: Place, chained: bool) -> matrices.WarpGrid:
+    for grid in matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=True) if _has_wgmma(place) else ():
+        if matrices.wgmma_plan(gemm, grid, place.facts):
+            return grid
+    return matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=False)[0]
+
+
+def _prepare(gemm: Stmt, place: Place) -> Block | None:
+    """Copies operands to where the instructions can take them from."""
+    if not isinstance(gemm, Gemm):
+        return None
+    before: list[Stmt] = []
+
+    def moved(view: View, scope: Scope, dtype: dtypes.DType | None = None) -> View:
+        stand_in = View.whole(temporary(view.buffer, scope, view.extents[-2:], dtype))
+        before.append(Copy(view, stand_in))
+        return stand_in
+
+    a, b, c = gemm.a, gemm.b, gemm.c
+    if a.buffer.dtype in matrices.FLOAT8 and not place.target.has_fp8:
+        warn_slow(f"{place.target} has no fp8 tensor cores, so this gemm converts to float16", gemm.location)
+        a, b = moved(a, a.buffer.scope, dtypes.FLOAT16), moved(b, "shared", dtypes.FLOAT16)
+    obstacle = matrices.obstacle(replace(gemm, a=a, b=b), place.threads)
+    if b.buffer.scope == "fragment":
+        b = moved(b, "shared")
+    if a.buffer.scope == "fragment":
+        if obstacle or gemm.transpose_a:
+            a = moved(a, "shared")
+        elif not _is_matrix(a) or a.buffer is c.buffer:
+            a = moved(a, "fragment")
+    if obstacle:
+        warn_slow(f"this gemm does not use the tensor cores: {obstacle}", gemm.location)
+        return (*before, _multiply_add(replace(gemm, a=a, b=b)))
+    if _is_matrix(c):
+        return (*before, replace(gemm, a=a, b=b))
+    held = moved(c, "fragment")
+    if gemm.accumulate == FALSE:
+        before.pop()
+    return (*before, replace(gemm, a=a, b=b, c=held), Copy(held, c))
+
+
+def _is_matrix(view: View) -> bool:
+    return view.is_whole and len(view.extents) == 2
+
+
+def _multiply_add(gemm: Gemm) -> Stmt:
+    m, n, depth = gemm.sizes
+    result = gemm.c.buffer
+    dtype = dtypes.FLOAT32 if result.dtype.is_float and result.dtype.bits < 32 else result.dtype
+    total, k = Buffer("total", (), dtype, "local"), Var("k")
+
+    def entry(view: View, row: Expr, column: Expr, transposed: bool = False) -> Load:
+        rank = len(view.extents)
+        return Load(view.buffer, view.at((column, row) if transposed else (row, column), (rank - 2, rank - 1)))
+
+    def body(position: Position) -> Block:
+        i, j = position
+        old = entry(gemm.c, i, j)
+        a, b = entry(gemm.a, i, k, gemm.transpose_a), entry(gemm.b, k, j, gemm.transpose_b)
+        step = Binary("+", Load(total, ()), Binary("*", cast(a, dtype), cast(b, dtype)))
+        return (
+            Store(total, (), Select(gemm.accumulate, cast(old, dtype), zero(dtype))),
+            For(k, as_index(depth), (Store(total, (), step),)),
+            Store(result, old.indices, cast(Load(total, ()), result.dtype)),
+        )
+
+    return parallel((m, n), body)

@@ -1,0 +1,209 @@
+"""Warp roles: an extra warpgroup runs ahead and loads the tiles of pipelined loops by TMA, for the author's threads.
+
+The producer repeats the loops and branches that lead to those loads, and nothing else.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from pytile.ir.dtypes import INT32, UINT64
+from pytile.ir.effects import touched, written
+from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Expr, Load, Scope, Var, View, as_index, binary, indices
+from pytile.ir.function import Kernel
+from pytile.ir.liveness import Liveness
+from pytile.ir.statements import (
+    Access,
+    Arrive,
+    AwaitPhase,
+    Block,
+    For,
+    If,
+    Invoke,
+    Let,
+    ProxyFence,
+    Split,
+    Stmt,
+    Store,
+    Sync,
+    TensorMap,
+    TmaCopy,
+)
+from pytile.ir.walk import jumps, redirect, statements
+from pytile.passes.build import unrolled
+from pytile.passes.place import Place, Setting
+from pytile.passes.schedule.staging import Foresight, StagedLoad, staged_load
+from pytile.passes.schedule.tma import tensor_map
+from pytile.targets.matrices import WARP, WARPGROUP
+
+_SPARE_REGISTERS = 48  # for addresses, counters and temporaries
+_PRODUCER_REGISTERS = (40, 24)
+_MOST_REGISTERS, _REGISTER_STEP = 240, 8
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """Tiles that are filled and freed together. Each thread tracks its own slot and phase."""
+
+    loads: dict[StagedLoad, TensorMap]
+    stages: int
+    full: Buffer
+    empty: Buffer
+    slot: Buffer
+    phase: Buffer
+    stage: Var
+
+    @classmethod
+    def of(cls, loads: dict[StagedLoad, TensorMap], stages: int) -> "_Ring":
+        name = next(iter(loads)).tile.name
+
+        def buffer(role: str, scope: Scope) -> Buffer:
+            shape, dtype = (indices(stages), UINT64) if scope == "barrier" else ((), INT32)
+            return Buffer(f"{name}_{role}", shape, dtype, scope)
+
+        barriers, counters = (
+            (buffer(n, "barrier") for n in ("full", "empty")),
+            (buffer(n, "local") for n in ("slot", "phase")),
+        )
+        return cls(loads, stages, *barriers, *counters, stage=Var(f"{name}_stage"))  # type: ignore[misc]
+
+    def initialise(self, consumers: int) -> Block:
+        def init(barrier: Buffer, stage: Expr, arrivals: int) -> Stmt:
+            return Invoke(
+                "barrier_init", (Address(barrier, (stage,)), as_index(arrivals)), touches=(Access(barrier, "write"),)
+            )
+
+        return unrolled("s", self.stages, lambda s: (init(self.full, s, 1), init(self.empty, s, consumers // WARP)))
+
+    def fill(self) -> Block:
+        full = self._at(self.full)
+        return (
+            Let(self.stage, Load(self.slot, ())),
+            AwaitPhase(self._at(self.empty), binary("^", Load(self.phase, ()), 1)),
+            Arrive(full, expected_bytes=sum(load.tile.bytes for load in self.loads)),
+            *(
+                TmaCopy(load.copy.src, load.slot(self.stage), found, full, location=load.copy.location)
+                for load, found in self.loads.items()
+            ),
+            self._advance(),
+        )
+
+    def acquire(self) -> Block:
+        return Let(self.stage, Load(self.slot, ())), AwaitPhase(self._at(self.full), Load(self.phase, ()))
+
+    def release(self) -> Block:
+        return Arrive(
+            self._at(self.empty), by_warp=True, releases=tuple(load.ring for load in self.loads)
+        ), self._advance()
+
+    def _at(self, barrier: Buffer) -> View:
+        return View(barrier, (self.stage,), (ONE,))
+
+    def _advance(self) -> Stmt:
+        counters = (self.slot, self.phase)
+        touches = tuple(Access(counter, mode) for counter in counters for mode in ("read", "write"))
+        return Invoke(
+            "next_stage", tuple(Address(counter, ()) for counter in counters), (self.stages,), touches=touches
+        )
+
+
+class _Splitter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.rings: list[_Ring] = []
+        self._swizzles = kernel.swizzles
+        self._liveness = Liveness(kernel.body)
+        on_chip = {buffer for buffer in touched(*kernel.body) if buffer.scope != "global"}
+        self._foresight = Foresight({kernel.thread}, on_chip | written(*kernel.body))
+
+    def split(self, block: Block, place: Place, stages: int) -> tuple[Block, Block]:
+        """What the consumers and the producer do. `stages` is that of the innermost pipelined loop."""
+        consumer: list[Block] = []
+        producer: list[Block] = []
+        groups: dict[tuple[int, int], dict[StagedLoad, TensorMap]] = defaultdict(dict)
+        for index, stmt in enumerate(block):
+            parts: tuple[Block, Block] = (stmt,), ()
+            if isinstance(stmt, If | For) and self._foresight.knows(stmt):
+                parts = self._split_control(stmt, place, stages)
+            elif self._foresight.follows(stmt):
+                parts = (stmt,), (stmt,)
+            elif stages and (load := staged_load(block, index, stages, self._liveness)):
+                found = tensor_map(load.copy, self._swizzles.get(load.tile), place)
+                if found and self._foresight.knows(stmt):
+                    groups[load.first_use, load.last_use][load] = found
+                    parts = (), ()
+            consumer.append(parts[0])
+            producer.append(parts[1])
+            place = place.after(stmt)
+        for (first, last), loads in groups.items():
+            ring = _Ring.of(loads, stages)
+            self.rings.append(ring)
+            latest = list(loads)[-1].copy
+            producer[block.index(latest)] = _from(latest, ring.fill())
+            self._consume(ring, block, consumer, first, last)
+        return sum(consumer, ()), sum(producer, ())
+
+    def _split_control(self, stmt: If | For, place: Place, stages: int) -> tuple[Block, Block]:
+        places, before = place.inside(stmt), len(self.rings)
+        consumer: Stmt
+        producer: Stmt
+        if isinstance(stmt, If):
+            then, otherwise = self.split(stmt.then, places[0], stages), self.split(stmt.otherwise, places[1], stages)
+            consumer, producer = (replace(stmt, then=a, otherwise=b) for a, b in zip(then, otherwise, strict=True))
+        elif not jumps(*stmt.body):
+            ours, theirs = self.split(stmt.body, places[0], stmt.stages or stages)
+            consumer = replace(stmt, body=ours, unroll=1 if stmt.stages else stmt.unroll)
+            producer = replace(stmt, body=theirs, stages=0, unroll=1)
+        return ((consumer,), (producer,)) if len(self.rings) > before else ((stmt,), ())
+
+    @staticmethod
+    def _consume(ring: _Ring, block: Block, consumer: list[Block], first: int, last: int) -> None:
+        targets = {load.tile: (load.ring, (ring.stage,)) for load in ring.loads}
+        for at in range(first, last + 1):
+            consumer[at] = tuple(redirect(stmt, targets) for stmt in consumer[at])
+        fence = (ProxyFence(),) if written(*block[first : last + 1]) & targets.keys() else ()
+        consumer[first] = _from(block[first], ring.acquire()) + consumer[first]
+        consumer[last] += _from(block[last], fence + ring.release())
+
+
+def _from(origin: Stmt, block: Block) -> Block:
+    return tuple(replace(stmt, location=stmt.location or origin.location) for stmt in block)
+
+
+def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
+    consumers, threads = kernel.threads, kernel.threads + WARPGROUP
+    if not setting.options.warp_roles or consumers % WARPGROUP or threads > setting.target.max_threads:
+        return kernel
+    if any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
+        return kernel
+    splitter = _Splitter(kernel)
+    consumer, producer = splitter.split(kernel.body, setting.enter(kernel), stages=0)
+    if not (rings := splitter.rings):
+        return kernel
+    grow, shrink = _move_registers(kernel, setting.target.registers)
+    barriers = (*(stmt for ring in rings for stmt in ring.initialise(consumers)), Invoke("barrier_init_fence"))
+    body = (
+        *(Store(counter, (), ZERO) for ring in rings for counter in (ring.slot, ring.phase)),
+        If(binary("==", kernel.thread, 0), barriers),
+        Sync(),
+        Split(consumers, (*grow, *consumer), (*shrink, If(binary("==", kernel.thread, consumers), producer))),
+    )
+    loads = [load for ring in rings for load in ring.loads]
+    swizzles = {load.ring: kernel.swizzles[load.tile] for load in loads if load.tile in kernel.swizzles}
+    return replace(kernel, threads=threads, body=body, swizzles={**kernel.swizzles, **swizzles})
+
+
+def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
+    """Hands the producer's registers to the consumers, if an even share would not hold their fragments."""
+
+    def share(pool: int, threads: int) -> int:
+        return pool // threads // _REGISTER_STEP * _REGISTER_STEP
+
+    held = sum(buffer.bytes for buffer in touched(*kernel.body) if buffer.scope == "fragment")
+    need = held // 4 // kernel.threads + _SPARE_REGISTERS
+    at_entry = share(registers, kernel.threads + WARPGROUP)
+    if at_entry >= min(need, _MOST_REGISTERS):
+        return (), ()
+    pool = at_entry * (kernel.threads + WARPGROUP)
+    offers = [share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]
+    grown = next((offer for offer in offers if offer >= need), offers[-1])
+    shrunk = min(at_entry, share(pool - grown * kernel.threads, WARPGROUP))
+    return (Invoke("grow_registers", template=(grown,)),), (Invoke("shrink_registers", template=(shrunk,)),)

@@ -1,0 +1,83 @@
+"""Index expressions as NumPy tables, for questions that enumeration answers better than algebra."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.statements import Atomic, Block, Store
+from pytile.ir.walk import loads, subexpressions
+from pytile.layout.fragment import Table
+from pytile.passes.place import Place, visit
+
+MOST_ENTRIES = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """An access to one element."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    writes: bool
+    facts: Facts
+
+    @cached_property
+    def plain_indices(self) -> tuple[Expr, ...]:
+        """Without the names that the author bound on the way."""
+        return tuple(self.facts.simplify(self.facts.expand(index)) for index in self.indices)
+
+
+def uses(block: Block, place: Place) -> Iterator[Use]:
+    for stmt, inner in visit(block, place):
+        for load in loads(stmt):
+            yield Use(load.buffer, load.indices, False, inner.facts)
+        if isinstance(stmt, Store | Atomic):
+            yield Use(stmt.buffer, stmt.indices, True, inner.facts)
+
+
+def tabulate(exprs: Sequence[Expr], known: Mapping[Var, Table], facts: Facts) -> Table | None:
+    """The values at [row, case, column, expression], if they are few and depend on no data.
+
+    `known` gives some variables by [row, column]. The cases are all the values that the other variables may take.
+    """
+    found = dict.fromkeys(part for expr in exprs for part in subexpressions(expr) if isinstance(part, Var))
+    ranges = {var: facts.ranges.get(var) for var in found if var not in known}
+    counts = [bounds.high - bounds.low + 1 if bounds else MOST_ENTRIES + 1 for bounds in ranges.values()]
+    rows, columns = np.broadcast_shapes((1, 1), *(table.shape for table in known.values()))
+    shape = (rows, math.prod(counts), columns)
+    if math.prod(shape) > MOST_ENTRIES:
+        return None
+    values = {var: table[:, None] for var, table in known.items()}
+    for var, steps in zip(ranges, np.indices(counts), strict=True):
+        values[var] = facts.ranges[var].low + steps.reshape(1, -1, 1)
+    result = np.empty((*shape, len(exprs)), np.int64)
+    try:
+        for number, expr in enumerate(exprs):
+            result[..., number] = evaluate(expr, values)
+    except LookupError:
+        return None
+    return result
+
+
+def iterations(loop_vars: Sequence[Var], shape: Sequence[int]) -> dict[Var, Table]:
+    """A row for each iteration of a loop."""
+    return {var: steps.reshape(-1, 1) for var, steps in zip(loop_vars, np.indices(shape), strict=True)}
+
+
+def rows_share(table: Table) -> bool:
+    """Whether two rows of a [row, ..., axis] table hold the same element."""
+    if not table.shape[-1]:
+        return len(table) > 1
+    low = table.min(axis=tuple(range(table.ndim - 1)))
+    flat = (table - low).reshape(len(table), -1, table.shape[-1])
+    numbers = np.zeros(flat.shape[:2], np.int64)
+    for axis in range(flat.shape[-1]):
+        numbers = numbers * (flat[..., axis].max() + 1) + flat[..., axis]
+    numbers.sort(axis=1)
+    distinct_by_row = len(table) + np.count_nonzero(np.diff(numbers, axis=1))
+    return len(np.unique(numbers)) < distinct_by_row
