@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 import traceback
 from pathlib import Path
 from types import ModuleType
 
 from pytile.errors import CompileError, Location, PytileError
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_NOT_THE_USERS = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
 
 
 class FailedAssertion(CompileError, AssertionError):
@@ -29,12 +31,7 @@ def placed(error: Exception, location: Location) -> PytileError:
 def _inside_helper(error: Exception, call: Location) -> Location:
     """The line of an undecorated function that misused the language, if that is where the error came from."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if (
-            frame.lineno
-            and frame.line
-            and not frame.filename.startswith(_PACKAGE)
-            and "contextlib" not in frame.filename
-        ):
+        if frame.lineno and frame.line and not frame.filename.startswith(_NOT_THE_USERS):
             whole = Location(frame.filename, frame.lineno)
             text = whole.text.encode()
             end = frame.end_colno if frame.end_lineno == frame.lineno else None
@@ -51,5 +48,5 @@ def _hint(error: Exception) -> str:
         if error.obj.__name__ == "pytile.language":
             return "pytile does not have this name; docs/language.md lists those that it has"
     if isinstance(error, RecursionError):
-        return "macros are inlined, so a recursion must end on a condition that is known while compiling"
+        return "end a macro's recursion on a static condition, and break a very long expression up with names"
     return "this line runs as Python while the kernel is traced; the exception above has the details"

@@ -111,7 +111,7 @@ def is_same(old: object, new: object) -> bool:
 
 def is_declaration(value: object) -> bool:
     """Whether this is a variable straight from T.alloc_var."""
-    return isinstance(value, Ref) and value.buffer in current().unnamed
+    return isinstance(value, Ref) and value.buffer in current().declarations
 
 
 def is_store(old: object, new: object) -> bool:

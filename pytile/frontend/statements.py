@@ -74,6 +74,7 @@ class Interpreter(Evaluator):
 
     def run(self, body: Sequence[ast.stmt]) -> Jump | None:
         for node in body:
+            self.trace.declarations.clear()
             with self.at(node):
                 if jump := self._control(node):
                     return jump

@@ -55,13 +55,11 @@ from pytile.language.kernels import (
 )
 from pytile.language.loops import (
     Parallel,
-    Persistent,
     Pipelined,
     grid,
     loop_break,
     serial,
     static_range,
-    thread_binding,
     unroll,
     vectorized,
 )
@@ -76,6 +74,8 @@ from pytile.language.maths import (
     ceil,
     ceildiv,
     clamp,
+    dp4a,
+    evaluate,
     floor,
     floordiv,
     floormod,
@@ -87,6 +87,7 @@ from pytile.language.maths import (
     max_value,
     min,
     min_value,
+    popcount,
     pow,
     reinterpret,
     round,
@@ -99,6 +100,7 @@ from pytile.language.maths import (
 from pytile.language.matmul import GemmWarpPolicy, gemm
 from pytile.language.parameters import FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, dynamic
 from pytile.language.reductions import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language.workers import Persistent, thread_binding
 
 bool = dtype("bool")
 int8, int16, int32, int64 = dtype("int8"), dtype("int16"), dtype("int32"), dtype("int64")
@@ -123,7 +125,7 @@ __all__ = [  # noqa: RUF022
     # Loops and branches
     "Parallel", "Pipelined", "Persistent", "serial", "Serial", "parallel", "unroll", "Unroll", "vectorized",
     "Vectorized", "grid", "thread_binding", "static_range", "loop_break",
-    "If", "Then", "Else", "if_then_else", "Select", "And", "Or", "Not", "assume",
+    "If", "Then", "Else", "if_then_else", "Select", "And", "Or", "Not", "assume", "evaluate",
     # Tile operations
     "copy", "fill", "clear", "gemm", "GemmWarpPolicy", "cumsum", "cummax",
     "reduce_sum", "reduce_max", "reduce_min", "reduce_absmax", "reduce_abssum",
@@ -136,7 +138,7 @@ __all__ = [  # noqa: RUF022
     "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value",
     # Arithmetic
     "min", "max", "clamp", "abs", "pow", "ceildiv", "floordiv", "floormod", "truncdiv", "truncmod",
-    "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
+    "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "popcount", "dp4a",
     "floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite",
     "exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "erf",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "fmod", "copysign", "fma",

@@ -40,7 +40,7 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
     if place == "global":
         trace.workspaces.append(buffer)
     else:
-        trace.kernel.buffers.add(buffer)
+        trace.require_kernel().buffers.add(buffer)
     return Array(View.whole(buffer))
 
 
@@ -73,14 +73,13 @@ def alloc_var(dtype: DTypeLike, init: Scalar | str | None = None, scope: str = "
         return alloc_var(dtype, scope=init)
     if _SCOPES.get(scope) != "local":
         raise CompileError(f"a variable cannot have the scope {scope!r}", "allocate a buffer of one element there")
-    trace, variable = current(), Ref(alloc_local((), dtype).buffer, ())
+    trace, buffer = current(), alloc_local((), dtype).buffer
+    trace.declarations.add(buffer)
     if init is None:
-        trace.kernel.prologue.append(
-            Store(variable.buffer, (), converted(0, variable.buffer.dtype), location=trace.location)
-        )
+        trace.require_kernel().prologue.append(Store(buffer, (), converted(0, buffer.dtype), location=trace.location))
     else:
-        variable.store(init)
-    return variable
+        trace.emit(Store(buffer, (), converted(init, buffer.dtype)))
+    return Ref(buffer, ())
 
 
 def scratch(name: str, shape: Shape, dtype: DTypeLike, scope: str) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError
+from pytile.ir.arithmetic import Facts
 from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, Load, View, as_index
 from pytile.ir.statements import Store
 from pytile.language import dtypes
@@ -25,6 +26,10 @@ class Element(Value):
 
     def store(self, value: object) -> None:
         current().emit(Store(self.buffer, self.indices, converted(value, self.buffer.dtype)))
+
+    def after(self, step: int) -> Element:
+        """A neighbour along the last axis."""
+        return Element(self.buffer, (*self.indices[:-1], operate("+", self.indices[-1], step)))
 
     def __repr__(self) -> str:
         return f"{self.buffer.name}[{', '.join(repr(plain(i)) for i in self.indices)}]"
@@ -129,7 +134,10 @@ class Array:
             raise CompileError("a slice cannot have a step", "gather the elements in a T.Parallel loop")
         start = ZERO if key.start is None else self._position(axis, key.start)
         stop = self.view.extents[axis] if key.stop is None else self._position(axis, key.stop)
-        return start, length(operate("-", stop, start))
+        # Names are looked through, but not the ranges of loops: a mask must stay one when the grid has a single block.
+        extent = operate("-", stop, start)
+        known = Facts().constant(current().facts.expand(extent))
+        return start, Facts().simplify(extent) if known is None else as_index(max(known, 0))
 
     def _position(self, axis: int, key: object) -> Expr:
         position = index(key)
@@ -143,7 +151,7 @@ class Array:
 
 
 def length(extent: Expr) -> Expr:
-    """A count of elements or trips: a constant if the names in it, once looked through, make it one."""
+    """A count of elements or trips: a constant wherever it can be proved to be one."""
     facts = current().facts
     known = facts.constant(extent)
     return facts.simplify(extent) if known is None else as_index(max(known, 0))

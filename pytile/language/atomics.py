@@ -139,7 +139,4 @@ def _walk(extents: tuple[Expr, ...], is_shared: bool) -> Iterator[tuple[Expr, ..
 
 def _add_adjacent(dst: Element, value: Element, count: int) -> None:
     for step in range(count):
-        target, source = (
-            Element(e.buffer, (*e.indices[:-1], e.indices[-1] + step)) for e in map(_element, (dst, value))
-        )
-        atomic_add(target, source)
+        atomic_add(_element(dst).after(step), _element(value).after(step))

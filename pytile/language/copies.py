@@ -10,7 +10,7 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Load, View, all_of
 from pytile.ir.statements import Copy, Fill, Store
 from pytile.language.allocation import scratch
-from pytile.language.arrays import Array, Element, length, static_shape
+from pytile.language.arrays import Array, Element, length
 from pytile.language.loops import Hints, nested
 from pytile.language.promotion import convert, operate, select
 from pytile.language.trace import current
@@ -42,9 +42,28 @@ def copy(
         return
     source, target = paired(src, dst)
     if "local" in (source.buffer.scope, target.buffer.scope):
-        _copy_in_each_thread(source, target)
+        for step in _steps(source, target, "local"):
+            _copy_in_each_thread(*step)
     elif ZERO not in target.extents:
-        current().emit(Copy(source, target, allow_tma=not disable_tma))
+        for step in _steps(source, target, "local.fragment"):
+            current().emit(Copy(*step, allow_tma=not disable_tma))
+
+
+def _steps(source: View, target: View, scope: str) -> list[tuple[View, View]]:
+    """One copy, or two by way of a buffer in `scope` where it might overwrite what it has yet to read."""
+    if source.buffer is not target.buffer or source == target or not target.shape:
+        return [(source, target)]
+    sides = zip(source.origin, source.extents, target.origin, target.extents, strict=True)
+    if any(current().facts.proves(apart) for a, n, b, m in sides for apart in (a + n <= b, b + m <= a)):
+        return [(source, target)]
+    shape = [plain(m if isinstance(m, Const) else n) for n, m in zip(source.shape, target.shape, strict=True)]
+    if not all(isinstance(size, int) for size in shape):
+        raise CompileError(
+            f"these two slices of `{source.buffer.name}` may overlap, and their length is known only at run time",
+            "copy by way of another buffer",
+        )
+    held = scratch("held", shape, source.buffer.dtype, scope).view
+    return [(source, held), (held, target)]
 
 
 def fill(buffer: Operand, value: Scalar) -> None:
@@ -72,11 +91,8 @@ def assign_slice(target: Array, value: object) -> None:
         return
     if value.view.shape != target.view.shape:
         raise _mismatch(value.view, target.view, "an assignment needs equal shapes")
-    if value.buffer is target.buffer:  # they may overlap
-        held = scratch("held", static_shape(value, "the slice"), value.dtype, "local")
-        _copy_in_each_thread(value.view, held.view)
-        value = held
-    _copy_in_each_thread(value.view, target.view)
+    for step in _steps(value.view, target.view, "local"):
+        _copy_in_each_thread(*step)
 
 
 @contextmanager

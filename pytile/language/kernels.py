@@ -26,16 +26,16 @@ class _LoneIndex(Value):
 
 @contextmanager
 def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None) -> Iterator[Any]:
-    """Launches a grid of one to three extents, and yields a block's indices in x, y, z order.
+    """Launches a grid of up to three extents, and yields a block's indices in x, y, z order.
 
     `threads` is 128 by default, and may be a tuple of up to three. A function's kernels run in order.
     """
     trace = current()
     if trace.draft is not None:
         raise CompileError("a kernel cannot be launched from inside another", "close the first `with T.Kernel` block")
-    if not 1 <= len(blocks) <= 3:
+    if len(blocks) > 3:
         raise CompileError(
-            f"a grid has one to three extents, not {len(blocks)}", "fold two axes into one with // and %"
+            f"a grid has at most three extents, not {len(blocks)}", "fold two axes into one with // and %"
         )
     x, y, z = [trace.at_launch(index(n, "a grid extent"), "a grid extent") for n in blocks] + [ONE] * (3 - len(blocks))
     bx, by, bz, thread = (trace.variable(name, ZERO) for name in ("bx", "by", "bz", "tx"))
@@ -83,12 +83,12 @@ def _axis(dim: int) -> int:
 
 def get_thread_binding(dim: int = 0) -> Value:
     """This thread's index along an axis of its block."""
-    return Value(current().kernel.thread_indices[_axis(dim)])
+    return Value(current().require_kernel().thread_indices[_axis(dim)])
 
 
 def get_block_binding(dim: int = 0) -> Value:
     """This block's index along an axis of the grid."""
-    return Value(current().kernel.blocks[_axis(dim)])
+    return Value(current().require_kernel().blocks[_axis(dim)])
 
 
 def get_thread_bindings() -> list[Value]:
@@ -103,12 +103,12 @@ def get_block_bindings() -> list[Value]:
 
 def get_thread_extent(dim: int = 0) -> int:
     """The number of threads along an axis of the block."""
-    return current().kernel.thread_extents[_axis(dim)]
+    return current().require_kernel().thread_extents[_axis(dim)]
 
 
 def get_block_extent(dim: int = 0) -> Index:
     """The number of blocks along an axis of the grid."""
-    return plain(current().kernel.grid[_axis(dim)])
+    return plain(current().require_kernel().grid[_axis(dim)])
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
@@ -117,7 +117,7 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
     if order not in orders:
         raise CompileError(f"there is no block order {order!r}", 'use "row" or "column"')
     if enable and (panel := static_int(panel_size, "`panel_size`")) > 0:
-        current().kernel.block_order = function.BlockOrder(panel, orders[order])
+        current().require_kernel().block_order = function.BlockOrder(panel, orders[order])
 
 
 def sync_threads() -> None:

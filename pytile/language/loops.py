@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
@@ -12,11 +11,10 @@ from pytile.ir import statements as ir
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import ONE, ZERO, Const, Expr
 from pytile.ir.walk import bound_by, statements, variables
-from pytile.language import kernels, maths
 from pytile.language.arrays import length
 from pytile.language.promotion import negation, operate, select
 from pytile.language.trace import LOOPS, ScopeKind, current
-from pytile.language.values import Index, Value, index, plain, static_int
+from pytile.language.values import Index, Value, index, static_int
 
 Hints = Mapping[str, object] | None
 
@@ -34,7 +32,7 @@ class DeviceLoop:
         )
 
 
-def _one_or_all(values: Sequence[Index]) -> Any:
+def one_or_all(values: Sequence[Index]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
@@ -169,7 +167,7 @@ def _several(
     @contextmanager
     def trip() -> Iterator[Any]:
         with loop([index(extent, "a loop's extent") for extent in extents]) as counters:
-            yield _one_or_all([Value(counter) for counter in counters])
+            yield one_or_all([Value(counter) for counter in counters])
 
     return DeviceLoop(trip)
 
@@ -184,85 +182,6 @@ def Parallel(
 ) -> DeviceLoop:
     """A loop whose iterations the threads share, in no order. The options are hints."""
     return _several("T.Parallel", extents, distributed)
-
-
-def Persistent(domain: Sequence[Index], wave_size: Index, index: Index, group_size: Index = 8) -> DeviceLoop:
-    """Worker `index` of `wave_size` takes every `wave_size`-th position of `domain`.
-
-    The last axis is cut into groups. From slowest to fastest, the order is group, other axes, place in the group.
-    """
-
-    @contextmanager
-    def trip() -> Iterator[Any]:
-        trace = current()
-        *outer, last, workers, worker = (_held(n) for n in (*domain, wave_size, index))
-        width = maths.max(1, maths.min(_held(group_size), last))
-        positions = maths.ceildiv(last, width) * math.prod(outer) * width
-        with counted(_held_expr(maths.ceildiv(positions - worker, workers))) as wave:
-            trace.name(wave, "wave")
-            rest = Value(trace.let((Value(wave) * workers + worker).expr, "position"))
-            digits: list[Value] = []
-            for extent in (width, *reversed(outer)):
-                rest, digit = divmod(rest, extent)
-                digits.insert(0, digit)
-            digits[-1] += rest * width
-            point = [Value(trace.let(digit.expr, "tile")) for digit in digits]
-            if trace.facts.constant(_held_expr(last % width)) == 0:
-                yield _one_or_all(point)
-            else:
-                with guarded((point[-1] < last).expr):
-                    yield _one_or_all(point)
-
-    return DeviceLoop(trip)
-
-
-def _held_expr(value: Index) -> Expr:
-    return current().pin(index(value, "a loop's extent"), "extent")
-
-
-def _held(value: Index) -> Any:
-    return plain(_held_expr(value))
-
-
-@contextmanager
-def guarded(condition: Expr) -> Iterator[None]:
-    trace = current()
-    with trace.branch(condition) as scope:
-        yield
-    trace.emit(ir.If(condition, scope.block))
-
-
-class Binding(Value, DeviceLoop):
-    """The index of a thread or a block, which can also be written as a loop that each runs once."""
-
-    def __init__(self, position: Value, is_covered: Expr) -> None:
-        @contextmanager
-        def trip() -> Iterator[Value]:
-            with ExitStack() as stack:
-                if not current().facts.proves(is_covered):
-                    stack.enter_context(guarded(is_covered))
-                yield position
-
-        Value.__init__(self, position.expr)
-        DeviceLoop.__init__(self, trip)
-
-
-def thread_binding(
-    start: Index, stop: Index | None = None, thread: str | None = None, *, annotations: Hints = None
-) -> Binding:
-    """The index that `thread` names, such as "threadIdx.x", as a value or as a loop."""
-    family, _, letter = (thread or "").partition(".")
-    if family not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
-        raise CompileError(f"there is no thread axis {thread!r}", 'pass thread="threadIdx.x", or y, z or blockIdx')
-    first, count = (0, start) if stop is None else (start, stop - start)
-    axis, is_thread = "xyz".index(letter), family == "threadIdx"
-    position = (kernels.get_thread_binding if is_thread else kernels.get_block_binding)(axis)
-    available = (kernels.get_thread_extent if is_thread else kernels.get_block_extent)(axis)
-    if not current().facts.proves(operate("<=", index(count), index(available))):
-        raise CompileError(
-            f"this needs {count} values of {thread}, but the kernel has {available}", "change the extents in T.Kernel"
-        )
-    return Binding(position if index(first) == ZERO else position + first, (position < count).expr)
 
 
 @contextmanager

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import BOOL
+from pytile.ir.dtypes import BOOL, INT8, INT32, UINT8
 from pytile.ir.expressions import BinaryOp, Call, Const
+from pytile.language.arrays import Element
 from pytile.language.dtypes import DTypeLike, ir_dtype
 from pytile.language.promotion import operate, typed
 from pytile.language.values import Scalar, Value, converted, float_call, is_scalar, term
@@ -129,6 +130,27 @@ def bitwise_xor(a: Scalar, b: Scalar) -> Any:
 def bitwise_not(x: Value | int) -> Any:
     """`~x`."""
     return ~x
+
+
+def popcount(x: Value | int) -> Value:
+    """The number of bits that are set in an integer."""
+    bits = typed(term(x))
+    if not bits.dtype.is_integer:
+        raise CompileError(f"T.popcount needs an integer, not {bits.dtype}", "get at a float's bits with T.reinterpret")
+    return Value(Call("popcount", (bits,), bits.dtype))
+
+
+def dp4a(A: Element, B: Element, C: Element) -> None:
+    """Adds to `C` the dot product of the four 8-bit integers that start at `A` and the four that start at `B`."""
+    if not all(isinstance(x, Element) for x in (A, B, C)) or not all(x.dtype in (INT8, UINT8) for x in (A, B)):
+        raise CompileError(
+            "T.dp4a needs three elements, the first two of 8-bit integers", "write T.dp4a(a[k], b[k], c[0])"
+        )
+    C.store(sum((cast(A.after(step), INT32) * cast(B.after(step), INT32) for step in range(4)), start=+C))
+
+
+def evaluate(value: object) -> None:
+    """The same as writing the expression alone on its line."""
 
 
 def ceildiv(a: Scalar, b: Scalar) -> Any:

@@ -158,7 +158,10 @@ def _scan(op: Literal["sum", "max"], src: Array, dst: Array, dim: int, reverse: 
     # For `tile[row, :]`, the axis may be counted in the slice, as 0, or in the buffer, as 1.
     counts_in_buffer = len(src.axes) <= static_int(dim, "`dim`") < len(src.view.extents)
     axis = dim if counts_in_buffer else src.axes[_axis(dim, src)]
-    if axis in src.view.axes and 0 not in src.shape:
-        current().emit(Scan(op, src.view, dst.view, src.view.axes.index(axis), bool(reverse)))
-    elif src.view != dst.view:
+    has_work = axis in src.view.axes and 0 not in src.shape
+    source = src.view
+    if source != dst.view and (src.buffer is dst.buffer or not has_work):  # a copy takes care of any overlap
         copy(src, dst)
+        source = dst.view
+    if has_work:
+        current().emit(Scan(op, source, dst.view, src.view.axes.index(axis), bool(reverse)))

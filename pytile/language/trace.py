@@ -78,6 +78,7 @@ class Trace:
         self.workspaces: list[Buffer] = []
         self.checks: list[LaunchCheck] = []
         self.unnamed: set[Var | Buffer] = set()
+        self.declarations: set[Buffer] = set()  # the T.alloc_var calls of the statement being traced
         self.atomic_results: set[Var] = set()
 
     @contextmanager
@@ -92,8 +93,7 @@ class Trace:
     def facts(self) -> Facts:
         return self.scope.facts
 
-    @property
-    def kernel(self) -> KernelDraft:
+    def require_kernel(self) -> KernelDraft:
         if self.draft is None:
             raise CompileError(
                 "this runs on the device, but is outside any kernel", "move it into `with T.Kernel(...):`"
@@ -105,7 +105,7 @@ class Trace:
 
     @contextmanager
     def block(self, kind: ScopeKind) -> Iterator[Scope]:
-        _ = self.kernel
+        self.require_kernel()
         outer, location = self.scope, self.location
         self.scope = scope = Scope(kind, outer, outer.facts, is_dead=outer.is_dead)
         try:
@@ -156,7 +156,7 @@ class Trace:
         return self.let(value, default_name) if loads(value) else value
 
     def emit(self, stmt: Stmt) -> None:
-        kernel, scopes = self.kernel, self.scope.outwards()
+        kernel, scopes = self.require_kernel(), self.scope.outwards()
         if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel) and self.within("parallel"):
             raise CompileError(
                 "an operation that all threads do together cannot be inside T.Parallel",

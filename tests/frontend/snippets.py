@@ -1,0 +1,28 @@
+"""Builds a kernel from the text of its body, for tables of cases."""
+
+import itertools
+import linecache
+import textwrap
+
+import pytile.language as T
+
+HEADER = """\
+@T.prim_func
+def main(X: T.Tensor((8,), "int32"), M: T.Tensor((4, 8), "float32"), Y: T.Tensor((8,), "int32")):
+    with T.Kernel(1, threads=1) as bx:
+"""
+X = [3, -1, 4, 1, -5, 9, 2, 6]
+_numbers = itertools.count()
+
+
+def execute(text, **names):
+    """Runs source text the way a notebook runs a cell: under a made-up file name that only linecache knows."""
+    name = f"<cell-{next(_numbers)}>"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    names = {"T": T, **names}
+    exec(compile(text, name, "exec"), names)
+    return names
+
+
+def kernel(body, **names):
+    return execute(HEADER + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n", **names)["main"]
