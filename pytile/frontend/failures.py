@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import os
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +23,8 @@ def placed(error: Exception, location: Location) -> PytileError:
     if isinstance(error, PytileError):
         error.location = error.location or _inside_helper(error, location)
         return error
+    if isinstance(error, RecursionError):
+        location = replace(location, caller=None)  # the chain of calls would fill the screen
     kind = FailedAssertion if isinstance(error, AssertionError) else CompileError
     wrapped = kind(f"{type(error).__name__}: {error}", _hint(error), location)
     wrapped.__cause__ = error

@@ -57,6 +57,7 @@ BODIES = [
     ("Y[0] = plain_branch(X[0])", "cannot branch.*called from.*T.macro"),
     ("Y[0] = X[0] > 0 and bump(Y[1]) > 0  # here", "may skip"),
     ("Y[0] = T.if_then_else(X[0] > 0, T.atomic_add(Y[1], 1, return_prev=True), 0)  # here", "may be skipped"),
+    ("def again():\n    again()  # here\nagain()", "RecursionError.*static condition"),
     ("bump(3)  # here", "T.Ref"),
     ("while True:  # here\n    Y[0] = 1", "never ends"),
     ("for i in range(4):  # here\n    pass\nelse:\n    pass", "loop's `else`"),
