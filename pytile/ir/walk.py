@@ -37,9 +37,13 @@ _BINDING_FIELDS = {(Let, "var"), (For, "var"), (Parallel, "vars"), (Atomic, "res
 
 
 @cache
-def _operand_fields(kind: type) -> tuple[str, ...]:
+def _fields_of(kind: Any) -> tuple[str, ...]:
     names = (field.name for field in fields(kind) if field.name != "location")
     return tuple(n for n in names if n not in _BLOCK_FIELDS.get(kind, ()) and (kind, n) not in _BINDING_FIELDS)
+
+
+def _operand_fields(node: object) -> tuple[str, ...]:
+    return _fields_of(node.__class__)
 
 
 def blocks(stmt: Stmt) -> list[Block]:
@@ -74,7 +78,7 @@ def jumps(*block: Stmt) -> bool:
 
 def operands(node: Expr | View | Stmt) -> Iterator[Expr]:
     """The expressions directly in a node, those of its views included."""
-    for name in _operand_fields(type(node)):
+    for name in _operand_fields(node):
         value = getattr(node, name)
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Expr):
@@ -94,7 +98,7 @@ def map_operands(node: Node, change: Callable[[Expr], Expr]) -> Node:
             return value if all(new is old for new, old in zip(items, value, strict=True)) else items
         return value
 
-    before = {name: getattr(node, name) for name in _operand_fields(type(node))}
+    before = {name: getattr(node, name) for name in _operand_fields(node)}
     changes = {name: new for name, old in before.items() if (new := mapped(old)) is not old}
     return replace(node, **changes) if changes else node  # type: ignore[type-var]
 
@@ -152,7 +156,7 @@ def redirect(stmt: Stmt, targets: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]
 
     def rebuilt(stmt: Stmt) -> Stmt:
         changes: dict[str, Any] = {}
-        for name in _operand_fields(type(stmt)):
+        for name in _operand_fields(stmt):
             match value := getattr(stmt, name):
                 case View():
                     changes[name] = moved(value)

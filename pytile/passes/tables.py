@@ -80,4 +80,4 @@ def rows_share(table: Table) -> bool:
         numbers = numbers * (flat[..., axis].max() + 1) + flat[..., axis]
     numbers.sort(axis=1)
     distinct_by_row = len(table) + np.count_nonzero(np.diff(numbers, axis=1))
-    return len(np.unique(numbers)) < distinct_by_row
+    return bool(len(np.unique(numbers)) < distinct_by_row)

@@ -66,7 +66,7 @@ def _fold(reduce: Reduce, result: Buffer, source: Layout, lanes: int, place: Pla
     functions = [target] if facts.proves(present) else [target, present]
     return Invoke(
         "Reduce",
-        (Address(result, ()), Address(reduce.src, ()), *(Lambda((slot,), facts.simplify(it)) for it in functions)),
+        (Address(result, ()), Address(reduce.src, ()), *(Lambda((slot,), it) for it in functions)),
         (_OPERATORS[reduce.op], source.slot_count, results, f"{lanes:#b}"),
         "run",
         (Access(reduce.src, "read"), Access(result, "write", whole=True)),

@@ -7,7 +7,7 @@ from pytile.ir.effects import read, written
 from pytile.ir.expressions import Buffer, Load, Var, View
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Atomic, Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
-from pytile.ir.walk import is_collective, jumps, loads, map_blocks, redirect, statements, variables
+from pytile.ir.walk import bound_by, is_collective, jumps, loads, map_blocks, redirect, statements, variables
 from pytile.layout import Layout
 from pytile.passes.build import parallel, temporary
 from pytile.passes.layouts.inference import Site, private_fragments, reduced_layout
@@ -94,7 +94,7 @@ class _Repair:
         missed += [use for use in stores if self.layouts[use.buffer].replicas != replicas]
         # Copies of an iteration cannot all read what one of them changes. Without its fragments, the loop runs once.
         in_memory = {use.buffer for use in (*site.memory, *missed)}
-        draws = any(isinstance(stmt, Atomic) and stmt.result for stmt in statements(loop.body))
+        draws = any(isinstance(stmt, Atomic) and stmt.result is not None for stmt in statements(loop.body))
         if replicas > 1 and (draws or in_memory & read(loop) & written(loop)):
             missed += stores
         return self._through_shared(loop, missed)
@@ -120,7 +120,7 @@ class _Repair:
 
     def _once(self, stmt: Stmt, place: Place) -> Stmt:
         """Where all threads would store the same thing into a fragment, or from one into memory, one of them does."""
-        if isinstance(stmt, Store | Atomic) and self._uniformity.is_uniform(stmt) and not getattr(stmt, "result", None):
+        if isinstance(stmt, Store | Atomic) and self._uniformity.is_uniform(stmt) and not bound_by(stmt):
             target = stmt.buffer
             from_fragment = target.scope in ("global", "shared") and any(
                 it.buffer.scope == "fragment" for it in loads(stmt)

@@ -1,6 +1,7 @@
 """Guards each access to a tensor, flattens indices, and simplifies integer arithmetic by what is known there."""
 
 from dataclasses import replace
+from functools import reduce
 
 from pytile.ir.arithmetic import Facts
 from pytile.ir.dtypes import INT32, INT64
@@ -15,6 +16,7 @@ from pytile.ir.expressions import (
     Call,
     Const,
     Expr,
+    Lambda,
     Load,
     Select,
     Unary,
@@ -28,6 +30,8 @@ from pytile.passes.build import when, zero
 from pytile.passes.options import Options
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.targets.matrices import WARPGROUP
+
+_LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in on-chip arrays
 
 
 def inside(buffer: Buffer, at: tuple[Expr, ...], options: Options) -> Expr:
@@ -91,6 +95,9 @@ class _Lowering:
                     return zero(buffer.dtype)
                 load = Load(buffer, self._given(guard).address(buffer, at))
                 return load if guard == TRUE else Select(self._lower(guard), load, zero(buffer.dtype))
+            case Lambda(params, result):
+                facts = reduce(lambda known, var: known.ranging(var, 0, _LARGEST_ARGUMENT), params, self._facts)
+                return Lambda(params, _Lowering(facts, self._options).run(result))
             case Address(buffer, at) if at:
                 return Address(buffer, self.address(buffer, at))
             case Binary("//" | "%" as op, left, right) if min(self._facts.bounds(it).low for it in (left, right)) >= 0:

@@ -259,11 +259,13 @@ class _Staging:
 
     def _inside(self, run: _Run, step: Expr) -> tuple[Expr, bool]:
         """Whether a piece lies in its tensor, and whether otherwise it lies wholly outside."""
-        ends = (inside(run.buffer, run.at(step + end), self._place.options) for end in (0, run.width - 1))
-        first, last = ends
-        whole = self._place.facts.multiple(run.buffer.shape[run.axis]) % run.width == 0
-        aligned = self._place.facts.multiple(run.start[run.axis]) % run.width == 0
-        return (first, True) if first == TRUE or (whole and aligned) else (all_of(first, last), False)
+        facts, options = self._place.facts, self._place.options
+        first, last = (inside(run.buffer, run.at(step + end), options) for end in (0, run.width - 1))
+        if facts.proves(all_of(first, last)):
+            return TRUE, True
+        whole = facts.multiple(run.buffer.shape[run.axis]) % run.width == 0
+        aligned = facts.multiple(run.start[run.axis]) % run.width == 0
+        return (first, True) if whole and aligned else (all_of(first, last), False)
 
     def _move(self, run: _Run, array: Buffer, loading: bool) -> Block:
         def piece(number: Expr) -> Block:

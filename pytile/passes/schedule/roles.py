@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.effects import touched, written
-from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Expr, Load, Scope, Var, View, as_index, binary, indices
+from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Expr, Load, Var, View, as_index, binary, indices
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.statements import (
@@ -56,15 +56,9 @@ class _Ring:
     def of(cls, loads: dict[StagedLoad, TensorMap], stages: int) -> "_Ring":
         name = next(iter(loads)).tile.name
 
-        def buffer(role: str, scope: Scope) -> Buffer:
-            shape, dtype = (indices(stages), UINT64) if scope == "barrier" else ((), INT32)
-            return Buffer(f"{name}_{role}", shape, dtype, scope)
-
-        barriers, counters = (
-            (buffer(n, "barrier") for n in ("full", "empty")),
-            (buffer(n, "local") for n in ("slot", "phase")),
-        )
-        return cls(loads, stages, *barriers, *counters, stage=Var(f"{name}_stage"))  # type: ignore[misc]
+        full, empty = (Buffer(f"{name}_{role}", indices(stages), UINT64, "barrier") for role in ("full", "empty"))
+        slot, phase = (Buffer(f"{name}_{role}", (), INT32, "local") for role in ("slot", "phase"))
+        return cls(loads, stages, full, empty, slot, phase, Var(f"{name}_stage"))
 
     def initialise(self, consumers: int) -> Block:
         def init(barrier: Buffer, stage: Expr, arrivals: int) -> Stmt:

@@ -1,0 +1,98 @@
+"""Compiles, runs and checks a GEMM and an attention kernel: on the GPU if there is one, and simulated otherwise."""
+
+import math
+import sys
+
+import torch
+
+import pytile
+import pytile.language as T
+
+
+@pytile.jit(out_idx=[2])
+def matmul(M: int, N: int, K: int, bm: int = 128, bn: int = 128, bk: int = 64):
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
+        with T.Kernel(T.ceildiv(N, bn), T.ceildiv(M, bm), threads=128) as (col, row):
+            a = T.alloc_shared((bm, bk), "float16")
+            b = T.alloc_shared((bk, bn), "float16")
+            acc = T.alloc_fragment((bm, bn), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, bk), num_stages=3):
+                T.copy(A[row * bm, k * bk], a)
+                T.copy(B[k * bk, col * bn], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, C[row * bm, col * bn])
+
+    return main
+
+
+@pytile.jit(out_idx=[3], pass_configs={pytile.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+def causal_attention(heads: int, length: int, dim: int, bm: int = 128, bn: int = 64):
+    Heads = T.Tensor((heads, length, dim), "float16")
+    scale = math.log2(math.e) / math.sqrt(dim)
+
+    @T.prim_func
+    def main(Q: Heads, K: Heads, V: Heads, Out: Heads):
+        with T.Kernel(T.ceildiv(length, bm), heads, threads=256) as (tile, head):
+            q = T.alloc_shared((bm, dim), "float16")
+            k = T.alloc_shared((bn, dim), "float16")
+            v = T.alloc_shared((bn, dim), "float16")
+            scores = T.alloc_fragment((bm, bn), "float32")
+            weights = T.alloc_fragment((bm, bn), "float16")
+            acc = T.alloc_fragment((bm, dim), "float32")
+            peak = T.alloc_fragment((bm,), "float32")
+            shrink = T.alloc_fragment((bm,), "float32")
+            total = T.alloc_fragment((bm,), "float32")
+
+            T.copy(Q[head, tile * bm, 0], q)
+            T.clear(acc)
+            T.clear(total)
+            T.fill(peak, -T.infinity("float32"))
+            for n in T.Pipelined(T.ceildiv((tile + 1) * bm, bn), num_stages=2):
+                T.copy(K[head, n * bn, 0], k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(bm, bn):
+                    scores[i, j] = scores[i, j] * scale if n * bn + j <= tile * bm + i else -T.infinity("float32")
+                # Online softmax: when a row's peak rises, what it has gathered so far shrinks.
+                T.copy(peak, shrink)
+                T.reduce_max(scores, peak, dim=1, clear=False)
+                for i in T.Parallel(bm):
+                    shrink[i] = T.exp2(shrink[i] - peak[i])
+                    total[i] *= shrink[i]
+                for i, j in T.Parallel(bm, bn):
+                    scores[i, j] = T.exp2(scores[i, j] - peak[i])
+                T.reduce_sum(scores, total, dim=1, clear=False)
+                for i, j in T.Parallel(bm, dim):
+                    acc[i, j] *= shrink[i]
+                T.copy(scores, weights)
+                T.copy(V[head, n * bn, 0], v)
+                T.gemm(weights, v, acc)
+            for i, j in T.Parallel(bm, dim):
+                Out[head, tile * bm + i, j] = acc[i, j] / total[i]
+
+    return main
+
+
+def check(name: str, result: torch.Tensor, reference: torch.Tensor) -> bool:
+    error = float((result.float() - reference).norm() / reference.norm())
+    passed = error < 2e-3
+    print(f"{name:<10} {tuple(result.shape)!s:<18} relative error {error:.1e}  {'ok' if passed else 'WRONG'}")
+    return passed
+
+
+def main() -> int:
+    device, size = ("cuda", 2000) if torch.cuda.is_available() else ("cpu", 200)
+    print(f"Running on {torch.cuda.get_device_name() if device == 'cuda' else 'the simulator'}")
+    a, b = torch.randn(2, size, size, dtype=torch.float16, device=device)
+    q, k, v = torch.randn(3, 2, size, 64, dtype=torch.float16, device=device)
+    attended = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    results = [
+        check("matmul", matmul(size, size, size)(a, b), a.float() @ b.float()),
+        check("attention", causal_attention(2, size, 64)(q, k, v), attended),
+    ]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

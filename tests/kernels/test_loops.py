@@ -1,0 +1,143 @@
+"""Parallel loops and thread-level code: who holds which element, and who waits for whom."""
+
+import pytest
+import torch
+
+import pytile
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+Square = T.Tensor((32, 32), "float32")
+
+
+@pytest.mark.parametrize(
+    ("index", "stays_in_registers"),
+    [
+        (lambda i, j: (i, j ^ 1), True),
+        (lambda i, j: ((i + 16) % 32, j), True),
+        (lambda i, j: (i, (j + 1) % 32), False),
+        (lambda i, j: (j, i), False),
+        (lambda i, j: (i // 3, 5), False),
+    ],
+)
+def test_reads_of_other_elements(chip, index, stays_in_registers):
+    @T.prim_func
+    def main(X: Square, Y: Square):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32, 32), "float32")
+            T.copy(X, x)
+            T.copy(x, y)
+            for i, j in T.Parallel(32, 32):
+                y[i, j] += 2 * x[index(i, j)]
+            T.copy(y, Y)
+
+    x, y = torch.randn(32, 32), poisoned(32, 32)
+    chip.run(main, x, y)
+    assert_equal(y, x + 2 * x[index(torch.arange(32)[:, None], torch.arange(32))])
+    assert bool(chip.warnings) != stays_in_registers
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
+def test_updates_of_one_element_add_up(chip, allocate):
+    @T.prim_func
+    def main(X: Square, Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((32, 32), "float32"), allocate((32,), "float32")
+            T.copy(X, x)
+            T.clear(total)
+            for i, j in T.Parallel(32, 32):
+                if x[i, j] > 0:
+                    total[i] += x[i, j]
+            T.copy(total, Y)
+
+    x, y = whole(32, 32), poisoned(32)
+    chip.run(main, x, y)
+    assert_equal(y, x.relu().sum(1))
+    assert "take turns" in chip.warnings[0]
+
+
+def test_effects_of_a_replicated_loop_happen_once(chip):
+    Vector = T.Tensor((32,), "float32")
+
+    @T.prim_func
+    def main(X: Square, Added: Vector, Drawn: Vector, Whole: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32,), "float32")
+            everything = T.alloc_fragment((1,), "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, total)
+            for i in T.Parallel(32):
+                Added[i] += total[i]
+                total[i] += T.atomic_add(Drawn[i], 1, return_prev=True)
+            T.reduce_sum(total, everything, dim=0)
+            T.atomic_add(Whole[0], everything[0])
+
+    x, added, drawn, everything = whole(32, 32), torch.ones(32), torch.arange(32.0), torch.zeros(1)
+    chip.run(main, x, added, drawn, everything)
+    assert_equal(added, 1 + x.sum(1))
+    assert_equal(drawn, torch.arange(32) + 1)
+    assert_equal(everything[0], x.sum() + 31 * 16)
+
+
+def test_extents_and_lengths_known_at_run_time(chip):
+    n = T.dynamic("n")
+    Vector = T.Tensor((n,), "float16")
+
+    @T.prim_func
+    def main(X: Vector, Y: Vector, Z: Vector, length: T.int32):
+        with T.Kernel(1, threads=64):
+            part = T.alloc_fragment((1024,), "float16")
+            for i in T.Parallel(n):
+                Y[i] = X[i] + 1
+            T.copy(Y[0:length], part)
+            for i in T.Parallel(1024):
+                Z[i] = part[i] + X[i]
+
+    x, y, z = whole(1003, dtype="float16"), poisoned(1003, dtype="float16"), poisoned(1003, dtype="float16")
+    chip.run(main, x, y, z, 517)
+    assert_equal(y, x + 1)
+    assert_equal(z, x + (x + 1) * (torch.arange(1003) < 517))
+
+
+def test_barriers_between_statements_of_single_threads(chip):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tx, ring = T.get_thread_binding(), T.alloc_shared((64,), "int32")
+            ring[tx] = X[tx]
+            for _ in T.serial(5):
+                passed = ring[(tx + 33) % 64]
+                ring[tx] = passed + tx
+            Y[tx] = ring[63 - tx]
+
+    x, y = whole(64, dtype="int32"), poisoned(64, dtype="int32")
+    chip.run(main, x, y)
+    for _ in range(5):
+        x = x.roll(-33) + torch.arange(64)
+    assert_equal(y, x.flip(0))
+
+
+def test_overlapping_copy_reads_before_it_writes(chip):
+    @T.prim_func
+    def main(X: Square):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_shared((32, 32), "float32")
+            T.copy(X, x)
+            T.copy(x[:31, :], x[1:, :])
+            T.copy(x, X)
+
+    x = torch.randn(32, 32)
+    expected = torch.cat([x[:1], x[:31]])
+    chip.run(main, x)
+    assert_equal(x, expected)
+
+
+def test_tile_operation_under_a_branch_that_threads_take_differently(hopper):
+    @T.prim_func
+    def main(X: Square):
+        with T.Kernel(1, threads=32):
+            if X[0, T.get_thread_binding()] > 0:
+                T.clear(X)
+
+    with pytest.raises(pytile.CompileError, match=r"(?s)test_loops.py:\d+: all threads must reach.*T.clear\(X\)"):
+        hopper.compile(main)

@@ -1,0 +1,117 @@
+"""A pipelined loop means what the plain loop does."""
+
+import pytest
+import torch
+
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+Tiles, Tile = T.Tensor((8, 16, 32), "float32"), T.Tensor((16, 32), "float32")
+
+
+@T.macro
+def gather(total, tile):
+    for i, j in T.Parallel(16, 32):
+        total[i, j] = total[i, j] * 2 + tile[15 - i, j]
+
+
+def gathered(tiles):
+    total = torch.zeros(16, 32)
+    for tile in tiles:
+        total = total * 2 + tile.flip(0)
+    return total
+
+
+def runs_ahead(chip):
+    return "tma_load" in chip.source or "cp_async_wait<1>" in chip.source
+
+
+def test_rings_carry_on_through_an_outer_loop_and_a_mask(chip):
+    @T.prim_func
+    def main(X: Tiles, Mask: T.Tensor((3, 8), "int32"), Y: T.Tensor((3, 16, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            for row in T.serial(3):
+                T.clear(total)
+                for k in T.Pipelined(8 - row, num_stages=3):
+                    if Mask[row, k] > 0:
+                        T.copy(X[k, :, :], tile)
+                        gather(total, tile)
+                T.copy(total, Y[row, :, :])
+
+    x, mask, y = whole(8, 16, 32), whole(3, 8, dtype="int32"), poisoned(3, 16, 32)
+    chip.run(main, x, mask, y)
+    assert_equal(y, torch.stack([gathered(x[: 8 - row][mask[row, : 8 - row] > 0]) for row in range(3)]))
+    assert runs_ahead(chip) == (chip.target == "sm_90a")
+
+
+def test_tile_is_chosen_by_data_changed_in_place_and_loaded_twice(chip):
+    @T.prim_func
+    def main(X: Tiles, Order: T.Tensor((5,), "int32"), Y: Tile):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(5, num_stages=3):
+                chosen = Order[k]
+                T.copy(X[chosen, :, :], tile)
+                for i, j in T.Parallel(16, 32):
+                    tile[i, j] += 1
+                gather(total, tile)
+                T.copy(X[k, :, :], tile)
+                gather(total, tile)
+            T.copy(total, Y)
+
+    x, order, y = whole(8, 16, 32), torch.tensor([7, -1, 2, 8, 0], dtype=torch.int32), poisoned(16, 32)
+    chip.run(main, x, order, y)
+    padded = torch.cat([x, torch.zeros(1, 16, 32)])
+    assert_equal(y, gathered(tile for k in range(5) for tile in (padded[order[k]] + 1, x[k])))
+    assert runs_ahead(chip)
+
+
+@pytest.mark.parametrize("obstacle", ["read afterwards", "source is written", "break", "index is computed"])
+def test_loads_that_may_not_run_ahead(chip, obstacle):
+    @T.prim_func
+    def main(X: Tiles, Y: Tile):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            at = T.alloc_var("int32")
+            T.clear(total)
+            for k in T.Pipelined(6, num_stages=3):
+                if obstacle == "break" and k == 4:
+                    break
+                T.copy(X[at if obstacle == "index is computed" else k, :, :], tile)
+                gather(total, tile)
+                at += 1
+                if obstacle == "source is written":
+                    T.copy(total, X[k + 1, :, :])
+            if obstacle == "read afterwards":
+                gather(total, tile)
+            T.copy(total, Y)
+
+    x, y = whole(8, 16, 32), poisoned(16, 32)
+    seen = {"read afterwards": [*x[:6], x[5]], "break": x[:4], "index is computed": x[:6]}.get(obstacle, [x[0].clone()])
+    while obstacle == "source is written" and len(seen) < 6:
+        seen.append(gathered(seen))
+    chip.run(main, x, y)
+    assert_equal(y, gathered(seen))
+    assert not runs_ahead(chip)
+
+
+def test_sizes_known_at_run_time_and_an_unaligned_tensor(chip):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 32), "float32"), Y: Tile):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(rows, 16), num_stages=3):
+                T.copy(X[k * 16, 0], tile)
+                gather(total, tile)
+            T.copy(total, Y)
+
+    for count, offset in ((70, 0), (0, 0), (17, 1)):
+        x, y = whole(count * 32 + offset)[offset:].view(count, 32), poisoned(16, 32)
+        chip.run(main, x, y)
+        assert_equal(y, gathered(torch.cat([x, torch.zeros(-count % 16, 32)]).view(-1, 16, 32)))
+    assert runs_ahead(chip)
