@@ -7,12 +7,12 @@ buffer have one dtype.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
 from pytile.errors import Location
-from pytile.ir.dtypes import BOOL, INT32, INT64, DType
+from pytile.ir.dtypes import BOOL, INT32, INT64, UINT8, DType
 
 # `//` and `%` round down, and with "truncdiv" and "truncmod" are for integers; `/` is for floats. "and" and "or" are
 # lazy, and for bools. The right operand of a shift has the dtype of the left.
@@ -86,6 +86,17 @@ class Var(Expr):
 
 
 @dataclass(frozen=True)
+class Text(Expr):
+    """A string literal, as an argument of a function."""
+
+    value: str
+
+    @property
+    def dtype(self) -> DType:
+        return INT64
+
+
+@dataclass(frozen=True)
 class Binary(Expr):
     op: BinaryOp
     left: Expr
@@ -148,6 +159,12 @@ class Buffer:
     scope: Scope
     strides: tuple[Expr, ...] | None = None  # in elements; None is contiguous and row-major
     location: Location | None = field(default=None, repr=False)
+    base: Buffer | None = None  # whose bytes it shows, from the first, in another shape or dtype; never a fragment
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that owns the bytes."""
+        return self.base.root if self.base else self
 
     @property
     def static_shape(self) -> tuple[int, ...]:
@@ -237,6 +254,19 @@ class View:
 
 ZERO, ONE = Const(0), Const(1)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+# All of global memory, for tensors that are opened from a pointer. An element's index is its address over its size.
+_ALL_MEMORY = Buffer("memory", (Const(2**56, INT64),), UINT8, "global")
+
+
+@cache
+def memory_of(dtype: DType) -> Buffer:
+    """Accesses to it have no guard, and may meet each other but no tensor parameter."""
+    return replace(_ALL_MEMORY, dtype=dtype, base=_ALL_MEMORY)
+
+
+def is_memory(buffer: Buffer) -> bool:
+    return buffer.root is _ALL_MEMORY
 
 
 def as_index(value: Expr | int) -> Expr:

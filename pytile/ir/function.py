@@ -29,7 +29,7 @@ class Kernel:
     body: Block
     block_order: BlockOrder | None = None
     location: Location | None = None
-    # The passes fill in the rest.
+    # The passes fill in the rest. Layouts and swizzles that the author fixed are kept.
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
     swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # bytes into shared memory
@@ -61,3 +61,4 @@ class PrimFunc:
     workspaces: tuple[Buffer, ...] = ()  # global buffers that last for one call
     checks: tuple[LaunchCheck, ...] = ()
     location: Location | None = None
+    preludes: tuple[str, ...] = ()  # the author's own C++, which goes before the kernels

@@ -26,6 +26,9 @@ class Access:
     deferred: bool = False  # starts here, and is over only at a later wait
     by_proxy: bool = False  # made by TMA or WGMMA, which see ordinary writes only after a proxy fence
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "buffer", self.buffer.root)
+
     @property
     def writes(self) -> bool:
         return self.mode != "read"
@@ -50,6 +53,13 @@ class Let(Stmt):
 
     var: Var
     value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Assume(Stmt):
+    """The author's word that a condition holds for the rest of the enclosing block."""
+
+    condition: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +113,7 @@ class For(Stmt):
     body: Block
     unroll: int | None = None  # None leaves it to the device compiler, 0 is in full, and n is by that factor
     stages: int = 0  # how many trips' loads may be in flight: a hint
+    independent: bool = False  # the author's word that its trips may run at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,13 +338,18 @@ class Wait(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Invoke(Stmt):
-    """`tl::name<template...>::member(args...)`, by each thread that reaches it."""
+    """`tl::name<template...>::member(args...)`, by each thread that reaches it. It is never moved or dropped.
+
+    It binds `result` as a Let would. `touches` must cover every Address among its arguments.
+    """
 
     name: str
     args: tuple[Expr | TensorMap, ...] = ()
     template: tuple[int | str, ...] = ()
     member: str = ""
     touches: tuple[Access, ...] = ()
+    result: Var | None = None
+    foreign: bool = False  # `name` is the author's own, not in tl::
     matrices: tuple[MatrixInstruction, ...] = ()  # the tensor-core instructions that it needs defined
 
     def accesses(self) -> tuple[Access, ...]:

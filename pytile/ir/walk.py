@@ -16,6 +16,7 @@ from pytile.ir.statements import (
     Continue,
     For,
     If,
+    Invoke,
     Let,
     Loop,
     Parallel,
@@ -33,7 +34,7 @@ _BLOCK_FIELDS: dict[type, tuple[str, ...]] = {
     Loop: ("body",),
     Parallel: ("body",),
 }
-_BINDING_FIELDS = {(Let, "var"), (For, "var"), (Parallel, "vars"), (Atomic, "result")}
+_BINDING_FIELDS = {(Let, "var"), (For, "var"), (Parallel, "vars"), (Atomic, "result"), (Invoke, "result")}
 
 
 @cache
@@ -121,7 +122,7 @@ def variables(node: Expr | View | Stmt) -> set[Var]:
 
 def bound_by(stmt: Stmt) -> tuple[Var, ...]:
     match stmt:
-        case Let(var=var) | For(var=var) | Atomic(result=Var() as var):
+        case Let(var=var) | For(var=var) | Atomic(result=Var() as var) | Invoke(result=Var() as var):
             return (var,)
         case Parallel():
             return stmt.vars

@@ -15,6 +15,7 @@ from pytile.language.atomics import (
 from pytile.language.branches import And, Else, If, Not, Or, Select, Then, assume, if_then_else
 from pytile.language.copies import clear, copy, fill
 from pytile.language.dtypes import dtype
+from pytile.language.eager import *  # noqa: F403
 from pytile.language.elementary import (
     acos,
     asin,
@@ -42,6 +43,7 @@ from pytile.language.elementary import (
     tan,
     tanh,
 )
+from pytile.language.foreign import *  # noqa: F403
 from pytile.language.kernels import (
     Kernel,
     get_block_binding,
@@ -53,6 +55,7 @@ from pytile.language.kernels import (
     sync_threads,
     use_swizzle,
 )
+from pytile.language.layouts import *  # noqa: F403
 from pytile.language.loops import (
     Parallel,
     Pipelined,
@@ -98,8 +101,17 @@ from pytile.language.maths import (
     truncmod,
 )
 from pytile.language.matmul import GemmWarpPolicy, gemm
+from pytile.language.narrow import *  # noqa: F403
 from pytile.language.parameters import FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, dynamic
+from pytile.language.patches import *  # noqa: F403
+from pytile.language.pointers import *  # noqa: F403
+from pytile.language.printing import *  # noqa: F403
+from pytile.language.random_numbers import *  # noqa: F403
+from pytile.language.reducers import *  # noqa: F403
 from pytile.language.reductions import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language.scheduler import *  # noqa: F403
+from pytile.language.views import *  # noqa: F403
+from pytile.language.warps import *  # noqa: F403
 from pytile.language.workers import Persistent, thread_binding
 
 bool = dtype("bool")
