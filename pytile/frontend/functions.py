@@ -78,6 +78,7 @@ def _traced(function: FunctionType, source: Source) -> PrimFunc:
             tuple(trace.workspaces),
             tuple(trace.checks),
             trace.location,
+            tuple(trace.preludes),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from pytile.errors import CompileError
 from pytile.ir import statements as ir
 from pytile.ir.expressions import Const
+from pytile.ir.function import LaunchCheck
 from pytile.ir.walk import variables
 from pytile.language import values
 from pytile.language.promotion import negation, operate, select
@@ -61,9 +62,21 @@ def Not(a: Scalar) -> Value:
 
 
 def assume(cond: Scalar) -> None:
-    """Promises that a condition holds. pytile keeps its bounds checks all the same."""
-    if values.condition(cond) == values.condition(False) and not current().scope.is_dead:
-        raise CompileError("this assumption is false", "check the sizes that it is computed from")
+    """Promises that a condition holds for the rest of the block, so that guards which it makes needless can go.
+
+    Outside the kernels it is checked at each launch, and holds in those that follow.
+    """
+    trace, holds = current(), values.condition(cond)
+    if isinstance(holds, Const):
+        if not holds.value and not trace.scope.is_dead:
+            raise CompileError("this assumption is false", "check the sizes that it is computed from")
+    elif trace.draft is not None:
+        trace.emit(ir.Assume(holds))
+    else:
+        holds, location = trace.at_launch(holds, "an assumption outside the kernels"), trace.location
+        trace.checks.append(LaunchCheck(holds, location.text.strip() if location else "T.assume", location))
+        trace.assumptions.append(ir.Assume(holds, location=location))
+        trace.scope.facts = trace.facts.assuming(holds)
 
 
 @contextmanager

@@ -25,10 +25,11 @@ class _LoneIndex(Value):
 
 
 @contextmanager
-def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None) -> Iterator[Any]:
+def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: str | None = None) -> Iterator[Any]:
     """Launches a grid of up to three extents, and yields a block's indices in x, y, z order.
 
     `threads` is 128 by default, and may be a tuple of up to three. A function's kernels run in order.
+    `prelude` is C++ that goes before the kernel.
     """
     trace = current()
     if trace.draft is not None:
@@ -39,19 +40,29 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None) -> Iterat
         )
     x, y, z = [trace.at_launch(index(n, "a grid extent"), "a grid extent") for n in blocks] + [ONE] * (3 - len(blocks))
     bx, by, bz, thread = (trace.variable(name, ZERO) for name in ("bx", "by", "bz", "tx"))
-    thread_extents = _thread_extents(threads)
-    thread_count = math.prod(thread_extents)
-    trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), thread_extents)
+    trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), _thread_extents(threads))
+    if prelude and prelude not in trace.preludes:
+        trace.preludes.append(prelude)
     with trace.block("kernel") as scope:
-        for var, extent in zip((*draft.blocks, thread), (*draft.grid, Const(thread_count)), strict=True):
+        for var, extent in zip((*draft.blocks, thread), (*draft.grid, Const(draft.threads)), strict=True):
             trace.count(var, extent)
         scope.is_certain = True  # a run-time grid may be empty, but no kernel is written for that case alone
-        draft.thread_indices = _thread_indices(thread, thread_extents)
+        draft.thread_indices = _thread_indices(thread, draft.thread_extents)
         yield _LoneIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
     trace.draft = None
-    body = (*draft.prologue, *scope.body)
+    body = (*trace.assumptions, *draft.prologue, *scope.body)
     trace.kernels.append(
-        function.Kernel(draft.grid, draft.blocks, thread_count, thread, body, draft.block_order, trace.location)
+        function.Kernel(
+            draft.grid,
+            draft.blocks,
+            draft.threads,
+            thread,
+            body,
+            draft.block_order,
+            trace.location,
+            draft.layouts,
+            draft.swizzles,
+        )
     )
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, Protocol
 
 from pytile.errors import CompileError
 from pytile.ir import statements as ir
@@ -15,8 +16,14 @@ from pytile.language.arrays import length
 from pytile.language.promotion import negation, operate, select
 from pytile.language.trace import LOOPS, ScopeKind, current
 from pytile.language.values import Index, Value, index, static_int
+from pytile.layout import Layout
 
 Hints = Mapping[str, object] | None
+
+
+class LoopLayout(Protocol):
+    def for_loop(self, extents: tuple[Expr, ...], threads: int) -> Layout | None:
+        """Which thread runs which iteration, or None to leave that to the compiler."""
 
 
 class DeviceLoop:
@@ -41,13 +48,16 @@ def _extent(value: Expr) -> Expr:
 
 
 @contextmanager
-def counted(extent: Expr, unroll: int | None = None, stages: int = 0, kind: ScopeKind = "loop") -> Iterator[Expr]:
+def counted(
+    extent: Expr, unroll: int | None = None, stages: int = 0, kind: ScopeKind = "loop", independent: bool = False
+) -> Iterator[Expr]:
     """A sequential loop from 0."""
     trace, extent = current(), _extent(extent)
     with trace.block(kind) as scope:
         yield (var := trace.count(trace.variable("i", extent), extent))
     if extent != ZERO:
-        trace.emit(ir.For(var, extent, scope.block, unroll if unroll or isinstance(extent, Const) else None, stages))
+        unroll = unroll if unroll or isinstance(extent, Const) else None
+        trace.emit(ir.For(var, extent, scope.block, unroll, stages, independent))
 
 
 @contextmanager
@@ -59,7 +69,7 @@ def nested(extents: Sequence[Expr], unroll: int | None = None) -> Iterator[tuple
 
 
 @contextmanager
-def distributed(extents: Sequence[Expr]) -> Iterator[tuple[Expr, ...]]:
+def distributed(extents: Sequence[Expr], loop_layout: LoopLayout | None = None) -> Iterator[tuple[Expr, ...]]:
     """A parallel loop."""
     trace, extents = current(), tuple(map(_extent, extents))
     with trace.block("parallel") as scope:
@@ -69,7 +79,8 @@ def distributed(extents: Sequence[Expr]) -> Iterator[tuple[Expr, ...]]:
     if scope.jumps:  # `continue` has become a Break out of this
         body = (ir.Loop((*body, ir.Break(location=trace.location)), location=trace.location),)
     if ZERO not in extents:
-        trace.emit(_merged(ir.Parallel(counters, extents, body)))
+        layout = None if loop_layout is None else loop_layout.for_loop(extents, trace.require_kernel().threads)
+        trace.emit(_merged(ir.Parallel(counters, extents, body, layout)))
 
 
 def _merged(outer: ir.Parallel) -> ir.Parallel:
@@ -78,17 +89,28 @@ def _merged(outer: ir.Parallel) -> ir.Parallel:
         return outer
     *before, last = outer.body
     outer_values = {*outer.vars, *(var for stmt in before for var in bound_by(stmt))}
-    if last is not inner or not all(isinstance(stmt, ir.Let) for stmt in before) or read(*before) & written(inner):
+    if (
+        last is not inner
+        or not all(isinstance(stmt, ir.Let | ir.Assume) for stmt in before)
+        or read(*before) & written(inner)
+    ):
         cause = "a T.Parallel loop inside another must be the whole of its body"
     elif any(variables(extent) & outer_values for extent in inner.extents):
         cause = "the extent of a T.Parallel loop cannot depend on the one around it"
+    elif outer.layout or inner.layout:
+        cause = "a T.Parallel loop with a `loop_layout` cannot be nested with another"
     else:
         return ir.Parallel(outer.vars + inner.vars, outer.extents + inner.extents, (*before, *inner.body))
     raise CompileError(cause, "write one loop over both axes, or make one of them T.serial", inner.location)
 
 
 def _range(
-    start: Index, stop: Index | None, step: Index | None, unroll: int | None = None, stages: int = 0
+    start: Index,
+    stop: Index | None,
+    step: Index | None,
+    unroll: int | None = None,
+    stages: int = 0,
+    independent: bool = False,
 ) -> DeviceLoop:
     bounds = (0, start) if stop is None else (start, stop)
     first, end, stride = (index(n, "a loop's bound") for n in (*bounds, 1 if step is None else step))
@@ -100,7 +122,9 @@ def _range(
         trace = current()
         span, origin, pace = operate("-", end, first), trace.pin(first, "start"), trace.pin(stride, "step")
         upwards, downwards = (span + pace - 1) // pace, (span + pace + 1) // pace
-        with counted(select(operate("<", 0, pace), upwards, downwards), unroll, stages) as count:
+        with counted(
+            select(operate("<", 0, pace), upwards, downwards), unroll, stages, independent=independent
+        ) as count:
             offset = count if pace == ONE else count * pace
             yield Value(trace.let(offset if origin == ZERO else origin + offset, "i"))
 
@@ -132,8 +156,8 @@ def unroll(
 
 
 def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop:
-    """A short sequential loop over adjacent elements. It is unrolled, so that its accesses can be merged."""
-    return _range(start, stop, None, unroll=0)
+    """A short loop over adjacent elements, whose trips must not depend on each other, so that its accesses merge."""
+    return _range(start, stop, None, unroll=0, independent=True)
 
 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> tuple[int, ...]:
@@ -178,10 +202,14 @@ def grid(*extents: Index) -> DeviceLoop:
 
 
 def Parallel(
-    *extents: Index, coalesced_width: int | None = None, prefer_async: bool | None = None, annotations: Hints = None
+    *extents: Index,
+    coalesced_width: int | None = None,
+    loop_layout: LoopLayout | None = None,
+    prefer_async: bool | None = None,
+    annotations: Hints = None,
 ) -> DeviceLoop:
-    """A loop whose iterations the threads share, in no order. The options are hints."""
-    return _several("T.Parallel", extents, distributed)
+    """A loop whose iterations the threads share, in no order. `loop_layout` says which; the rest are hints."""
+    return _several("T.Parallel", extents, partial(distributed, loop_layout=loop_layout))
 
 
 @contextmanager

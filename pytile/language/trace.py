@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,12 +12,13 @@ from typing import Literal
 from pytile.errors import CompileError, Location
 from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import own_accesses
-from pytile.ir.expressions import Buffer, Const, Expr, Var
+from pytile.ir.expressions import Buffer, Const, Expr, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
-from pytile.ir.statements import Atomic, Block, Let, Parallel, Stmt, TileOp
+from pytile.ir.statements import Assume, Atomic, Block, Invoke, Let, Parallel, Stmt, TileOp
 from pytile.ir.walk import loads, variables
 from pytile.language.indexing import check_indices
 from pytile.language.promotion import negation
+from pytile.layout import Layout, Swizzle
 
 ScopeKind = Literal["function", "kernel", "branch", "loop", "grid", "parallel"]
 LOOPS = ("loop", "grid", "parallel")
@@ -64,6 +66,12 @@ class KernelDraft:
     prologue: list[Stmt] = field(default_factory=list)
     buffers: set[Buffer] = field(default_factory=set)
     block_order: BlockOrder | None = None
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # those that the author fixed
+    swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.thread_extents)
 
 
 class Trace:
@@ -77,9 +85,11 @@ class Trace:
         self.tensors: list[Buffer] = []
         self.workspaces: list[Buffer] = []
         self.checks: list[LaunchCheck] = []
+        self.assumptions: list[Assume] = []  # checked at launch, so they hold in every kernel
+        self.preludes: list[str] = []
         self.unnamed: set[Var | Buffer] = set()
         self.declarations: set[Buffer] = set()  # the T.alloc_var calls of the statement being traced
-        self.atomic_results: set[Var] = set()
+        self.atomic_results: set[Var] = set()  # and those of other calls with effects
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -164,7 +174,7 @@ class Trace:
             )
         self._check_variables(variables(stmt), scopes)
         for buffer in (access.buffer for access in own_accesses(stmt)):
-            if buffer not in kernel.buffers and buffer not in self.tensors and buffer not in self.workspaces:
+            if not (buffer in kernel.buffers or buffer in (*self.tensors, *self.workspaces) or is_memory(buffer)):
                 raise CompileError(
                     f"`{buffer.name}` belongs to another kernel",
                     "kernels share only global memory: pass the data through T.alloc_global",
@@ -178,7 +188,9 @@ class Trace:
         if isinstance(stmt, Let):
             self.scope.variables.add(stmt.var)
             self.scope.facts = self.facts.binding(stmt.var, stmt.value)
-        elif isinstance(stmt, Atomic) and stmt.result is not None:
+        elif isinstance(stmt, Assume):
+            self.scope.facts = self.facts.assuming(stmt.condition)
+        elif isinstance(stmt, Atomic | Invoke) and stmt.result is not None:
             self.scope.variables.add(stmt.result)
             self.atomic_results.add(stmt.result)
 
