@@ -1,0 +1,74 @@
+"""Runs random kernels, on the GPU if there is one, and compares them with a NumPy reading of their source."""
+
+import argparse
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .edits import shrink
+from .generator import SHARED_BYTES, generate
+from .outcome import summary
+from .workers import Worker, campaign, target_for
+
+
+def _seeds(text: str) -> range:
+    start, _, stop = text.partition(":")
+    return range(int(start), int(stop or int(start) + 1))
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    add, targets = parser.add_argument, list(SHARED_BYTES)
+    add("--seeds", type=_seeds, default=range(100), metavar="START:STOP")
+    add("--targets", nargs="+", choices=targets, default=targets, help="each seed picks one of these")
+    add("--workers", type=int, default=1, help="processes")
+    add("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
+    add("--build", action="store_true", help="also compile each kernel with nvcc or NVRTC")
+    add_single = parser.add_mutually_exclusive_group().add_argument
+    add_single("--show", metavar="SEED|FILE", help="print a program")
+    add_single("--run", metavar="SEED|FILE", help="run a program, and describe any failure in full")
+    add_single("--shrink", metavar="SEED|FILE", help="print a small program that fails in the same way")
+    return parser.parse_args()
+
+
+def _fuzz(arguments: argparse.Namespace) -> bool:
+    outcomes, start = {}, time.monotonic()
+    results = campaign(arguments.seeds, arguments.targets, arguments.workers, arguments.seconds, arguments.build)
+    with suppress(KeyboardInterrupt):
+        for seed, outcome in results:
+            outcomes[seed] = outcome
+            if outcome.verdict == "failed":
+                print(f"seed {seed}: {outcome.kind}", file=sys.stderr)
+    print(f"{summary(outcomes)}\nin {time.monotonic() - start:.0f} s")
+    return all(outcome.verdict != "failed" for outcome in outcomes.values())
+
+
+def _examine(source: str, build: bool, shrinks: bool) -> bool:
+    with Worker(build) as worker:
+        outcome = worker.run(source)
+        if shrinks and outcome.verdict != "passed":
+            source = shrink(source, lambda smaller: worker.run(smaller).kind == outcome.kind)
+            outcome = worker.run(source)
+            print(source, end="")
+    print(outcome.verdict, outcome.kind, outcome.detail, sep="\n", file=sys.stderr)
+    return outcome.verdict != "failed"
+
+
+def main() -> bool:
+    arguments = _arguments()
+    chosen = arguments.show or arguments.run or arguments.shrink
+    if not chosen:
+        return _fuzz(arguments)
+    if chosen.isdigit():
+        source = generate(int(chosen), target_for(int(chosen), arguments.targets))
+    else:
+        source = Path(chosen).read_text()
+    if arguments.show:
+        print(source, end="")
+        return True
+    return _examine(source, arguments.build, bool(arguments.shrink))
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

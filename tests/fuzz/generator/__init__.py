@@ -1,0 +1,71 @@
+"""Writes random programs.
+
+The steps aim at valid programs without being sure of them. The reference has the last word: it tracks every value and
+access, and any statement that races, rounds or reads what was never written is struck out.
+"""
+
+import ast
+import random
+
+from ..edits import tidied, without_line
+from ..program import Program
+from ..reference import Invalid, interpret
+from .blocks import Composer
+from .draft import Counter, Draft
+
+# Well under what each has, since the compiler needs some of its own, and the last step may overshoot.
+SHARED_BYTES = {"sm_80": 48_000, "sm_89": 24_000, "sm_90a": 72_000}
+_FRAGMENT_BYTES_PER_THREAD = 400
+_SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized")
+_MOST_STRUCK = 10
+
+
+def generate(seed: int, target: str) -> str:
+    rng = random.Random(seed)
+    while True:
+        source = tidied(ast.parse(_sketch(rng, target)))
+        for _ in range(_MOST_STRUCK):
+            try:
+                results = interpret(program := Program(source))
+            except Invalid as error:
+                source = without_line(source, error.line)
+                continue
+            if any((results[name] != program.contents(name)).any() for name in results):
+                return source
+            break
+
+
+def _geometry(rng: random.Random, target: str) -> tuple[int, tuple[int, int, int]]:
+    """The threads, and an M, N and K."""
+    pick = rng.choice
+    match pick(["warpgroups"] * (4 if target == "sm_90a" else 0) + ["warps", "warps", "odd", "odd"]):
+        case "warpgroups":
+            threads, m = pick([(128, 64)] * 5 + [(128, 128), (256, 128), (256, 128), (256, 64), (384, 192), (384, 64)])
+            return threads, (m, pick([16, 24, 32, 32, 48, 64] if m <= 128 else [16, 32]), pick([16, 32, 32, 48, 64]))
+        case "warps":
+            threads, m = pick([(32, 16), (32, 32), (64, 32), (96, 48), (128, 16), (128, 32), (128, 64), (256, 64)])
+            return threads, (m, pick([8, 16, 24, 32, 32, 40]), pick([16, 16, 32, 48]))
+    threads = pick([1, 7, 16, 24, 32, 33, 48, 64, 96, 100, 128, 160, 192, 200, 256])
+    longest = min(40, 4 + threads)
+    return threads, tuple(pick([rng.randint(1, longest), rng.randint(2, 9), pick([4, 8, 16])]) for _ in range(3))
+
+
+def _sketch(rng: random.Random, target: str) -> str:
+    draft = Draft(rng, *_geometry(rng, target), oddness=rng.choice([0.03, 0.1, 0.2, 0.4]))
+    extents = draft.pick((1,), (2,), (2,), (3,), (2, 2), (1, 2), (2, 1, 2))
+    draft.grid = [Counter(name, extent) for name, extent in zip(("bx", "by", "bz"), extents, strict=False)]
+    draft.scope.counters = list(draft.grid)
+    if len(extents) == 2 and draft.chance(0.4):
+        draft.write(f"T.use_swizzle({draft.pick(1, 2, 8)})")
+    limits = {"shared": SHARED_BYTES[target], "fragment": _FRAGMENT_BYTES_PER_THREAD * draft.threads}
+    composer = Composer(draft, draft.pick(2, 3, 4, 6), limits)
+
+    def write() -> None:
+        composer.steps(draft.pick(0, 0, 1, 2))
+        draft.pick(composer.matmul, composer.matmul, composer.stream, composer.repeat, lambda: None)()
+        composer.steps(composer.steps_left)
+
+    composer.body(write)
+    grid = ", ".join(draft.scalar(extent) if draft.odd(0.5) else str(extent) for extent in extents)
+    launch = f"with T.Kernel({grid}, threads={draft.threads}) as ({', '.join(name for name, _ in draft.grid)})"
+    return draft.source(target, {key: True for key in _SWITCHES if target == "sm_90a" and draft.chance(0.07)}, launch)

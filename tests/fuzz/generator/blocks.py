@@ -1,0 +1,142 @@
+"""Sequences of steps, and the loops and branches that all threads take together."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from . import lanes, scalars, tiles
+from .draft import Counter, Draft
+from .storage import allocate, any_dtype, any_shape, below, keep, table_entry
+
+_DEEPEST, _MOST_TRIPS = 3, 12
+
+
+class Composer:
+    """Each program favours its own few kinds of step, so that rare pairs of them meet."""
+
+    def __init__(self, draft: Draft, steps: int, limits: dict[str, int]) -> None:
+        self.draft, self.steps_left, self.limits = draft, steps, limits
+        plain = {
+            tiles.create: 1, tiles.compute: 3, tiles.update: 3, tiles.reload: 2, tiles.show: 2, tiles.fill: 1,
+            tiles.move: 2, tiles.reduce: 3, tiles.scan: 1.5, tiles.gemm: 3, tiles.add_to_tensor: 0.5,
+            lanes.fold: 1, lanes.atomics: 1, lanes.in_each_thread: 2,
+        }  # fmt: skip
+        self.plain = {step: weight * draft.pick(0.1, 1, 3) for step, weight in plain.items()}
+
+    def _has_room(self) -> bool:
+        return all(self.draft.bytes[scope] < limit for scope, limit in self.limits.items())
+
+    def steps(self, count: int) -> None:
+        draft = self.draft
+        for _ in range(count):
+            if self.steps_left <= 0:
+                return
+            self.steps_left -= 1
+            if not self._has_room():
+                draft.pick(tiles.update, tiles.reload, tiles.fill)(draft)
+            elif draft.scope.depth < _DEEPEST and draft.scope.trips * 2 <= _MOST_TRIPS and draft.chance(0.25):
+                draft.pick(self.branch, self.branch, self.repeat, self.repeat, self.stream, self.matmul)()
+            else:
+                draft.rng.choices(list(self.plain), list(self.plain.values()))[0](draft)
+
+    def body(self, write: Callable[[], None], shown: float = 0.7) -> None:
+        """Runs `write`, and then shows most of the tiles that it made."""
+        draft, known = self.draft, len(self.draft.scope.tiles)
+        write()
+        made = [tile for tile in draft.scope.tiles[known:] if tile.scope != "global"]
+        for tile in made:
+            if draft.chance(shown) or (shown > 0.5 and (tile.is_accumulator or tile == made[-1])):
+                tiles.store(draft, tile)
+
+    def branch(self) -> None:
+        draft = self.draft
+        for header in (f"if {scalars.condition(draft)}", "else")[: draft.pick(1, 1, 2)]:
+            with draft.block(header):
+                self.body(lambda: self.steps(draft.pick(1, 2)))
+
+    def repeat(self) -> None:
+        with self._loop(is_pipelined=self.draft.chance(0.3)):
+            self.body(lambda: self.steps(self.draft.pick(1, 2, 3)))
+
+    def stream(self) -> None:
+        """A pipelined loop that adds up the tiles that it loads."""
+        draft = self.draft
+        shape = any_shape(draft)
+        total = allocate(draft, shape, "float32", draft.pick("fragment", "fragment", "shared"))
+        draft.write(f"T.clear({keep(draft, total)})")
+        with self._loop(is_pipelined=True):
+            for _ in range(draft.pick(1, 1, 2) if self._has_room() else 1):
+                tile = tiles.new_tile(draft, shape, any_dtype(draft), "shared")
+                self._extras()
+                lanes.update(draft, total, tile)
+            self._extras()
+
+    def matmul(self) -> None:
+        """A pipelined loop round a gemm, and perhaps round a second that uses its result, as in attention."""
+        draft = self.draft
+        (m, n, k), is_chained = draft.sides, draft.chance(0.25)
+        accumulator = keep(draft, tiles.new_accumulator(draft, (m, k if is_chained else n)))
+        with self._loop(is_pipelined=True) as counter:
+            self._extras()
+            scores = tiles.new_accumulator(draft, (m, n), is_initialised=False) if is_chained else None
+            if scores:
+                tiles.multiply(draft, scores, clear="True")
+                self._extras()
+            clear = draft.pick(f"{counter} == 0", f"{counter} % 2 == 1") if draft.chance(0.2) else "False"
+            tiles.multiply(draft, accumulator, clear, scores)
+            self._extras()
+
+    def _extras(self) -> None:
+        if self.draft.chance(0.25):
+            self.body(lambda: self.steps(1))
+
+    @contextmanager
+    def _loop(self, is_pipelined: bool) -> Iterator[str]:
+        draft, name = self.draft, self.draft.name("k")
+        most = draft.rng.randint(1 if draft.odd() else 2, max(2, min(6, _MOST_TRIPS // draft.scope.trips)))
+        trips = self._trip_count(most)
+        stages = draft.pick(0, 1, 2, 2, 2, 3, 3, 4, 5) if is_pipelined else 0
+        counters, opening = [Counter(name, most)], []
+        match "pipelined" if is_pipelined else draft.pick("serial", "serial", "while", "persistent"):
+            case "pipelined":
+                start = f"{below(draft, 2)}, " if draft.odd(0.5) else ""
+                header = f"for {name} in T.Pipelined({start}{trips}, num_stages={stages})"
+            case "serial":
+                forms = (f"serial({trips})", f"serial({trips} - 1, -1, -1)", f"serial(0, {trips}, 2)", "unroll(2)")
+                header, counters = f"for {name} in T.{draft.pick(*forms)}", [Counter(name, max(2, most))]
+            case "while":
+                draft.write(f"{(done := draft.name('v'))} = T.alloc_var('int32', 0)")
+                header, opening = f"while {done} < {trips}", [f"{name} = {done}", f"{done} += 1"]
+            case _:
+                counters.insert(0, Counter(draft.name("k"), 2))
+                worker, workers = draft.grid[0]
+                arguments = f"[2, {most}], {max(2, workers)}, {worker}, {draft.pick(1, 2, 8)}"
+                header = f"for {counters[0].name}, {name} in T.Persistent({arguments})"
+        outer = draft.scope
+        with draft.block(header) as scope:
+            scope.counters += counters
+            scope.trips, scope.stages = scope.trips * most, max(stages, scope.stages)
+            for line in opening:
+                draft.write(line)
+            self._jump()
+            if draft.odd(0.5):
+                draft.write(f"{(bound := draft.name('x'))} = {scalars.integer(draft)} % {most}")
+                scope.counters.append(Counter(bound, most))
+            yield name
+            self._jump()
+        # What the last trip left behind. If there was none, the reference strikes out the statements that read it.
+        outer.tiles += [tile for tile in scope.tiles if tile.is_whole and tile not in outer.tiles and draft.odd(0.6)]
+
+    def _jump(self) -> None:
+        if self.draft.odd(0.2):
+            with self.draft.block(f"if {scalars.condition(self.draft)}"):
+                self.draft.write(self.draft.pick("break", "continue"))
+
+    def _trip_count(self, most: int) -> str:
+        draft = self.draft
+        if draft.chance(0.55):
+            return str(most)
+        return draft.pick(
+            draft.scalar(draft.pick(most, draft.rng.randint(0, most))),
+            f"T.min({table_entry(draft)}, {most})",
+            f"({most} - {below(draft, most + 1)})",
+        )

@@ -1,0 +1,6 @@
+"""What a program means when read in order. It shares no code with pytile."""
+
+from .interpreter import interpret
+from .numbers import Invalid
+
+__all__ = ["Invalid", "interpret"]

@@ -1,0 +1,94 @@
+"""The tile operations, under their names in `T`."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from .memory import Mode, View
+from .numbers import INT32, converted, exactly, require
+
+_PRIVACY = {"global": 0, "shared": 1, "fragment": 2}
+_LARGEST_TF32 = 2**11
+# Tensor cores keep fewer bits than float32 while they add, and far fewer for fp8.
+_LARGEST_PRODUCT_SUM, _LARGEST_FP8_SUM = 2**22, 2**12
+
+
+def _boxed(view: View, other: View) -> View:
+    """A point is the origin of a box like the other operand, along its own last axes."""
+    if view.axes:
+        return view
+    shift = len(view.origin) - len(other.origin)
+    axes = tuple(axis + shift for axis in other.axes)
+    require(axes and axes[0] >= 0, "a point has too few axes")
+    return replace(view, axes=axes, shape=other.shape)
+
+
+def copy(src: View, dst: View, mode: Mode = Mode.WRITE, **hints) -> None:
+    src, dst = _boxed(src, dst), _boxed(dst, src)
+    require(len(src.shape) == len(dst.shape), "the axes do not pair up")
+    overlap = tuple(map(min, src.shape, dst.shape))
+    if _PRIVACY[src.buffer.scope] >= _PRIVACY[dst.buffer.scope] or mode != Mode.WRITE:
+        dst = replace(dst, shape=overlap)
+    values = np.zeros(dst.shape)
+    values[tuple(map(slice, overlap))] = replace(src, shape=overlap).read()
+    dst.write(converted(values, src.buffer.dtype, dst.buffer.dtype), mode)
+
+
+def fill(dst: View, value: float = 0) -> None:
+    require(dst.axes, "a fill of a point")
+    dst.write(exactly(np.float64(value), dst.buffer.dtype))
+
+
+def gemm(a: View, b: View, c: View, transpose_A=False, transpose_B=False, clear_accum=False, policy=0) -> None:
+    left, right = a.read().T if transpose_A else a.read(), b.read().T if transpose_B else b.read()
+    require(c.shape == (left.shape[0], right.shape[1]) and left.shape[1] == right.shape[0], "the shapes do not match")
+    require(max(abs(left).max(), abs(right).max()) <= _LARGEST_TF32, "an operand would be rounded")
+    old = 0 if clear_accum else c.read()
+    is_fp8 = a.buffer.dtype.bits == 8 and c.buffer.dtype != INT32
+    limit = min(c.buffer.dtype.exact_limit, _LARGEST_FP8_SUM if is_fp8 else _LARGEST_PRODUCT_SUM)
+    require(abs(old) + abs(left) @ abs(right) <= limit, "a sum depends on order")
+    c.write(old + left @ right)
+
+
+def _require_exact_sums(values: np.ndarray, dim: int, *views: View) -> None:
+    require(abs(values).sum(dim) <= min(view.buffer.dtype.exact_limit for view in views), "a sum depends on order")
+
+
+def _reduce(fold: np.ufunc, of_magnitudes: bool, src: View, dst: View, dim=-1, clear=True) -> None:
+    values = exactly(src.read(), dst.buffer.dtype)
+    values = exactly(abs(values), src.buffer.dtype) if of_magnitudes else values
+    kept = values.sum(dim, keepdims=True)
+    require(dst.shape in (kept.shape, kept.squeeze(dim).shape), "the shapes do not match")
+    if not clear:
+        values = np.concatenate([values, dst.read().reshape(kept.shape)], dim)
+    if of_magnitudes:
+        require(fold.reduce(values, dim) == fold.reduce(abs(values), dim), "the old value's sign matters")
+    if fold is np.add:
+        _require_exact_sums(values, dim, dst)
+    dst.write(exactly(fold.reduce(values, dim).reshape(dst.shape), dst.buffer.dtype))
+
+
+def _scan(fold: np.ufunc, src: View, dst: View | None = None, dim=0, reverse=False) -> None:
+    dst = dst or src
+    require(src.shape == dst.shape, "the shapes do not match")
+    values = exactly(src.read(), dst.buffer.dtype)
+    if fold is np.add:
+        _require_exact_sums(values, dim, src, dst)
+    dst.write(np.flip(fold.accumulate(np.flip(values, dim), dim), dim) if reverse else fold.accumulate(values, dim))
+
+
+ATOMICS = {"atomic_add": Mode.ADD, "atomic_max": Mode.MAX, "atomic_min": Mode.MIN}
+OPERATIONS = {
+    "copy": copy,
+    "fill": fill,
+    "clear": fill,
+    "gemm": gemm,
+    "reduce_sum": partial(_reduce, np.add, False),
+    "reduce_max": partial(_reduce, np.maximum, False),
+    "reduce_min": partial(_reduce, np.minimum, False),
+    "reduce_abssum": partial(_reduce, np.add, True),
+    "reduce_absmax": partial(_reduce, np.maximum, True),
+    "cumsum": partial(_scan, np.add),
+    "cummax": partial(_scan, np.maximum),
+}

@@ -1,0 +1,95 @@
+"""Runs programs in other processes, which may crash or hang without ending the campaign."""
+
+import logging
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from .generator import generate
+from .outcome import DEVICE_FAULT, Outcome
+
+_PATIENCE = 120  # seconds for one program
+_LIFETIME = 500  # programs; a loaded kernel is never unloaded
+
+Job = str | tuple[int, str]  # a source, or the seed and target to generate one from
+
+
+def target_for(seed: int, targets: Sequence[str]) -> str:
+    """Hopper has the most paths, so it gets the most programs."""
+    return random.Random(f"target {seed}").choices(targets, [3 if it == "sm_90a" else 1 for it in targets])[0]
+
+
+def _serve(connection: Connection, cache: str, build: bool) -> None:
+    os.environ["PYTILE_CACHE_DIR"] = cache
+    logging.getLogger("pytile").setLevel(logging.ERROR)
+    from .trial import attempt
+
+    while True:
+        job = connection.recv()
+        connection.send(attempt(job if isinstance(job, str) else generate(*job), build))
+
+
+class Worker:
+    def __init__(self, build: bool = False) -> None:
+        self._build, self._jobs = build, 0
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._jobs:
+            self._process.kill()
+            self._process.join()
+            self._cache.cleanup()
+        self._jobs = 0
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._cache = tempfile.TemporaryDirectory(prefix="fuzz-cache-", ignore_cleanup_errors=True)
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, self._cache.name, self._build), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def run(self, job: Job) -> Outcome:
+        if not self._jobs:
+            self._start()
+        self._jobs += 1
+        try:
+            self._connection.send(job)
+            outcome = self._connection.recv() if self._connection.poll(_PATIENCE) else Outcome("failed", "hang")
+        except (EOFError, OSError):
+            self._process.join()
+            outcome = Outcome("failed", f"crash with exit code {self._process.exitcode}")
+        if outcome.kind in ("hang", DEVICE_FAULT) or not self._process.is_alive() or self._jobs == _LIFETIME:
+            self.__exit__()
+        return outcome
+
+
+def campaign(
+    seeds: Iterable[int], targets: Sequence[str], workers: int = 1, seconds: float = float("inf"), build: bool = False
+) -> Iterator[tuple[int, Outcome]]:
+    """Tries the seeds in order, and starts none after the time is up."""
+    deadline, idle = time.monotonic() + seconds, SimpleQueue()
+
+    def run(seed: int) -> tuple[int, Outcome] | None:
+        if time.monotonic() > deadline:
+            return None
+        worker = idle.get()
+        outcome = worker.run((seed, target_for(seed, targets)))
+        idle.put(worker)
+        return seed, outcome
+
+    with ExitStack() as stack:
+        for _ in range(workers):
+            idle.put(stack.enter_context(Worker(build)))
+        pool = ThreadPoolExecutor(workers)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        yield from filter(None, pool.map(run, seeds))
