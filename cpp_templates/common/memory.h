@@ -28,6 +28,11 @@ private:
   }
 };
 
+// All of global memory, as an array.
+template <class T> struct Memory {
+  TL_INLINE T &operator[](i64 index) const { return *reinterpret_cast<T *>(index * sizeof(T)); }
+};
+
 // A register's number, for an element whose index the compiler could not bound. The simulator checks that index.
 template <class Index> TL_INLINE int if_in_range(int slot, Index index, int extent) {
   in_range(index, extent);

@@ -19,8 +19,10 @@ from pytile.ir.expressions import (
     Lambda,
     Load,
     Select,
+    Text,
     Unary,
     Var,
+    is_memory,
 )
 
 # Loosest first. Operators that readers tend to misjudge share a level, and so get parentheses among themselves.
@@ -33,9 +35,10 @@ _OPERATORS = {
     "*": ("*", _PRODUCT), "/": ("/", _PRODUCT), "truncdiv": ("/", _PRODUCT), "truncmod": ("%", _PRODUCT),
 }  # fmt: skip
 _FUNCTIONS = {"//": "floordiv", "%": "floormod"}
+_PLAIN = set(range(ord(" "), ord("~") + 1)) - set(b'"\\?')  # in a string literal
 _SUFFIXES = {dtypes.INT32: "", dtypes.UINT32: "u", dtypes.INT64: "ll", dtypes.UINT64: "ull"}
 
-Text = tuple[str, int]  # and how tightly it binds
+Printed = tuple[str, int]  # and how tightly it binds
 
 
 def template_arguments(arguments: tuple[int | str, ...]) -> str:
@@ -54,18 +57,24 @@ class ExpressionPrinter:
         name, inner = self.names[buffer], ", ".join(map(self.text, at))
         if buffer.scope in ("shared", "barrier"):
             return f"{name}({inner})"
-        return f"{name}[{inner or 0}]" if buffer.shape or buffer.scope == "global" else name
+        return f"{name}[{inner or 0}]" if buffer.shape or buffer.base or buffer.scope == "global" else name
 
-    def _print(self, expr: Expr) -> Text:
+    def _print(self, expr: Expr) -> Printed:
         match expr:
             case Const(value, dtype):
                 text = _float(value, dtype) if dtype.is_float else _integer(int(value), dtype)
                 return text, _PREFIX if text.startswith("-") else _ATOM
+            case Text(text):
+                return '"' + "".join(
+                    chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode()
+                ) + '"', _ATOM
             case Var():
                 return self.names[expr], _ATOM
             case Load(buffer, at):
                 return self.element(buffer, at), _ATOM
-            case Address(buffer, () | (Const(0),)) if buffer.shape and buffer.scope == "local":
+            case Address(buffer, () | (Const(0),)) if (
+                buffer.shape and buffer.scope in ("local", "global") and not is_memory(buffer)
+            ):
                 return self.names[buffer], _ATOM
             case Address(buffer, at):
                 return f"&{self.element(buffer, at)}", _PREFIX
@@ -87,7 +96,7 @@ class ExpressionPrinter:
                     return f"[&]({declared}) TL_LAMBDA {{ return {self.text(result)}; }}", _ATOM
         raise AssertionError(f"{expr} was not lowered")
 
-    def _binary(self, expr: Binary) -> Text:
+    def _binary(self, expr: Binary) -> Printed:
         op, left, right = expr.op, expr.left, expr.right
         divisor = int(right.value) if isinstance(right, Const) and right.dtype.is_integer else 0
         if op in _FUNCTIONS and divisor > 0 and divisor.bit_count() == 1:
@@ -105,7 +114,7 @@ class ExpressionPrinter:
         return _wrapped((text, level), expr.dtype if level >= _BITS else None)
 
 
-def _wrapped(text: Text, dtype: DType | None) -> Text:
+def _wrapped(text: Printed, dtype: DType | None) -> Printed:
     """C++ widens small integers to int, so each result is cut back."""
     return (f"{dtype.cpp}({text[0]})", _ATOM) if dtype and not dtype.is_float and dtype.bits < 32 else text
 

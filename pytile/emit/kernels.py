@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pytile.emit.expressions import template_arguments
 from pytile.emit.matrix_wrappers import matrix_wrappers
 from pytile.emit.names import identifier
 from pytile.emit.program import Launch, Program
@@ -9,11 +10,11 @@ from pytile.emit.statements import StatementPrinter
 from pytile.emit.templates import render
 from pytile.errors import CompileError, located
 from pytile.ir.arithmetic import Facts
-from pytile.ir.effects import touched, written
-from pytile.ir.expressions import Address, Buffer, Expr, Lambda, Load, Var
+from pytile.ir.effects import written
+from pytile.ir.expressions import Address, Buffer, Expr, Lambda, Load, Var, is_memory
 from pytile.ir.function import Kernel, PrimFunc
 from pytile.ir.statements import Atomic, Declare, Invoke, Stmt, Store, TensorMap
-from pytile.ir.walk import bound_by, statements, subexpressions, variables
+from pytile.ir.walk import bound_by, named_buffers, statements, subexpressions, variables
 from pytile.passes import lower
 from pytile.passes.alignment import WIDEST_ACCESS
 from pytile.passes.options import Options
@@ -34,30 +35,42 @@ def compile_program(function: PrimFunc, target: Target, options: Options) -> Pro
             printed.append(_PrintedKernel(symbol, lower(kernel, setting), function))
     everything = [stmt for kernel in printed for stmt in kernel.statements]
     matrices = (instruction for stmt in everything if isinstance(stmt, Invoke) for instruction in stmt.matrices)
-    source = render("kernels.cu.j2", target=target, wrappers=matrix_wrappers(matrices), kernels=printed)
-    marks = (line.marks for kernel in printed for line in kernel.lines if line.marks)
-    numbers = (number for number, text in enumerate(source.split("\n"), 1) if text.lstrip().startswith(_MARK))
-    wide = {buffer for kernel in printed for buffer in kernel.widely_accessed}
-    used = (buffer for kernel in function.kernels for buffer in touched(*kernel.body) if buffer.scope == "global")
+    is_foreign = bool(function.preludes) or any(isinstance(stmt, Invoke) and stmt.foreign for stmt in everything)
+    wrappers, preludes = matrix_wrappers(matrices), dict.fromkeys(function.preludes)
+    source = render(
+        "kernels.cu.j2", target=target, is_foreign=is_foreign, preludes=preludes, wrappers=wrappers, kernels=printed
+    )
+    marks = [line.marks for kernel in printed for line in kernel.lines if line.marks]
+    # Counted from the end, since a prelude may hold anything.
+    numbers = [number for number, text in enumerate(source.split("\n"), 1) if text.lstrip().startswith(_MARK)]
+    alignments: dict[Buffer, int] = {}
+    for kernel in function.kernels:
+        for buffer in (it for it in named_buffers(*kernel.body) if it.scope == "global" and not is_memory(it)):
+            is_wide = options.aligned and any(buffer in kernel.widely_accessed for kernel in printed)
+            alignments[buffer.root] = max(
+                WIDEST_ACCESS if is_wide else buffer.dtype.bytes, alignments.get(buffer.root, 1)
+            )
     return Program(
         function,
         target,
         source,
         options.fast_math,
         tuple(kernel.launch for kernel in printed),
-        {buffer: WIDEST_ACCESS if buffer in wide else buffer.dtype.bytes for buffer in used},
-        frozenset(it for kernel in function.kernels for it in written(*kernel.body) if it.scope == "global"),
-        dict(zip(numbers, marks, strict=True)),
+        alignments,
+        frozenset(it for kernel in function.kernels for it in written(*kernel.body) if it in alignments),
+        dict(zip(reversed(numbers), reversed(marks), strict=False)),
     )
 
 
 def _size_facts(function: PrimFunc) -> Facts:
-    """A variable that is by itself an extent or a stride of a tensor is never negative."""
+    """A variable that is by itself an extent or a stride of a tensor is never negative, and launch checks hold."""
     facts = Facts()
     for tensor in function.params:
         for size in (*tensor.shape, *(tensor.strides or ())) if isinstance(tensor, Buffer) else ():
             if isinstance(size, Var) and size not in function.params:
                 facts = facts.ranging(size, 0, int(size.dtype.largest))
+    for check in function.checks:
+        facts = facts.assuming(check.condition)
     return facts
 
 
@@ -66,8 +79,13 @@ class _PrintedKernel:
         self.symbol, self.kernel = symbol, kernel
         self.statements = list(statements(kernel.body))
         self._printer = StatementPrinter()
+        for stmt in self.statements:
+            if isinstance(stmt, Invoke) and stmt.foreign:
+                self._printer.names.reserve(stmt.name)
         parts = [part for stmt in self.statements for part in _parts(stmt)]
         named = [*parts, *(part.buffer for part in parts if isinstance(part, Address | Load))]
+        named = [owner for it in named for owner in ((it.root, it) if isinstance(it, Buffer) else (it,))]
+        named = [it for it in named if not (isinstance(it, Buffer) and is_memory(it) and not it.base)]
         if kernel.block_order:
             named += [var for extent in kernel.grid for var in variables(extent)]
         self._named = dict.fromkeys(it for it in named if isinstance(it, Var | Buffer | TensorMap))
@@ -75,7 +93,11 @@ class _PrintedKernel:
 
         bound = {kernel.thread, *kernel.blocks, *(var for stmt in self.statements for var in bound_by(stmt))}
         bound.update(var for part in parts if isinstance(part, Lambda) for var in part.params)
-        passed = [it for it in self._named if it not in bound and getattr(it, "scope", "global") == "global"]
+        passed = [
+            it
+            for it in self._named
+            if it not in bound and (not isinstance(it, Buffer) or (it.scope == "global" and not it.base))
+        ]
         order = {param: number for number, param in enumerate(function.params)}
         passed.sort(key=lambda it: order.get(it.buffer if isinstance(it, TensorMap) else it, len(order)))
         self.launch = Launch(symbol, kernel.grid, kernel.threads, kernel.shared_bytes, tuple(passed))
@@ -108,14 +130,25 @@ class _PrintedKernel:
         ):
             if var in self._named:
                 printer.line(f"const {var.dtype.cpp} {printer.names.bind(var, var.name)} = {value};")
-        for buffer, offset in sorted(kernel.offsets.items(), key=lambda item: item[1]):
-            swizzle = kernel.swizzles.get(buffer)
-            arguments = ", ".join(map(str, (buffer.dtype.cpp, swizzle.width if swizzle else 0, *buffer.static_shape)))
-            printer.line(f"constexpr tl::Shared<{arguments}> {printer.names.bind(buffer, buffer.name)}{{{offset}}};")
         confined = {stmt.buffer for stmt in self.statements if isinstance(stmt, Declare)}
-        for it in self._named:
-            if isinstance(it, Buffer) and it.scope == "local" and it not in confined:
-                printer.declare(it)
+        buffers = (it for it in self._named if isinstance(it, Buffer) and it not in confined)
+        for buffer in sorted(buffers, key=lambda it: kernel.offsets.get(it.root, kernel.shared_bytes)):
+            self._declare_buffer(buffer)
+
+    def _declare_buffer(self, buffer: Buffer) -> None:
+        printer, cpp = self._printer, buffer.dtype.cpp
+        if buffer.root in self.kernel.offsets:
+            swizzle = self.kernel.swizzles.get(buffer)
+            arguments = template_arguments((cpp, swizzle.width if swizzle else 0, *buffer.static_shape))
+            name = printer.names.bind(buffer, buffer.name)
+            printer.line(f"constexpr tl::Shared{arguments} {name}{{{self.kernel.offsets[buffer.root]}}};")
+        elif is_memory(buffer):
+            printer.line(f"constexpr tl::Memory<{cpp}> {printer.names.bind(buffer, f'{buffer.dtype}_at')}{{}};")
+        elif buffer.base:
+            name, start = printer.names.bind(buffer, buffer.name), printer.text(Address(buffer.root, ()))
+            printer.line(f"{cpp} *const {name} = reinterpret_cast<{cpp} *>({start});")
+        elif buffer.scope == "local":
+            printer.declare(buffer)
 
     def _block_indices(self) -> list[str]:
         result = [f"tl::block_index<{axis}>()" for axis in range(3)]

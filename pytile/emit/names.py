@@ -48,6 +48,9 @@ class Names:
         self._taken[name] = None
         return name
 
+    def reserve(self, name: str) -> None:
+        self._taken[name] = None
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         outer = self._names, self._taken

@@ -57,8 +57,13 @@ class StatementPrinter(ExpressionPrinter):
             case Atomic():
                 self._atomic(stmt)
             case Invoke(name, args, template, member):
-                function = f"tl::{name}{template_arguments(template)}{member and f'::{member}'}"
-                self._call(function, [self.text(arg) if isinstance(arg, Expr) else self.names[arg] for arg in args])
+                texts = [self.text(arg) if isinstance(arg, Expr) else self.names[arg] for arg in args]
+                function = (
+                    f"{'' if stmt.foreign else 'tl::'}{name}{template_arguments(template)}{member and f'::{member}'}"
+                )
+                if (result := stmt.result) is not None:
+                    function = f"const {result.dtype.cpp} {self.names.bind(result, result.name)} = {function}"
+                self._call(function, texts)
             case If(condition, then, otherwise):
                 self._nested(stmt, f"if ({self.text(condition)}) {{", then)
                 if otherwise:

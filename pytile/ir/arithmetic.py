@@ -133,6 +133,8 @@ class Facts:
                 return self.assuming(Unary("not", left)).assuming(Unary("not", right))
             case Unary("not", Binary("<" | "<=" as op, left, right)) if left.dtype in EXACT:
                 return self.assuming(Binary("<=" if op == "<" else "<", right, left))
+            case Binary("==", Binary("%" | "truncmod", Var() as var, Const(int(step))), Const(0)) if step > 0:
+                return replace(self, multiples={**self.multiples, var: math.lcm(step, self.multiples.get(var, 1))})
             case Binary("==", left, right) if left.dtype in EXACT:
                 return self.assuming(left <= right).assuming(right <= left)
             case Binary("<" | "<=" as op, left, right) if left.dtype in EXACT and not loads(condition):

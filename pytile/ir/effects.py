@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from pytile.ir.expressions import Buffer
+from pytile.ir.expressions import Address, Buffer
 from pytile.ir.statements import Access, Stmt
-from pytile.ir.walk import loads, statements
+from pytile.ir.walk import loads, named_buffers, statements, subexpressions
 
 
 def own_accesses(stmt: Stmt) -> Iterator[Access]:
@@ -34,3 +34,9 @@ def conflict(first: Iterable[Access], second: Iterable[Access]) -> bool:
     """Whether the order of two sets of accesses matters."""
     later = list(second)
     return any(a.buffer is b.buffer and (a.writes or b.writes) for a in first for b in later)
+
+
+def exposed(*block: Stmt) -> set[Buffer]:
+    """The buffers whose bytes the author can see, by an alias or a pointer, so that they must lie as declared."""
+    pointers = (part for stmt in statements(block) for part in subexpressions(stmt) if isinstance(part, Address))
+    return {it.root for it in named_buffers(*block) if it.base} | {pointer.buffer.root for pointer in pointers}

@@ -38,13 +38,14 @@ _BINDING_FIELDS = {(Let, "var"), (For, "var"), (Parallel, "vars"), (Atomic, "res
 
 
 @cache
-def _fields_of(kind: Any) -> tuple[str, ...]:
+def _fields_of(kind: type) -> tuple[str, ...]:
     names = (field.name for field in fields(kind) if field.name != "location")
     return tuple(n for n in names if n not in _BLOCK_FIELDS.get(kind, ()) and (kind, n) not in _BINDING_FIELDS)
 
 
 def _operand_fields(node: object) -> tuple[str, ...]:
-    return _fields_of(node.__class__)
+    kind: type = type(node)
+    return _fields_of(kind)
 
 
 def blocks(stmt: Stmt) -> list[Block]:
@@ -118,6 +119,16 @@ def loads(node: Expr | View | Stmt) -> list[Load]:
 
 def variables(node: Expr | View | Stmt) -> set[Var]:
     return {expr for expr in subexpressions(node) if isinstance(expr, Var)}
+
+
+def named_buffers(*block: Stmt) -> dict[Buffer, None]:
+    """The buffers as the statements spell them, aliases apart from their roots, in order of first use."""
+    found: dict[Buffer, None] = {}
+    for stmt in statements(block):
+        for part in (*subexpressions(stmt), *(getattr(stmt, name) for name in _operand_fields(stmt))):
+            if isinstance(buffer := getattr(part, "buffer", part), Buffer):
+                found[buffer] = None
+    return found
 
 
 def bound_by(stmt: Stmt) -> tuple[Var, ...]:

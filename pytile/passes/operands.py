@@ -38,7 +38,7 @@ def _change(stmt: Stmt, place: Place) -> Block | None:
 
 
 def _overlap(src: View, dst: View) -> bool:
-    return src.buffer is dst.buffer and src != dst
+    return src.buffer.root is dst.buffer.root and src != dst
 
 
 def _side(view: View, axis: int, place: Place) -> int:

@@ -9,7 +9,7 @@ from pytile.errors import located
 from pytile.ir.arithmetic import Facts
 from pytile.ir.expressions import Expr, Unary, Var, binary
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, For, If, Let, Parallel, Split, Stmt
+from pytile.ir.statements import Assume, Block, For, If, Let, Parallel, Split, Stmt
 from pytile.ir.walk import blocks, map_blocks
 from pytile.passes.options import Options
 from pytile.targets import Target
@@ -51,6 +51,8 @@ class Place(Setting):
         return replace(self, facts=facts)
 
     def after(self, stmt: Stmt) -> Place:
+        if isinstance(stmt, Assume):
+            return self.knowing(self.facts.assuming(stmt.condition))
         return self.knowing(self.facts.binding(stmt.var, stmt.value)) if isinstance(stmt, Let) else self
 
     def inside(self, stmt: Stmt) -> list[Place]:

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from pytile.ir.arithmetic import Facts, evaluate
-from pytile.ir.expressions import Buffer, Expr, Var
-from pytile.ir.statements import Atomic, Block, Store
+from pytile.ir.effects import written
+from pytile.ir.expressions import Address, Buffer, Expr, Var
+from pytile.ir.statements import Atomic, Block, Invoke, Store
 from pytile.ir.walk import loads, subexpressions
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, visit
@@ -38,6 +39,9 @@ def uses(block: Block, place: Place) -> Iterator[Use]:
             yield Use(load.buffer, load.indices, False, inner.facts)
         if isinstance(stmt, Store | Atomic):
             yield Use(stmt.buffer, stmt.indices, True, inner.facts)
+        for pointer in stmt.args if isinstance(stmt, Invoke) else ():
+            if isinstance(pointer, Address):
+                yield Use(pointer.buffer, pointer.indices, pointer.buffer.root in written(stmt), inner.facts)
 
 
 def tabulate(exprs: Sequence[Expr], known: Mapping[Var, Table], facts: Facts) -> Table | None:

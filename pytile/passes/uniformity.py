@@ -3,7 +3,7 @@
 from pytile.errors import CompileError
 from pytile.ir.expressions import Buffer, Expr, Load, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, Break, Continue, For, If, Loop, Parallel, Stmt, Store, TileOp
+from pytile.ir.statements import Atomic, Block, Break, Continue, For, If, Invoke, Loop, Parallel, Stmt, Store, TileOp
 from pytile.ir.walk import blocks, bound_by, statements, subexpressions
 from pytile.passes.place import Setting
 
@@ -19,7 +19,7 @@ class Uniformity:
 
     def varies(self, node: Expr | Stmt) -> bool:
         return any(
-            (expr.buffer if isinstance(expr, Load) else expr) in self._varying
+            (expr.buffer.root if isinstance(expr, Load) else expr) in self._varying
             for expr in subexpressions(node)
             if isinstance(expr, Var | Load)
         )
@@ -30,7 +30,7 @@ class Uniformity:
 
     def _spread(self, block: Block, loop: Stmt | None, partial: bool, shared_out: bool) -> None:
         for stmt in block:
-            varies = self.varies(stmt)
+            varies = self.varies(stmt) or (isinstance(stmt, Invoke) and (stmt.foreign or stmt.result is not None))
             if partial:
                 self._partial.add(stmt)
             if varies and isinstance(stmt, If | For):

@@ -38,7 +38,8 @@ def test_reads_of_other_elements(chip, index, stays_in_registers):
 
 
 @pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
-def test_updates_of_one_element_add_up(chip, allocate):
+@pytest.mark.parametrize("by_row", [True, False])
+def test_updates_of_one_element_add_up(chip, allocate, by_row):
     @T.prim_func
     def main(X: Square, Y: T.Tensor((32,), "float32")):
         with T.Kernel(1, threads=128):
@@ -47,13 +48,14 @@ def test_updates_of_one_element_add_up(chip, allocate):
             T.clear(total)
             for i, j in T.Parallel(32, 32):
                 if x[i, j] > 0:
-                    total[i] += x[i, j]
+                    total[i if by_row else (i + j) // 2] += x[i, j]
             T.copy(total, Y)
 
     x, y = whole(32, 32), poisoned(32)
     chip.run(main, x, y)
-    assert_equal(y, x.relu().sum(1))
-    assert "take turns" in chip.warnings[0]
+    i, j = torch.meshgrid(torch.arange(32), torch.arange(32), indexing="ij")
+    assert_equal(y, torch.bincount((i if by_row else (i + j) // 2).flatten(), x.relu().flatten()))
+    assert any("take turns" in warning for warning in chip.warnings) != by_row
 
 
 def test_effects_of_a_replicated_loop_happen_once(chip):
@@ -115,6 +117,27 @@ def test_barriers_between_statements_of_single_threads(chip):
     for _ in range(5):
         x = x.roll(-33) + torch.arange(64)
     assert_equal(y, x.flip(0))
+
+
+def test_a_threads_own_loops_take_wide_accesses_only_if_their_trips_are_separate(chip):
+    Rows = T.Tensor((32, 16), "float16")
+
+    @T.prim_func
+    def main(X: Rows, Y: Rows):
+        with T.Kernel(1, threads=32):
+            tx, row = T.get_thread_binding(), T.alloc_local((16,), "float16")
+            T.copy(X[tx, :], row)
+            for v in T.vectorized(16):
+                Y[tx, v] = row[v] + 1
+            for v in T.serial(8):
+                X[tx, v + 1] = X[tx, v] + 1
+
+    x, y = whole(32, 16, dtype="float16"), poisoned(32, 16, dtype="float16")
+    before = x.clone()
+    chip.run(main, x, y)
+    assert_equal(y, before + 1)
+    assert_equal(x, torch.cat([before[:, :1] + torch.arange(9), before[:, 9:]], 1))
+    assert chip.source.count("tl::copy<8>") == 2
 
 
 def test_overlapping_copy_reads_before_it_writes(chip):

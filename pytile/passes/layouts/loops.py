@@ -10,7 +10,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, Fill, For, If, Let, Parallel, Stmt, Store
 from pytile.ir.walk import blocks, subexpressions
 from pytile.passes.build import Position, parallel, zero
-from pytile.passes.layouts.collisions import take_turns
+from pytile.passes.layouts.collisions import separate_iterations
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.tables import uses
 
@@ -31,7 +31,7 @@ def make_loops(kernel: Kernel, setting: Setting) -> Kernel:
         loop = _with_constant_extents(loop, place)
         if any(static(extent) <= 0 for extent in loop.extents):
             return ()
-        return (take_turns(loop, place) if isinstance(stmt, Parallel) else loop,)
+        return separate_iterations(loop, place) if isinstance(stmt, Parallel) else (loop,)
 
     return rewrite_kernel(kernel, setting, change)
 

@@ -6,7 +6,7 @@ from pytile.errors import CompileError, warn_slow
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import Buffer, Load, Var, View
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, For, Gemm, If, Let, Parallel, Reduce, Stmt, Store
+from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Parallel, Reduce, Stmt, Store
 from pytile.ir.walk import bound_by, is_collective, jumps, loads, map_blocks, redirect, statements, variables
 from pytile.layout import Layout
 from pytile.passes.build import parallel, temporary
@@ -93,8 +93,8 @@ class _Repair:
         stores = [use for use in site.fragments if use.writes]
         missed += [use for use in stores if self.layouts[use.buffer].replicas != replicas]
         # Copies of an iteration cannot all read what one of them changes. Without its fragments, the loop runs once.
-        in_memory = {use.buffer for use in (*site.memory, *missed)}
-        draws = any(isinstance(stmt, Atomic) and stmt.result is not None for stmt in statements(loop.body))
+        in_memory = {use.buffer.root for use in (*site.memory, *missed)}
+        draws = any(bound_by(it) and written(it) for it in statements(loop.body) if isinstance(it, Atomic | Invoke))
         if replicas > 1 and (draws or in_memory & read(loop) & written(loop)):
             missed += stores
         return self._through_shared(loop, missed)

@@ -22,9 +22,10 @@ from pytile.ir.expressions import (
     Unary,
     all_of,
     cast,
+    is_memory,
 )
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, For, If, Split, Stmt, Store
+from pytile.ir.statements import Assume, Atomic, Block, For, If, Split, Stmt, Store
 from pytile.ir.walk import blocks, jumps, map_operands
 from pytile.passes.build import when, zero
 from pytile.passes.options import Options
@@ -36,7 +37,7 @@ _LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in 
 
 def inside(buffer: Buffer, at: tuple[Expr, ...], options: Options) -> Expr:
     """The guard of an access."""
-    if buffer.scope != "global" or not options.bounds_checks:
+    if buffer.scope != "global" or is_memory(buffer) or not options.bounds_checks:
         return TRUE
     return all_of(
         *(test for index, extent in zip(at, buffer.shape, strict=True) for test in (index >= 0, index < extent))
@@ -57,6 +58,8 @@ def _change(stmt: Stmt, place: Place) -> Block:
             return ()
         case For(extent=extent) if extent == ONE and not jumps(*stmt.body):
             return rewrite(stmt.body, place.inside(stmt)[0], _change)
+        case Assume():
+            return ()
         case Split(boundary):
             upper, lower = blocks(rewrite_inside(stmt, place, _change))
             below = (

@@ -13,18 +13,21 @@ from pytile.ir.expressions import (
     Buffer,
     Call,
     Cast,
+    Const,
     Expr,
     Load,
+    Text,
     Var,
     all_of,
     as_index,
     binary,
     cast,
     indices,
+    static,
 )
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, Declare, For, Invoke, Let, Parallel, Stmt, Store
-from pytile.ir.walk import loads, map_operands, statements, substitute, transform, variables
+from pytile.ir.statements import Block, Declare, For, If, Invoke, Let, Parallel, Stmt, Store
+from pytile.ir.walk import bound_by, loads, map_operands, statements, substitute, transform, variables
 from pytile.layout import Layout
 from pytile.layout.fragment import places
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
@@ -32,7 +35,7 @@ from pytile.passes.build import element, unrolled, when
 from pytile.passes.layouts.ownership import Walk
 from pytile.passes.lower.vectors import Vectoriser
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
-from pytile.passes.tables import Use
+from pytile.passes.tables import Use, uses
 
 _MOST_UNROLLED = 8  # where no fragment needs more
 # The row and column of each lane's eight elements of a 16 x 16 block, as stmatrix takes them.
@@ -56,7 +59,20 @@ class _Dealer:
     def change(self, stmt: Stmt, place: Place) -> Block:
         if isinstance(stmt, Parallel):
             return self._loop(stmt, place)
-        return (self._in_registers(rewrite_inside(stmt, place, self.change), place, Walk.bare(place), Var("r")),)
+        stmt = self._in_registers(rewrite_inside(stmt, place, self.change), place, Walk.bare(place), Var("r"))
+        return self._widened(stmt, place)
+
+    def _widened(self, loop: Stmt, place: Place) -> Block:
+        """A thread's own innermost loop with wide accesses, if it has any and its trips cannot meet in memory."""
+        if not isinstance(loop, For) or not isinstance(loop.extent, Const) or not _has_separate_trips(loop, place):
+            return (loop,)
+        width, run, lane = math.gcd(static(loop.extent), WIDEST_ACCESS), Var(loop.var.name), Var("v")
+        count = static(loop.extent) // width
+        place = place.knowing(place.facts.ranging(run, 0, count - 1).ranging(lane, 0, width - 1))
+        body = tuple(substitute(stmt, {loop.var: cast(run * width + lane, loop.var.dtype)}) for stmt in loop.body)
+        body = Vectoriser(lane, width, False, self._kernel.swizzles.keys(), self._read_only).run(body, place)
+        is_wider = any(isinstance(stmt, Invoke) for stmt in statements(body))
+        return (replace(loop, var=run, extent=as_index(count), body=body),) if is_wider else (loop,)
 
     def _in_registers(self, stmt: Stmt, place: Place, walk: Walk, slot: Var) -> Stmt:
         """The statement with its own accesses to fragments, but not those of its blocks, made to registers."""
@@ -72,8 +88,8 @@ class _Dealer:
             match expr:
                 case Load(buffer, at) if buffer in self._registers:
                     return Load(self._registers[buffer], register(buffer, at))
-                case Address(buffer) if buffer in self._registers:
-                    return Address(self._registers[buffer], ())
+                case Address(buffer, at) if buffer in self._registers:
+                    return Address(self._registers[buffer], register(buffer, at) if at else ())
             return expr
 
         stmt = map_operands(stmt, lambda operand: transform(operand, moved))
@@ -90,8 +106,7 @@ class _Dealer:
 
         def inner(stmt: Stmt, inside: Place) -> Block:
             stmt = self._in_registers(rewrite_inside(stmt, inside, inner), inside, walk, slot)
-            in_memory = isinstance(stmt, Store | Atomic) and stmt.buffer.scope != "local"
-            return when(original, stmt) if in_memory and keeps_copies else (stmt,)
+            return when(original, stmt) if keeps_copies and _shows(stmt) else self._widened(stmt, inside)
 
         body = rewrite(loop.body, place.inside(loop)[0], inner)
         dealt = self._by_matrices(loop, body, slot, place) or self._by_runs(loop, body, slot, place)
@@ -149,6 +164,28 @@ class _Dealer:
         address = Address(tile, (*origin[:-2], origin[-2] + row + lane % 16, origin[-1] + column + lane // 16 * 8))
         each = (Declare(values), *unrolled("v", 8, compute), Invoke("store_matrices", (address, Address(values, ()))))
         return (For(block, as_index(layout.slot_count // 8), each, unroll=0),)
+
+
+def _shows(stmt: Stmt) -> bool:
+    """Whether running it in several threads would differ from running it in one."""
+    prints = isinstance(stmt, Invoke) and any(isinstance(arg, Text) for arg in stmt.args)
+    return prints or any(access.writes and access.buffer.scope in ("global", "shared") for access in stmt.accesses())
+
+
+def _has_separate_trips(loop: For, place: Place) -> bool:
+    if not all(isinstance(stmt, Let | Store | If) for stmt in statements(loop.body)):
+        return False
+    in_memory = [use for use in uses(loop.body, place.inside(loop)[0]) if use.buffer.scope != "local"]
+    stores = [use for use in in_memory if use.writes]
+    pairs = ((store, use) for store in stores for use in in_memory if use.buffer.root is store.buffer.root)
+    return all((a.buffer, a.indices) == (b.buffer, b.indices) and (a is b or _steps_by_one(a, loop)) for a, b in pairs)
+
+
+def _steps_by_one(use: Use, loop: For) -> bool:
+    *_, last = (ZERO, *use.plain_indices)
+    return not any(map(loads, use.plain_indices)) and variables(use.facts.simplify(last - loop.var)).isdisjoint(
+        var for stmt in statements((loop,)) for var in bound_by(stmt)
+    )
 
 
 def _is_original(layout: Layout, place: Place) -> Expr:

@@ -26,6 +26,7 @@ from pytile.ir.expressions import (
     as_index,
     cast,
     indices,
+    is_memory,
 )
 from pytile.ir.statements import Block, Declare, For, If, Invoke, Let, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, jumps, loads, map_operands, subexpressions, substitute, variables
@@ -153,7 +154,7 @@ class Vectoriser:
 
 
 def _depends(node: Expr | Stmt, varying: set[Var], changing: set[Buffer]) -> bool:
-    return bool(variables(node) & varying) or any(load.buffer in changing for load in loads(node))
+    return bool(variables(node) & varying) or any(load.buffer.root in changing for load in loads(node))
 
 
 def _is_small_index(value: Expr) -> bool:
@@ -220,12 +221,14 @@ class _Staging:
                 return Select(self._expression(condition, path), *(self._expression(*arm) for arm in arms))
             case Binary("and" | "or" as op, left, right):
                 return Binary(op, self._expression(left, path), self._expression(right, replace(path, exact=False)))
-            case Load(buffer, at) if buffer.scope != "local" and buffer not in self._stored:
+            case Load(buffer, at) if buffer.scope != "local" and buffer.root not in self._stored:
                 # A tensor that nothing writes can be read in vain, as long as reads outside it are caught.
                 harmless = (
-                    buffer.scope == "global" and buffer in self._lanes.read_only and self._place.options.bounds_checks
+                    buffer.scope == "global"
+                    and buffer.root in self._lanes.read_only
+                    and self._place.options.bounds_checks
                 )
-                if (path.exact or harmless) and (run := self._run(buffer, at)):
+                if (path.exact or (harmless and not is_memory(buffer))) and (run := self._run(buffer, at)):
                     array = Buffer(f"{buffer.name}_run", indices(run.count), buffer.dtype, "local")
                     return Load(self._loads.setdefault((run, all_of(*path.conditions)), array), (run.offset,))
         return map_operands(expr, lambda operand: self._expression(operand, path))
@@ -247,7 +250,7 @@ class _Staging:
         return (replace(store, buffer=array, indices=(run.offset,), value=value),)
 
     def _is_last_use(self, buffer: Buffer) -> bool:
-        modes = [access.mode for access in accesses(*self._body) if access.buffer is buffer]
+        modes = [access.mode for access in accesses(*self._body) if access.buffer is buffer.root]
         return modes.index("write") == len(modes) - 1 and "atomic" not in modes
 
     def _run(self, buffer: Buffer, at: tuple[Expr, ...]) -> _Run | None:

@@ -5,21 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytile.ir.effects import accesses, own_accesses, written
+from pytile.ir.effects import accesses, exposed, own_accesses, touched, written
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
-    Atomic,
     Block,
     For,
     If,
+    Invoke,
     Loop,
     Parallel,
     ProxyFence,
     Split,
     Stmt,
-    Store,
     Sync,
     TileOp,
     TmaCopy,
@@ -109,7 +108,8 @@ class _Placer:
         """Whether barriers can go inside it, and may be needed there."""
         if not isinstance(stmt, If | For | Loop | Split) or stmt in self._divergent:
             return False
-        return is_collective(stmt) or not _keeps_to_own_elements(stmt, place)
+        vouched_for = isinstance(stmt, For) and stmt.independent
+        return is_collective(stmt) or not (vouched_for or _keeps_to_own_elements(stmt, place))
 
     def _meet(self, pending: Pending, stmt: Stmt) -> bool:
         later = set(_touches(stmt)) if pending else ()
@@ -135,12 +135,8 @@ class _Placer:
 def _keeps_to_own_elements(stmt: Stmt, place: Place) -> bool:
     """Whether each element of shared memory that thread-level code changes is used by one thread alone."""
     changed = {buffer for buffer in written(stmt) if buffer.scope == "shared"}
-    if any(
-        it.buffer in changed
-        for inner in statements((stmt,))
-        if not isinstance(inner, Store | Atomic)
-        for it in inner.accesses()
-    ):
+    by_calls = touched(*(inner for inner in statements((stmt,)) if isinstance(inner, Invoke)))
+    if changed & (by_calls.keys() | exposed(stmt)):
         return False
     threads = {place.thread: place.first + np.arange(place.threads)[:, None]}
     for buffer in changed:

@@ -1,12 +1,14 @@
 """Gives each gemm its instruction, and each shared tile its swizzle."""
 
+import math
 from dataclasses import replace
 
 from pytile.errors import warn_slow
 from pytile.ir import dtypes
-from pytile.ir.effects import touched
+from pytile.ir.effects import exposed, touched
 from pytile.ir.expressions import FALSE, Binary, Buffer, Expr, Load, Scope, Select, Var, View, as_index, cast
 from pytile.ir.function import Kernel
+from pytile.ir.matrix import GemmPlan
 from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
@@ -22,26 +24,24 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     kernel = rewrite_kernel(kernel, setting, _prepare)
     gemms = [(stmt, place) for stmt, place in visit(kernel.body, setting.enter(kernel)) if isinstance(stmt, Gemm)]
     chained = any(gemm.a.buffer.scope == "fragment" for gemm, _ in gemms)
+    # What the author can see, or has laid out, stays as it is. A width of 0 is row-major.
+    fixed = dict.fromkeys(exposed(*kernel.body), 0) | {it: swizzle.width for it, swizzle in kernel.swizzles.items()}
     # An accumulator has one layout, so its first gemm decides for the others.
-    grids = {gemm.c.buffer: _choose_grid(gemm, place, chained) for gemm, place in reversed(gemms)}
+    grids = {gemm.c.buffer: _choose_grid(gemm, place, chained, fixed) for gemm, place in reversed(gemms)}
     widths: dict[Buffer, int] = {}
 
     def planned(stmt: Stmt, place: Place) -> Block | None:
         if not isinstance(stmt, Gemm):
             return None
         grid = grids[stmt.c.buffer]
-        by_warpgroup = _has_wgmma(place) and grid[0] * matrices.WARP % matrices.WARPGROUP == 0
-        found = matrices.wgmma_plan(stmt, grid, place.facts) if by_warpgroup else None
-        plan, limits = found or (matrices.mma_plan(stmt, grid), {})
+        plan, limits = _by_warpgroups(stmt, grid, place, fixed) or (matrices.mma_plan(stmt, grid), {})
         widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in limits.items()})
         return (replace(stmt, plan=plan),)
 
     kernel = rewrite_kernel(kernel, setting, planned)
     operands = {view.buffer for gemm, _ in gemms for view in (gemm.a, gemm.b)}
-    swizzles = {
-        buffer: found for buffer in touched(*kernel.body) if (found := natural_swizzle(buffer, buffer in operands))
-    }
-    return replace(kernel, swizzles=swizzles | {buffer: Swizzle(width) for buffer, width in widths.items()})
+    natural = {it: found.width for it in touched(*kernel.body) if (found := natural_swizzle(it, it in operands))}
+    return replace(kernel, swizzles={it: Swizzle(width) for it, width in (natural | widths | fixed).items() if width})
 
 
 def natural_swizzle(buffer: Buffer, is_operand: bool = False) -> Swizzle | None:
@@ -54,14 +54,19 @@ def natural_swizzle(buffer: Buffer, is_operand: bool = False) -> Swizzle | None:
     return next((Swizzle(width) for width in SWIZZLE_WIDTHS if row_bytes % width == 0), None)
 
 
-def _has_wgmma(place: Place) -> bool:
-    whole_groups = place.first % matrices.WARPGROUP == place.threads % matrices.WARPGROUP == 0
-    return place.target.has_wgmma and place.options.wgmma and whole_groups
+def _by_warpgroups(
+    gemm: Gemm, grid: matrices.WarpGrid, place: Place, fixed: dict[Buffer, int]
+) -> tuple[GemmPlan, dict[Buffer, int]] | None:
+    in_groups = math.gcd(place.first, place.threads, grid[0] * matrices.WARP) % matrices.WARPGROUP == 0
+    if not (place.target.has_wgmma and place.options.wgmma and in_groups):
+        return None
+    found = matrices.wgmma_plan(gemm, grid, place.facts)
+    return found if found and all(0 < fixed.get(it.root, most) <= most for it, most in found[1].items()) else None
 
 
-def _choose_grid(gemm: Gemm, place: Place, chained: bool) -> matrices.WarpGrid:
-    for grid in matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=True) if _has_wgmma(place) else ():
-        if matrices.wgmma_plan(gemm, grid, place.facts):
+def _choose_grid(gemm: Gemm, place: Place, chained: bool, fixed: dict[Buffer, int]) -> matrices.WarpGrid:
+    for grid in matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=True):
+        if _by_warpgroups(gemm, grid, place, fixed):
             return grid
     return matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=False)[0]
 

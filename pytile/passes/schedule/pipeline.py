@@ -5,23 +5,22 @@ from dataclasses import replace
 from pytile.ir.effects import written
 from pytile.ir.expressions import Expr, Var, as_index, cast
 from pytile.ir.function import Kernel
-from pytile.ir.liveness import Liveness
 from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Stmt, Wait
 from pytile.ir.walk import jumps, redirect, substitute
 from pytile.passes.place import Place, Setting, rewrite_kernel
-from pytile.passes.schedule.staging import Foresight, StagedLoad, staged_load
+from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
 
 
 def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
     """Groups of copies complete in order, so within a pipelined loop no other loop is pipelined."""
-    liveness, swizzles = Liveness(kernel.body), dict(kernel.swizzles)
+    staging, swizzles = Staging(kernel.body), dict(kernel.swizzles)
 
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body):
             return None
         foresight = Foresight(set(), written(loop))
         lets = [stmt for stmt in loop.body if foresight.follows(stmt) and isinstance(stmt, Let)]
-        found = (staged_load(loop.body, index, loop.stages, liveness) for index in range(len(loop.body)))
+        found = (staging.find(loop.body, index, loop.stages) for index in range(len(loop.body)))
         loads = [load for load in found if load and foresight.knows(load.copy)]
         if not loads:
             return None

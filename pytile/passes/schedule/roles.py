@@ -10,7 +10,6 @@ from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Expr, Load, Var, View, as_index, binary, indices
 from pytile.ir.function import Kernel
-from pytile.ir.liveness import Liveness
 from pytile.ir.statements import (
     Access,
     Arrive,
@@ -31,7 +30,7 @@ from pytile.ir.statements import (
 from pytile.ir.walk import jumps, redirect, statements
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
-from pytile.passes.schedule.staging import Foresight, StagedLoad, staged_load
+from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
 
@@ -104,7 +103,7 @@ class _Splitter:
     def __init__(self, kernel: Kernel) -> None:
         self.rings: list[_Ring] = []
         self._swizzles = kernel.swizzles
-        self._liveness = Liveness(kernel.body)
+        self._staging = Staging(kernel.body)
         on_chip = {buffer for buffer in touched(*kernel.body) if buffer.scope != "global"}
         self._foresight = Foresight({kernel.thread}, on_chip | written(*kernel.body))
 
@@ -119,7 +118,7 @@ class _Splitter:
                 parts = self._split_control(stmt, place, stages)
             elif self._foresight.follows(stmt):
                 parts = (stmt,), (stmt,)
-            elif stages and (load := staged_load(block, index, stages, self._liveness)):
+            elif stages and (load := self._staging.find(block, index, stages)):
                 found = tensor_map(load.copy, self._swizzles.get(load.tile), place)
                 if found and self._foresight.knows(stmt):
                     groups[load.first_use, load.last_use][load] = found

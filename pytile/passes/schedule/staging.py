@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from pytile.ir.effects import touched
+from pytile.ir.effects import exposed, own_accesses, touched
 from pytile.ir.expressions import ONE, Buffer, Expr, Var, View, as_index
 from pytile.ir.liveness import Liveness
 from pytile.ir.statements import Block, Copy, Let, Stmt
-from pytile.ir.walk import bound_by, loads, variables
+from pytile.ir.walk import bound_by, variables
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,20 @@ class StagedLoad:
         return View(self.ring, (stage, *self.copy.dst.origin), (ONE, *self.copy.dst.extents))
 
 
-def staged_load(block: Block, index: int, stages: int, liveness: Liveness) -> StagedLoad | None:
-    copy = block[index]
-    if not isinstance(copy, Copy) or (copy.src.buffer.scope, copy.dst.buffer.scope) != ("global", "shared"):
-        return None
-    tile = copy.dst.buffer
-    last = next((at for at in range(index, len(block)) if tile not in liveness.after[block[at]]), index)
-    first = next((at for at in range(index + 1, last + 1) if tile in touched(block[at])), None)
-    if not copy.dst.is_whole or first is None:
-        return None
-    return StagedLoad(copy, first, last, replace(tile, shape=(as_index(stages), *tile.shape)))
+class Staging:
+    def __init__(self, body: Block) -> None:
+        self._liveness, self._exposed = Liveness(body), exposed(*body)
+
+    def find(self, block: Block, index: int, stages: int) -> StagedLoad | None:
+        copy = block[index]
+        if not isinstance(copy, Copy) or (copy.src.buffer.scope, copy.dst.buffer.scope) != ("global", "shared"):
+            return None
+        tile = copy.dst.buffer
+        last = next((at for at in range(index, len(block)) if tile not in self._liveness.after[block[at]]), index)
+        first = next((at for at in range(index + 1, last + 1) if tile in touched(block[at])), None)
+        if not copy.dst.is_whole or first is None or tile.root in self._exposed:
+            return None
+        return StagedLoad(copy, first, last, replace(tile, shape=(as_index(stages), *tile.shape)))
 
 
 class Foresight:
@@ -45,7 +49,7 @@ class Foresight:
         self._unknown, self._changing = unknown, changing
 
     def knows(self, stmt: Stmt) -> bool:
-        sources = {load.buffer for load in loads(stmt)} | ({stmt.src.buffer} if isinstance(stmt, Copy) else set())
+        sources = {access.buffer for access in own_accesses(stmt) if not access.writes}
         return not (variables(stmt) & self._unknown or sources & self._changing)
 
     def follows(self, stmt: Stmt) -> bool:

@@ -34,7 +34,9 @@ def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap |
 
 def _addressable(tensor: View, place: Place) -> bool:
     facts, rank = place.facts, len(tensor.extents)
-    if rank > _MOST_AXES or tensor.axes[-1:] != (rank - 1,) or facts.constant(tensor.buffer.pitches[-1]) != 1:
+    if tensor.buffer.base or rank > _MOST_AXES:
+        return False
+    if tensor.axes[-1:] != (rank - 1,) or facts.constant(tensor.buffer.pitches[-1]) != 1:
         return False
     pitches = tensor.buffer.pitches[:-1]
     offsets = math.gcd(*map(facts.multiple, (*pitches, tensor.origin[-1]))) * tensor.buffer.dtype.bytes
