@@ -263,9 +263,9 @@ class _Staging:
     def _inside(self, run: _Run, step: Expr) -> tuple[Expr, bool]:
         """Whether a piece lies in its tensor, and whether otherwise it lies wholly outside."""
         facts, options = self._place.facts, self._place.options
-        first, last = (inside(run.buffer, run.at(step + end), options) for end in (0, run.width - 1))
-        if facts.proves(all_of(first, last)):
+        if all(facts.proves(inside(run.buffer, run.at(as_index(end)), options)) for end in (0, run.count - 1)):
             return TRUE, True
+        first, last = (inside(run.buffer, run.at(step + end), options) for end in (0, run.width - 1))
         whole = facts.multiple(run.buffer.shape[run.axis]) % run.width == 0
         aligned = facts.multiple(run.start[run.axis]) % run.width == 0
         return (first, True) if whole and aligned else (all_of(first, last), False)
