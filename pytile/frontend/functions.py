@@ -6,17 +6,18 @@ import __future__
 import ast
 import inspect
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from pytile.errors import CompileError, PytileError
+from pytile.errors import CompileError, PytileError, located
 from pytile.frontend.expressions import Evaluator, arguments
 from pytile.frontend.names import Names, python_names
 from pytile.frontend.source import Source, read
 from pytile.frontend.statements import Interpreter, NestedFunction
-from pytile.ir.expressions import Var
+from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
 from pytile.language.arrays import Array
 from pytile.language.parameters import declare
@@ -31,12 +32,13 @@ def prim_func(func: Callable[..., None]) -> PrimFunc:
     """Traces a function into the kernels it launches. Each parameter's annotation declares a tensor or a scalar."""
     source = read(func)
     assert isinstance(func, FunctionType)
-    try:
-        with Trace().activated():
-            return _traced(func, source)
-    except PytileError as error:
-        # The error names the user's line. The evaluator's own frames would only bury it.
-        raise error.with_traceback(None) from error.__cause__
+    with traced(Trace()):
+        interpreter = _interpreter(func, source)
+        with interpreter.at(source.definition):
+            parameters = _parameters(func, source)
+            if interpreter.call(source.definition, parameters) is not None:
+                raise CompileError("a T.prim_func cannot return a value", "write results to a tensor parameter")
+            return finished(func.__name__, parameters.values())
 
 
 def macro(func: Callable[Params, Result]) -> Callable[Params, Result]:
@@ -53,7 +55,12 @@ def macro(func: Callable[Params, Result]) -> Callable[Params, Result]:
     def inlined(*args: Params.args, **kwargs: Params.kwargs) -> Any:
         return _interpreter(func, source).call(source.definition, arguments(signature, args, kwargs))
 
+    vars(inlined)["is_macro"] = True
     return inlined
+
+
+def is_macro(function: object) -> bool:
+    return isinstance(function, FunctionType) and hasattr(function, "is_macro")
 
 
 def _interpreter(function: FunctionType, source: Source) -> Interpreter:
@@ -61,30 +68,41 @@ def _interpreter(function: FunctionType, source: Source) -> Interpreter:
     return Interpreter(source, Names(python_names(function), code.co_varnames + code.co_cellvars), current().location)
 
 
-def _traced(function: FunctionType, source: Source) -> PrimFunc:
-    trace, definition = current(), source.definition
-    interpreter = _interpreter(function, source)
-    with interpreter.at(definition):
-        parameters = _parameters(function, source)
-        if interpreter.call(definition, parameters) is not None:
-            raise CompileError("a T.prim_func cannot return a value", "write results to a tensor parameter")
-        if not trace.kernels:
-            raise CompileError(f"`{definition.name}` launches no kernel", "put its work inside `with T.Kernel(...):`")
-        params = tuple(p.buffer if isinstance(p, Array) else _var(p) for p in parameters.values())
-        return PrimFunc(
-            function.__name__,
-            params,
-            tuple(trace.kernels),
-            tuple(trace.workspaces),
-            tuple(trace.checks),
-            trace.location,
-            tuple(trace.preludes),
-        )
+@contextmanager
+def traced(trace: Trace) -> Iterator[None]:
+    try:
+        with trace.activated():
+            yield
+    except PytileError as error:
+        # The error names the user's line. The evaluator's own frames would only bury it.
+        raise error.with_traceback(None) from error.__cause__
 
 
-def _var(scalar: Value) -> Var:
-    assert isinstance(scalar.expr, Var)
-    return scalar.expr
+def finished(name: str, parameters: Iterable[Array | Value | Buffer]) -> PrimFunc:
+    trace = current()
+    if not trace.kernels:
+        raise CompileError(f"`{name}` launches no kernel", "put its work inside `with T.Kernel(...):`")
+    params = tuple(map(_node, parameters))
+    uses = [(size, buffer.location) for buffer in (*trace.tensors, *trace.workspaces) for size in buffer.shape]
+    uses += [(extent, kernel.location) for kernel in trace.kernels for extent in kernel.grid]
+    for value, location in (*uses, *((check.condition, check.location) for check in trace.checks)):
+        with located(location):
+            trace.at_launch(value, "this")
+    return PrimFunc(
+        name,
+        params,
+        tuple(trace.kernels),
+        tuple(trace.workspaces),
+        tuple(trace.checks),
+        trace.location,
+        tuple(trace.preludes),
+    )
+
+
+def _node(parameter: Array | Value | Buffer) -> Buffer | Var:
+    node = parameter.buffer if isinstance(parameter, Array) else getattr(parameter, "expr", parameter)
+    assert isinstance(node, Buffer | Var)
+    return node
 
 
 def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Value]:
@@ -92,10 +110,10 @@ def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Val
     if args.vararg or args.kwarg:
         raise CompileError("a T.prim_func cannot take *args or **kwargs", "name and annotate each parameter")
     nodes = [*args.posonlyargs, *args.args, *args.kwonlyargs]
-    is_postponed = function.__code__.co_flags & __future__.annotations.compiler_flag
+    is_postponed = _is_postponed(function)
     declared: dict[str, Any] = {}
     # Python's names come first, as a tensor `K` may well have a size `K`. Scalar parameters fill the gaps.
-    visible = ChainMap(*(_defining_locals(function.__code__) if is_postponed else ()), python_names(function), declared)
+    visible = ChainMap(annotation_names(function, source), python_names(function), declared)
     evaluator = Evaluator(source, Names(visible), None)
     for node in sorted(nodes, key=lambda node: isinstance(node.annotation, ast.Call | ast.Subscript)):
         with evaluator.at(node):
@@ -109,11 +127,20 @@ def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Val
     return {node.arg: declared[node.arg] for node in nodes}
 
 
-def _defining_locals(code: CodeType) -> list[dict[str, Any]]:
-    """Those of the enclosing functions that are still running. A name used only in an annotation is in no closure."""
-    found, frame = [], inspect.currentframe()
+def _is_postponed(function: FunctionType) -> bool:
+    return bool(function.__code__.co_flags & __future__.annotations.compiler_flag)
+
+
+def annotation_names(function: FunctionType, source: Source) -> dict[str, Any]:
+    """What its postponed annotations use of the enclosing functions that are running. No closure holds those."""
+    if not _is_postponed(function):
+        return {}
+    annotations = filter(None, (getattr(node, "annotation", None) for node in ast.walk(source.definition)))
+    wanted = {node.id for annotation in annotations for node in ast.walk(annotation) if isinstance(node, ast.Name)}
+    found: dict[str, Any] = {}
+    code, frame = function.__code__, inspect.currentframe()
     while frame := frame and frame.f_back:
-        if any(constant is code for constant in frame.f_code.co_consts):
-            found.append(dict(frame.f_locals))
+        if any(constant is code for constant in frame.f_code.co_consts) and frame.f_locals is not frame.f_globals:
+            found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
             code = frame.f_code
     return found

@@ -33,6 +33,7 @@ class Jump:
 
     kind: Literal["break", "continue", "return"]
     value: Any = None
+    node: ast.stmt | None = None
 
 
 class Interpreter(Evaluator):
@@ -101,7 +102,7 @@ class Interpreter(Evaluator):
                         "`return` cannot be under a device branch or loop",
                         "put the statements after it under `else`, and keep a result in a T.alloc_var",
                     )
-                return Jump("return", value and self.value(value))
+                return Jump("return", value and self.value(value), node)
             case _:
                 self._simple(node)
         return None

@@ -1,51 +1,100 @@
-"""The `jit` decorator, for a function that returns a `@T.prim_func`."""
+"""The `jit` decorator."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import copy
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Set
-from typing import Generic, ParamSpec, Protocol, Unpack, overload
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial, update_wrapper
+from types import FunctionType
+from typing import Any, Generic, ParamSpec, Protocol, Unpack, overload
 
-from pytile.errors import ArgumentError, CompileError, Location
+from pytile.errors import CompileError, Location
+from pytile.frontend.eager import Definition
 from pytile.ir.function import PrimFunc
+from pytile.jit.eager import Binder, Template
 from pytile.jit.kernel import JITKernel, OutIdx, Settings, check_settings, compile
+from pytile.jit.keys import frozen
+from pytile.jit.parallel import compile_all
 from pytile.runtime.devices import choose_target
 
 P = ParamSpec("P")
 
 
 class JITFunction(Generic[P]):
-    """Calling it gives a kernel, compiled once for each target and set of argument values."""
+    """Calling a factory gives its kernel. Calling an eager function launches its kernel, and gives the outputs.
 
-    def __init__(self, factory: Callable[P, PrimFunc], out_idx: OutIdx, settings: Settings) -> None:
-        functools.update_wrapper(self, factory)
-        self.factory, self.out_idx, self.settings = factory, out_idx, settings
+    Either is compiled once for each target and set of static values.
+    """
+
+    def __init__(self, factory: Callable[P, object], out_idx: OutIdx, settings: Settings) -> None:
+        update_wrapper(self, factory)
+        self.factory: Callable[..., object] = factory
+        self.out_idx, self.settings = out_idx, settings
         self.signature = inspect.signature(factory)
+        self._definition: Definition | None = None
+        self._unreadable: CompileError | None = None  # a factory can do without its source
+        if isinstance(factory, FunctionType):
+            try:
+                self._definition = Definition(factory)
+            except CompileError as error:
+                self._unreadable = error
         self._by_values: dict[object, JITKernel] = {}
         self._by_spelling: dict[object, JITKernel] = {}  # spares a repeated call the binding of its arguments
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> JITKernel:
-        target = choose_target(self.settings.get("target"))
-        spelling = (target.name, _frozen(args), _frozen(kwargs))
-        if kernel := self._by_spelling.get(spelling):
-            return kernel
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        values = (target.name, _frozen(bound.arguments))
-        if values not in self._by_values:
-            # Of threads that get here together, all return the first one's kernel.
-            self._by_values.setdefault(values, compile(self.get_tir(*args, **kwargs), self.out_idx, **self.settings))
-        return self._by_spelling.setdefault(spelling, self._by_values[values])
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (binder := self._binder) is None:
+            return self._factory_kernel(args, kwargs)
+        template, arguments = binder.bind(args, kwargs)
+        return self._eager_kernel(template, binder.complete(arguments))(*arguments)
+
+    @property
+    def is_eager(self) -> bool:
+        return self._binder is not None
 
     @property
     def kernels(self) -> list[JITKernel]:
         """Those that it has compiled so far."""
         return list(self._by_values.values())
 
-    def get_tir(self, *args: P.args, **kwargs: P.kwargs) -> PrimFunc:
-        function: object = self.factory(*args, **kwargs)
+    @property
+    def static_signature(self) -> inspect.Signature:
+        """What compiling it takes when no tensor is at hand: for an eager function, static values and constants."""
+        if not (self._definition and self.is_eager):
+            return self.signature
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        found = {name: inspect.Parameter(name, keyword) for name in self._definition.constant_names}
+        for name, one in self.signature.parameters.items():
+            if name not in self._definition.run_time and one.kind is not one.VAR_POSITIONAL:
+                found[name] = one.replace(kind=max(one.kind, keyword))
+        return inspect.Signature(list(found.values()))
+
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments. Keywords for its constants can replace an eager function's tensors."""
+        return (
+            self._eager_kernel(*self._binder.bind(args, kwargs)) if self._binder else self._factory_kernel(args, kwargs)
+        )
+
+    def par_compile(
+        self,
+        configs: Iterable[Mapping[str, Any] | tuple[Any, ...]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[JITKernel | None]:
+        """A kernel for each dict of keywords or tuple of arguments. With `ignore_error`, one that fails is None."""
+        jobs = [partial(self.compile, **c) if isinstance(c, Mapping) else partial(self.compile, *c) for c in configs]
+        return compile_all(jobs, num_workers, ignore_error)
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
+        if self._binder:
+            template, arguments = self._binder.bind(args, kwargs)
+            return template.trace(template.constants(arguments))
+        try:
+            function = self.factory(*args, **kwargs)
+        except CompileError as error:
+            if self._unreadable and not error.location:  # it called a T function, so it is eager after all
+                raise self._unreadable from None
+            raise
         if not isinstance(function, PrimFunc):
             code = inspect.unwrap(self.factory).__code__
             raise CompileError(
@@ -55,48 +104,71 @@ class JITFunction(Generic[P]):
             )
         return function
 
-    def get_kernel_source(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        return self(*args, **kwargs).get_kernel_source()
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def run_time_arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Those that an eager call passes to its kernel, in order, less any left out. A factory has none."""
+        arguments = self._binder.split(args, kwargs)[0] if self._binder else []
+        return [argument for argument in arguments if argument is not inspect.Parameter.empty]
+
+    def with_settings(self, **settings: Unpack[Settings]) -> JITFunction[P]:
+        """The same function, with some keywords of `jit` replaced."""
+        check_settings(settings)
+        changed = copy.copy(self)
+        changed.settings, changed._by_values, changed._by_spelling = self.settings | settings, {}, {}
+        return changed
+
+    @cached_property
+    def _binder(self) -> Binder | None:
+        """Made at the first use, when the macros that the function calls have been defined."""
+        if not (self._definition and self._definition.is_eager):
+            return None
+        if self.out_idx is not None:
+            raise CompileError(
+                "an eager function takes no `out_idx`",
+                "allocate each output with T.empty, and return it",
+                self._definition.location,
+            )
+        return Binder(self._definition, self.signature)
+
+    def _factory_kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+        target = choose_target(self.settings.get("target"))
+        spelling = (target.name, frozen(args), frozen(kwargs))
+        if kernel := self._by_spelling.get(spelling):
+            return kernel
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = (target.name, frozen(bound.arguments))
+        if values not in self._by_values:
+            # Of threads that get here together, all return the first one's kernel.
+            self._by_values.setdefault(values, compile(self.get_tir(*args, **kwargs), self.out_idx, **self.settings))
+        return self._by_spelling.setdefault(spelling, self._by_values[values])
+
+    def _eager_kernel(self, template: Template, arguments: list[Any]) -> JITKernel:
+        constants = template.constants(arguments)
+        values = (choose_target(self.settings.get("target")).name, template, constants)
+        if kernel := self._by_values.get(values):
+            return kernel
+        function = template.trace(constants)
+        return self._by_values.setdefault(values, compile(function, function.out_idx, **self.settings))
 
 
 class _Decorator(Protocol):
-    def __call__(self, func: Callable[P, PrimFunc], /) -> JITFunction[P]: ...
+    def __call__(self, func: Callable[P, object], /) -> JITFunction[P]: ...
 
 
 @overload
-def jit(func: Callable[P, PrimFunc], *, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITFunction[P]: ...
+def jit(func: Callable[P, object], *, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITFunction[P]: ...
 @overload
 def jit(*, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> _Decorator: ...
 def jit(
-    func: Callable[P, PrimFunc] | None = None, *, out_idx: OutIdx = None, **settings: Unpack[Settings]
+    func: Callable[P, object] | None = None, *, out_idx: OutIdx = None, **settings: Unpack[Settings]
 ) -> JITFunction[P] | _Decorator:
-    """Decorates a function that returns a `@T.prim_func`, so that it returns that function compiled.
+    """Decorates a factory, which returns a `@T.prim_func`, or an eager function, whose own body holds the kernels.
 
-    `out_idx` gives the positions of the parameters that the kernel allocates, uninitialised, and returns.
+    For a factory, `out_idx` gives the parameters that the kernel allocates, uninitialised, and returns.
     """
     check_settings(settings)
-    decorate = functools.partial(JITFunction, out_idx=out_idx, settings=settings)
+    decorate = partial(JITFunction, out_idx=out_idx, settings=settings)
     return decorate if func is None else decorate(func)
-
-
-def _frozen(value: object) -> object:
-    """A key that keeps apart values that Python holds equal and a kernel does not, such as 1, 1.0 and True."""
-    kind = type(value)
-    if kind is int or kind is str:
-        return value
-    if isinstance(value, float):
-        return kind, value.hex()
-    if isinstance(value, tuple | list):
-        return kind, *map(_frozen, value)
-    if isinstance(value, Mapping):
-        return kind, *map(_frozen, value.items())
-    if isinstance(value, Set):
-        return kind, frozenset(map(_frozen, value))
-    if dataclasses.is_dataclass(value) and kind.__eq__ is not object.__eq__:
-        return kind, *(_frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if not isinstance(value, Hashable):
-        raise ArgumentError(
-            f"a jit function is compiled once for each set of arguments, so it cannot take a {kind.__name__}",
-            "pass numbers, strings, dataclasses, other hashable values, or tuples, lists, sets and dicts of them",
-        )
-    return kind, value

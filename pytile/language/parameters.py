@@ -9,7 +9,7 @@ from pytile.errors import CompileError
 from pytile.ir import expressions as ir
 from pytile.ir.walk import loads, variables
 from pytile.language.arrays import Array
-from pytile.language.dtypes import DTypeLike, ir_dtype, is_dtype
+from pytile.language.dtypes import DTypeLike, dtype, ir_dtype, is_dtype
 from pytile.language.trace import current
 from pytile.language.values import Index, Value, index, is_scalar
 
@@ -53,8 +53,12 @@ def dynamic(name: str, dtype: DTypeLike = "int32") -> Any:
     """A size that is read from the arguments at each launch. Several names, as in "m, n", give a tuple."""
     if not ir_dtype(dtype).is_integer:
         raise CompileError(f"a size must be an integer, not {dtype}", "pass a float as a scalar parameter")
-    sizes = tuple(Value(ir.Var(part, ir_dtype(dtype))) for part in name.replace(",", " ").split())
+    sizes = tuple(Value(ir.Var(part, ir_dtype(dtype))) for part in split_names(name))
     return sizes[0] if len(sizes) == 1 else sizes
+
+
+def split_names(names: str) -> list[str]:
+    return names.replace(",", " ").split()
 
 
 def extents(shape: Shape, role: str = "a size") -> tuple[ir.Expr, ...]:
@@ -63,6 +67,11 @@ def extents(shape: Shape, role: str = "a size") -> tuple[ir.Expr, ...]:
         if isinstance(size, ir.Const) and size.value < 0:
             raise CompileError(f"{role} cannot be {size.value}", "for one that varies between calls, use T.dynamic")
     return result
+
+
+def is_declarator(annotation: object) -> bool:
+    """Whether it makes a parameter of an eager function a run-time argument. `int` and `T.dtype` do not."""
+    return issubclass(annotation, Tensor) if isinstance(annotation, type) else isinstance(annotation, Tensor | dtype)
 
 
 def declare(name: str, annotation: Any) -> Array | Value:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pytile.errors import CompileError, Location
 from pytile.ir.arithmetic import Facts
@@ -74,10 +74,18 @@ class KernelDraft:
         return math.prod(self.thread_extents)
 
 
+@dataclass(eq=False)
+class EagerDraft:
+    constants: dict[str, Any]
+    is_survey: bool = False  # a first run, with symbols for the constants, to see which arguments give them
+    outputs: list[Buffer] = field(default_factory=list)
+
+
 class Trace:
     """What the T functions add to. Each Python thread has its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, eager: EagerDraft | None = None) -> None:
+        self.eager = eager
         self.location: Location | None = None
         self.root = self.scope = Scope("function")
         self.draft: KernelDraft | None = None
@@ -204,7 +212,9 @@ class Trace:
                 )
 
     def is_known_at_launch(self, value: Expr) -> bool:
-        return not loads(value) and variables(value) <= self.root.variables
+        # An eager function may use a T.dynamic size above the annotation that gives it, so that waits for the end.
+        is_early = self.eager is not None and self.draft is None and not self.kernels
+        return not loads(value) and (is_early or variables(value) <= self.root.variables)
 
     def at_launch(self, value: Expr, role: str) -> Expr:
         value = self.facts.expand(value)
