@@ -11,6 +11,7 @@ from pytile.errors import CompileError
 from pytile.ir import function
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
 from pytile.ir.statements import Sync
+from pytile.language.exits import without_returns
 from pytile.language.trace import KernelDraft, current
 from pytile.language.values import Index, Value, index, plain, static_int
 
@@ -34,6 +35,8 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
     trace = current()
     if trace.draft is not None:
         raise CompileError("a kernel cannot be launched from inside another", "close the first `with T.Kernel` block")
+    if trace.eager and trace.eager.is_survey:
+        raise CompileError("a kernel is not traced until the constants are known")
     if len(blocks) > 3:
         raise CompileError(
             f"a grid has at most three extents, not {len(blocks)}", "fold two axes into one with // and %"
@@ -50,7 +53,7 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
         draft.thread_indices = _thread_indices(thread, draft.thread_extents)
         yield _LoneIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
     trace.draft = None
-    body = (*trace.assumptions, *draft.prologue, *scope.body)
+    body = (*trace.assumptions, *draft.prologue, *without_returns(scope.block))
     trace.kernels.append(
         function.Kernel(
             draft.grid,

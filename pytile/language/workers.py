@@ -25,7 +25,7 @@ def Persistent(domain: Sequence[Index], wave_size: Index, index: Index, group_si
     @contextmanager
     def trip() -> Iterator[Any]:
         trace = current()
-        *outer, last, workers, worker, group = map(_held, (*domain, wave_size, index, group_size))
+        *outer, last, workers, worker, group = map(held, (*domain, wave_size, index, group_size))
         width = maths.max(1, maths.min(group, last))
         positions = maths.ceildiv(last, width) * math.prod(outer) * width
         with counted(values.index(maths.ceildiv(positions - worker, workers))) as wave:
@@ -44,8 +44,9 @@ def Persistent(domain: Sequence[Index], wave_size: Index, index: Index, group_si
     return DeviceLoop(trip)
 
 
-def _held(value: Index) -> Any:
-    return plain(current().pin(values.index(value, "an argument of T.Persistent"), "extent"))
+def held(value: Index) -> Any:
+    """The number as of now, whatever is later stored to what it reads."""
+    return plain(current().pin(values.index(value, "a number of tiles or workers"), "extent"))
 
 
 @contextmanager

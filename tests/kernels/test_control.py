@@ -1,0 +1,239 @@
+"""Early exits, schedulers, assumptions, unrolling and patch loads."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional
+
+import pytile
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+def test_threads_return_from_branches_and_loops(chip):
+    @T.prim_func
+    def main(X: T.Tensor((48, 3, 4), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            seen = T.alloc_shared((48,), "int32")
+            if thread >= 48:
+                T.thread_return()
+            seen[thread] = 0
+            Y[thread] = 0
+            if thread % 2 == 0:
+                if X[thread, 0, 0] == 0:
+                    T.thread_return()
+                    Y[thread] = -1
+                Y[thread] = 100
+            for i in range(3):
+                for j in range(4):
+                    if X[thread, i, j] == 1:
+                        break
+                    if X[thread, i, j] == 2:
+                        T.thread_return()
+                    seen[thread] += 1
+                Y[thread] += 10
+            if thread % 3 == 0:
+                Y[thread] += 1000
+            else:
+                T.thread_return()
+            Y[thread] += seen[thread]
+
+    def one_thread(thread, x):
+        if thread % 2 == 0 and x[0][0] == 0:
+            return 0
+        y, seen = (0 if thread % 2 else 100), 0
+        for row in x:
+            for value in itertools.takewhile(lambda value: value != 1, row):
+                if value == 2:
+                    return y
+                seen += 1
+            y += 10
+        return y if thread % 3 else y + 1000 + seen
+
+    x, y = whole(48, 3, 4, dtype="int32", low=0, high=9), poisoned(64, dtype="int32")
+    chip.run(main, x, y)
+    assert y.tolist() == [one_thread(thread, rows) for thread, rows in enumerate(x.tolist())] + [111] * 16
+
+
+def test_whole_blocks_return_around_tile_operations(chip):
+    @T.prim_func
+    def main(X: T.Tensor((4, 3, 64)), Stop: T.Tensor((4,), "int32"), Y: T.Tensor((4, 64))):
+        with T.Kernel(4, threads=64) as block:
+            tile, total = T.alloc_shared((64,), "float32"), T.alloc_fragment((64,), "float32")
+            if Stop[block] < 0:
+                T.thread_return()
+            T.clear(total)
+            for k in T.Pipelined(3, num_stages=2):
+                if Stop[block] == k:
+                    T.thread_return()
+                T.copy(X[block, k, :], tile)
+                for i in T.Parallel(64):
+                    total[i] += tile[63 - i]
+            T.copy(total, Y[block, :])
+
+    x, y = whole(4, 3, 64), torch.zeros(4, 64)
+    chip.run(main, x, torch.tensor([-1, 5, 1, 3], dtype=torch.int32), y)
+    assert_equal(y, x.sum(1).flip(1) * torch.tensor([0, 1, 0, 1])[:, None])
+
+
+@pytest.mark.parametrize(("panel", "column_major", "cluster"), [(1, True, 1), (2, True, 1), (3, False, 2)])
+def test_the_scheduler_visits_each_tile_once_in_order(chip, panel, column_major, cluster):
+    @T.prim_func
+    def main(Visits: T.Tensor((7, 5), "int32"), columns: T.int32):
+        with T.Kernel(4, threads=1) as block:
+            tiles = T.PersistentTileScheduler(7, columns, None, panel, column_major, cluster)
+            tiles.init(block // cluster)
+            while tiles.valid():
+                number = tiles.current_iter * (4 // cluster) + block // cluster
+                T.atomic_add(Visits[tiles.m_idx * cluster + block % cluster, tiles.n_idx], number + 1)
+                tiles.next_tile()
+
+    def rank(tile):
+        along, across = tile if column_major else reversed(tile)
+        return across // panel, along, across
+
+    order = sorted(itertools.product(range(pytile.cdiv(7, cluster)), range(5)), key=rank)
+    visits = torch.zeros(7, 5, dtype=torch.int32)
+    chip.run(main, visits, 5)
+    assert visits.tolist() == [[order.index((m // cluster, n)) + 1 for n in range(5)] for m in range(7)]
+
+
+def test_a_scheduler_with_no_state_only_decodes(hopper):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 4), "int32")):
+        tiles = T.PersistentTileScheduler(2, 4, swizzle_size=2, stateful=False)
+        with T.Kernel(8, threads=1) as block:
+            Y[tiles.coord(block)] = block
+
+    hopper.run(main, y := poisoned(2, 4, dtype="int32"))
+    assert y.tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+def convolution(images, size, channels, filters, kernel, stride, dilation, pad):
+    patches = images * ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1) ** 2
+    depth = kernel * kernel * channels
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((images, size, size, channels), "float16"),
+        W: T.Tensor((depth, filters), "float16"),
+        Y: T.Tensor((patches, filters), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(patches, 64)) as block:
+            x, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, filters), "float16")
+            y = T.alloc_fragment((64, filters), "float32")
+            T.clear(y)
+            for k in T.Pipelined(T.ceildiv(depth, 32), num_stages=2):
+                T.im2col(X, x, block, k, kernel, stride, dilation, pad)
+                T.copy(W[k * 32, 0], w)
+                T.gemm(x, w, y)
+            T.copy(y, Y[block * 64, 0])
+
+    return main, patches
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "dilation", "pad"), [(64, 3, 1, 1, 1), (24, 3, 2, 2, 3), (3, 2, 1, 1, 0)]
+)
+def test_im2col_makes_a_convolution(chip, channels, kernel, stride, dilation, pad):
+    main, patches = convolution(2, 7, channels, 16, kernel, stride, dilation, pad)
+    x, w = whole(2, 7, 7, channels, dtype="float16"), whole(kernel, kernel, channels, 16, dtype="float16")
+    chip.run(main, x, w.view(-1, 16), y := poisoned(patches, 16))
+    expected = functional.conv2d(
+        x.float().permute(0, 3, 1, 2), w.float().permute(3, 2, 0, 1), None, stride, pad, dilation
+    )
+    assert_equal(y, expected.permute(0, 2, 3, 1).reshape(-1, 16))
+
+
+def test_im2col_pads_a_slice_without_bounds_checks(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((2, 5, 4, 1)), Y: T.Tensor((16, 16))):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((16, 16), "float32")
+            T.c2d_im2col(X[1:, 1:4, :, :], tile, 0, 0, 3, 1, 1, 1)
+            T.copy(tile, Y)
+
+    x, y = whole(2, 5, 4, 1, low=1), poisoned(16, 16)
+    hopper.run(main, x, y, pass_configs={pytile.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True})
+    patches = functional.unfold(x[1:, 1:4].permute(0, 3, 1, 2), 3, padding=1)[0].T
+    assert_equal(y, functional.pad(patches, (0, 7, 0, 4)))
+
+
+def test_an_assumption_outside_the_kernel_is_checked_at_launch(chip):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(Where: T.Tensor((n,), "int32"), Y: T.Tensor((8,), "int32")):
+        T.assume(n >= 8)
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                place = Where[i]
+                T.assume(0 <= place < 8)
+                Y[place] = i
+
+    where, y = torch.randperm(8).int(), poisoned(8, dtype="int32")
+    chip.run(main, where, y)
+    assert_equal(y, where.argsort())
+    with pytest.raises(pytile.ArgumentError, match=r"T\.assume\(n >= 8\)"):
+        chip.run(main, where[:7].clone(), y)
+
+
+@pytest.mark.parametrize(
+    ("options", "pragma"), [({}, "unroll\n"), ({"explicit": True}, "unroll\n"), ({"unroll_factor": 2}, "unroll 2\n")]
+)
+def test_unrolling_keeps_the_order(chip, options, pragma):
+    @T.prim_func
+    def main(Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            for digit in T.unroll(9, 0, -2, **options):
+                Y[0] = Y[0] * 10 + digit
+
+    chip.run(main, y := torch.zeros(1, dtype=torch.int32))
+    assert y.item() == 97531 and f"#pragma {pragma}" in chip.source
+
+
+def test_vectorized_loops(chip):
+    @T.prim_func
+    def main(X: T.Tensor((250,)), Y: T.Tensor((250,))):
+        with T.Kernel(1, threads=64):
+            for i in T.vectorized(4):
+                place = T.get_thread_binding() * 4 + i
+                Y[place] = X[place] + i
+
+    chip.run(main, x := whole(250), y := poisoned(250))
+    assert_equal(y, x + torch.arange(250) % 4)
+
+
+IN_IPYTHON = '''
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance()
+shell.run_cell("import torch, pytile, pytile.language as T").raise_error()
+for step in ("1", "2", "X"):
+    outcome = shell.run_cell(f"""
+%time pass
+@pytile.jit
+def add(X):
+    N = T.const("N")
+    X: T.Tensor((N,), T.int32)
+    Y = T.empty(N, dtype=T.int32)
+    with T.Kernel(1):
+        for i in T.Parallel(N):
+            Y[i] = X[i] + {step}
+    return Y
+await __import__("asyncio").sleep(0)
+print("gave", add(torch.arange(2).int()).tolist())
+""")
+print("refused", outcome.error_in_exec.location.text.strip())
+'''
+
+
+def test_a_kernel_in_ipython(tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    lines = subprocess.check_output([sys.executable, "-c", IN_IPYTHON], text=True).splitlines()
+    assert {"gave [1, 2]", "gave [2, 3]", "refused Y[i] = X[i] + X"} <= set(lines)
