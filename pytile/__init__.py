@@ -1,5 +1,8 @@
 """Tile kernels in Python, compiled to readable CUDA and debugged without a GPU."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from pytile.errors import (
     ArgumentError,
     CompileError,
@@ -8,8 +11,22 @@ from pytile.errors import (
     SimulationError,
     ToolchainError,
 )
-from pytile.jit import JITFunction, JITKernel, PassConfigKey, compile, jit
+from pytile.jit import JITFunction, JITKernel, PassConfigKey, compile, jit, par_compile
 from pytile.math import cdiv, next_power_of_2
+
+# These bring in torch, so they are imported when first used.
+if TYPE_CHECKING:
+    from pytile.autotuner import autotune
+    from pytile.profiler import TensorSupplyType
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("autotuner", "profiler", "testing"):
+            return importlib.import_module(f"pytile.{name}")
+        if home := {"autotune": "autotuner", "TensorSupplyType": "profiler"}.get(name):
+            return getattr(__getattr__(home), name)
+        raise AttributeError(f"module 'pytile' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 
@@ -22,9 +39,12 @@ __all__ = [
     "PerformanceWarning",
     "PytileError",
     "SimulationError",
+    "TensorSupplyType",
     "ToolchainError",
+    "autotune",
     "cdiv",
     "compile",
     "jit",
     "next_power_of_2",
+    "par_compile",
 ]

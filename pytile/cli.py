@@ -17,7 +17,7 @@ from pytile.jit import JITFunction, JITKernel
 from pytile.jit.kernel import OutIdx, Settings
 
 app = typer.Typer(
-    help="Compile tile kernels. No command needs a GPU.",
+    help="Compile and run tile kernels. No command needs a GPU.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -69,6 +69,17 @@ def build(
                 output.write_bytes(binary.cubin)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python program.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="For the program.")] = None,
+) -> None:
+    """Run a TileLang program unchanged: in it, `import tilelang` gives pytile."""
+    from pytile.compat import scripts
+
+    scripts.run(script, arguments or [])
+
+
 @contextmanager
 def _reporting_errors() -> Iterator[None]:
     try:
@@ -106,13 +117,16 @@ def _parse_assignment(assignment: str) -> tuple[str, object]:
 
 
 def _definitions(file: Path, name: str | None) -> dict[str, Definition]:
+    from pytile.autotuner import TunedFunction  # it brings in torch, which `--help` can do without
+
     loader = SourceFileLoader("__kernels__", str(file.resolve()))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(file.resolve().parent))
     loader.exec_module(module)
-    found = {key: one for key, one in vars(module).items() if isinstance(one, PrimFunc | JITKernel | JITFunction)}
+    untuned = {key: one.function if isinstance(one, TunedFunction) else one for key, one in vars(module).items()}
+    found = {key: one for key, one in untuned.items() if isinstance(one, PrimFunc | JITKernel | JITFunction)}
     if not found:
         raise PytileError(f"{file} defines no prim_func, built kernel or jit function at its top level")
     if name and name not in found:
@@ -123,7 +137,7 @@ def _definitions(file: Path, name: str | None) -> dict[str, Definition]:
 def _check_values(factories: dict[str, JITFunction[...]], values: dict[str, object]) -> None:
     taken = {name for factory in factories.values() for name in _values_for(factory, values)}
     if unknown := [name for name in values if name not in taken]:
-        known = dict.fromkeys(name for factory in factories.values() for name in factory.signature.parameters)
+        known = dict.fromkeys(name for factory in factories.values() for name in factory.static_signature.parameters)
         hint = f"the parameters are {', '.join(known)}" if known else ""
         raise PytileError(f"no jit function here has a parameter {', '.join(unknown)}", hint)
     needs = [
@@ -137,15 +151,15 @@ def _check_values(factories: dict[str, JITFunction[...]], values: dict[str, obje
 
 
 def _values_for(factory: JITFunction[...], values: dict[str, object]) -> dict[str, object]:
-    parameters = factory.signature.parameters
+    parameters = factory.static_signature.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in values.items() if takes_any or name in parameters}
 
 
 def _missing(factory: JITFunction[...], values: dict[str, object]) -> list[str]:
-    bound = factory.signature.bind_partial(**_values_for(factory, values))
+    bound = factory.static_signature.bind_partial(**_values_for(factory, values))
     bound.apply_defaults()
-    return [name for name in factory.signature.parameters if name not in bound.arguments]
+    return [name for name in factory.static_signature.parameters if name not in bound.arguments]
 
 
 def _uses_built_kernels(factory: JITFunction[...], values: dict[str, object]) -> bool:

@@ -2,6 +2,8 @@
 
 from pytile.jit.factory import JITFunction, jit
 from pytile.jit.kernel import JITKernel, compile
+from pytile.jit.parallel import par_compile
+from pytile.jit.params import KernelParam
 from pytile.jit.pass_configs import PassConfigKey
 
-__all__ = ["JITFunction", "JITKernel", "PassConfigKey", "compile", "jit"]
+__all__ = ["JITFunction", "JITKernel", "KernelParam", "PassConfigKey", "compile", "jit", "par_compile"]

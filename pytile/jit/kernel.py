@@ -1,16 +1,22 @@
 """A compiled function: call it with tensors to launch it, or to simulate it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pytile import emit
 from pytile.errors import CompileError
-from pytile.ir.expressions import Buffer, Var
+from pytile.ir.expressions import Var
 from pytile.ir.function import PrimFunc
+from pytile.jit.params import KernelParam
 from pytile.jit.pass_configs import Flags, PassConfigs, read_flags, read_options
 from pytile.runtime import devices, toolchains
+
+if TYPE_CHECKING:
+    from pytile.profiler import Profiler, TensorSupplyType
 
 OutIdx = int | Sequence[int] | None
 
@@ -41,6 +47,11 @@ class JITKernel:
     One output comes back as a tensor, and any other number as a list.
     """
 
+    # The tuner sets these on a winner. Times are in milliseconds.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+
     def __init__(self, function: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> None:
         from pytile.runtime.launching import make_launcher  # it brings in torch, which `import pytile` does not
 
@@ -66,8 +77,15 @@ class JITKernel:
         return f"<JITKernel {self.prim_func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
 
     @property
-    def params(self) -> tuple[Buffer | Var, ...]:
-        return self.prim_func.params
+    def params(self) -> list[KernelParam]:
+        """All of the function's, the outputs included."""
+        return [KernelParam.of(param) for param in self.prim_func.params]
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        """Checks and times the kernel on made-up inputs, which by default are `TensorSupplyType.Auto`."""
+        from pytile.profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         """The CUDA C++. There is no host code, whatever `kernel_only` is."""

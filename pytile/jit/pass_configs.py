@@ -26,33 +26,46 @@ class PassConfigKey(StrEnum):
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     # These steer parts of TileLang that pytile does not have. They are accepted, and do nothing.
+    TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_DYNAMIC_TAIL_SPLIT = "tl.disable_dynamic_tail_split"
     TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
     TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_PRELOWER_SEMANTIC_CHECK = "tl.disable_prelower_semantic_check"
     TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
     TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_DUMP_IR_DIR = "tl.dump_ir_path"
+    TL_DYNAMIC_ALIGNMENT = "tl.dynamic_alignment"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
     TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
     TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
     TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
     TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_LAYOUT_COST_MODEL = "tl.layout_cost_model"
     TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
     TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
     TL_SIMPLIFY = "tl.Simplify"
     TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+    TIR_DISABLE_CSE = "tirx.disable_cse_tir"
+    TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TIR_ENABLE_DEBUG = "tirx.enable_debug"
+    TIR_MERGE_STATIC_SMEM = "tirx.merge_static_smem"
+    TIR_SIMPLIFY = "tirx.Simplify"
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
 
 
 def read_options(configs: PassConfigs) -> Options:
     known = [key.value for key in PassConfigKey]
     for key in configs:
-        if key not in known:
+        if str(key).replace("tir.", "tirx.") not in known:  # older releases of TileLang spell it so
             (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
             raise CompileError(f"unknown pass config {key!r}", f"the nearest in pytile.PassConfigKey is {nearest!r}")
     on = {key for key, value in configs.items() if value}
@@ -74,4 +87,4 @@ def read_flags(configs: PassConfigs, compile_flags: Flags) -> list[str]:
 
 
 def _split(flags: Flags) -> list[str]:
-    return shlex.split(flags) if isinstance(flags, str) else list(flags or ())
+    return [word for item in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(item)]

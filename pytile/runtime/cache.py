@@ -35,27 +35,20 @@ def key(source: str, *settings: str) -> str:
 
 
 def fetch(key: str, compiler: str | None, build: Callable[[], Entry]) -> Entry:
-    """The entry that `compiler` made, built now if need be. With no compiler, anyone's entry will do."""
-    path = folder() / key
-    if entry := _read(path, compiler):
+    """The entry that `compiler` made, built now if need be."""
+    if entry := load(key, compiler):
         return entry
-    with _turn_to_build(path):
-        if entry := _read(path, compiler):
+    with _turn_to_build(folder() / key):
+        if entry := load(key, compiler):
             return entry
         entry = build()
-        try:
-            _publish(path, entry)
-        except OSError as error:
-            _report_unwritable(path.parent, error.strerror)
+        store(key, entry)
         return entry
 
 
-def _checksum(path: Path, body: bytes) -> bytes:
-    """It covers the key, so that an entry under another's name is no entry."""
-    return hashlib.sha256(path.name.encode() + body).digest()
-
-
-def _read(path: Path, compiler: str | None) -> Entry | None:
+def load(key: str, compiler: str | None) -> Entry | None:
+    """The entry, if it is whole and `compiler` made it. With no compiler, anyone's entry will do."""
+    path = folder() / key
     try:
         content = path.read_bytes()
     except OSError:
@@ -68,8 +61,22 @@ def _read(path: Path, compiler: str | None) -> Entry | None:
     return entry if compiler in (None, entry.compiler) else None
 
 
+def store(key: str, entry: Entry) -> None:
+    path = folder() / key
+    try:
+        _publish(path, entry)
+    except OSError as error:
+        _report_unwritable(path.parent, error.strerror)
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    """It covers the key, so that an entry under another's name is no entry."""
+    return hashlib.sha256(path.name.encode() + body).digest()
+
+
 def _publish(path: Path, entry: Entry) -> None:
     body = json.dumps({"compiler": entry.compiler, "log": entry.log}).encode() + b"\n" + entry.binary
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
         draft = Path(drafts, path.name)
         draft.write_bytes(_checksum(path, body) + body)

@@ -12,11 +12,10 @@ from pathlib import Path
 from pytile.errors import ToolchainError
 from pytile.resources import HEADERS
 from pytile.runtime import cache as binaries
+from pytile.runtime.flags import for_nvcc, for_nvrtc, for_simulator
 from pytile.runtime.ptxas import Usage, parse_report
 
 _SOURCE, _OUTPUT = "kernel.cu", "kernel.out"
-_PREPROCESSOR_FLAGS = ("-D", "-U", "-I")
-_NVCC_ONLY_FLAGS = ("-O", "-W", "-Xcompiler", "--compiler-options", "--expt-")
 
 
 @dataclass(frozen=True)
@@ -34,17 +33,16 @@ class DeviceBinary:
 
 
 def build_for_gpu(source: str, architecture: str, flags: Sequence[str] = ()) -> DeviceBinary:
-    flags = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *flags]
+    flags = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *for_nvcc(flags)]
     missing = ToolchainError("found neither nvcc nor NVRTC", "put nvcc on PATH, or install nvidia-cuda-nvrtc")
-    entry = _build(find_nvcc() or find_nvrtc(), missing, source, flags)
+    entry = _build(find_device_compiler(), missing, source, flags)
     return DeviceBinary(entry.binary, architecture, entry.compiler, parse_report(entry.log))
 
 
 def build_for_simulator(source: str, flags: Sequence[str] = ()) -> bytes:
-    """Of a device compiler's `flags`, only those for the preprocessor mean anything here."""
     from pytile.runtime import simulator
 
-    flags = [*simulator.COMPILE_FLAGS, *(flag for flag in flags if flag.startswith(_PREPROCESSOR_FLAGS))]
+    flags = [*simulator.COMPILE_FLAGS, *for_simulator(flags)]
     missing = ToolchainError("the simulator needs g++, which is not on PATH", "install g++ 12 or newer")
     return _build(find_gxx(), missing, source, flags, platform.machine(), *simulator.LINK_FLAGS).binary
 
@@ -59,6 +57,10 @@ def _build(
         return binaries.Entry(binary, toolchain.version, log)
 
     return binaries.fetch(binaries.key(source, *flags, *settings), toolchain.version if toolchain else None, build)
+
+
+def find_device_compiler() -> Toolchain | None:
+    return find_nvcc() or find_nvrtc()
 
 
 @cache
@@ -95,7 +97,7 @@ def find_nvrtc() -> Toolchain | None:
 
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
         # A hit in NVRTC's own cache would skip ptxas, and so its report.
-        options = [flag.encode() for flag in (*flags, "--no-cache") if not flag.startswith(_NVCC_ONLY_FLAGS)]
+        options = [flag.encode() for flag in (*for_nvrtc(flags), "--no-cache")]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), _SOURCE.encode(), 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

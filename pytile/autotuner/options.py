@@ -1,0 +1,40 @@
+"""How candidates are fed, checked and timed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytile.jit.params import KernelParam
+from pytile.profiler.comparison import Tolerance
+from pytile.profiler.inputs import TensorSupplyType
+from pytile.profiler.timing import Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `autotune` and `AutoTuner.set_profile_args`."""
+
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    supply_prog: Callable[[list[KernelParam]], Sequence[Any]] | None = None
+    ref_prog: Callable[..., Any] | None = None
+    manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
+    skip_check: bool = False
+    rtol: float = 1e-2
+    atol: float = 1e-2
+    max_mismatched_ratio: float = 0.01
+    warmup: float = 25  # milliseconds
+    rep: float = 100  # milliseconds
+    timeout: float = 100  # seconds, for one run
+    backend: Backend = "event"
+    early_stop: bool = False
+    early_stop_factor: float = 2.0
+    cache_input_tensors: bool = False  # accepted for TileLang's sake: inputs are reused wherever they fit
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol, self.max_mismatched_ratio)
+
+    @property
+    def reference(self) -> Callable[..., Any] | None:
+        """What candidates are checked against."""
+        return None if self.skip_check else self.ref_prog

@@ -1,0 +1,67 @@
+"""The tuner as an object, for a plain function that returns a `@T.prim_func`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack
+
+from pytile.autotuner.candidates import Candidate, Config, Configs, checked, keywords, settings_for
+from pytile.autotuner.options import Options
+from pytile.autotuner.search import Search
+from pytile.autotuner.trials import get_autotune_inputs
+from pytile.ir.function import PrimFunc
+from pytile.jit.kernel import JITKernel, OutIdx, Settings, check_settings, compile
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    kernel: JITKernel
+    config: Config
+    latency: float  # milliseconds
+    ref_latency: float | None
+    dropped: list[tuple[Config, str]]  # with the reasons
+
+
+class AutoTuner:
+    def __init__(self, kernel: Callable[..., PrimFunc], configs: Configs | Callable[[], Configs]) -> None:
+        self.factory = kernel
+        self.configs = checked(configs() if callable(configs) else configs, inspect.signature(kernel))
+        self.out_idx: OutIdx = None
+        self.settings: Settings = {}
+        self.options = Options()
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., PrimFunc], configs: Configs | Callable[[], Configs]) -> Self:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> Self:
+        """Takes the keywords of `pytile.compile`."""
+        check_settings(settings)
+        self.out_idx, self.settings = out_idx, settings
+        return self
+
+    def set_profile_args(self, **options: Any) -> Self:
+        """Takes the options of `pytile.autotune`."""
+        self.options = replace(self.options, **options)
+        return self
+
+    def run(
+        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **options: Any
+    ) -> AutotuneResult:
+        """Its arguments override those of `set_profile_args`."""
+        budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        options |= {name: value for name, value in budgets.items() if value is not None}
+        name = getattr(self.factory, "__name__", "the kernel")
+        candidates = [self._candidate(config) for config in self.configs]
+        winner = Search(name, candidates, replace(self.options, **options), get_autotune_inputs()).run()
+        config, kernel = self.configs[winner.position], candidates[winner.position].compile()
+        kernel.config, kernel.latency, kernel.ref_latency = config, winner.latency, winner.ref_latency
+        dropped = [(self.configs[position], reason) for position, reason in winner.dropped]
+        return AutotuneResult(kernel, config, winner.latency, winner.ref_latency, dropped)
+
+    def _candidate(self, config: Config) -> Candidate:
+        def trace() -> PrimFunc:
+            return self.factory(**keywords(config))
+
+        settings = settings_for(config, self.settings)
+        return Candidate(config, settings, trace, lambda: compile(trace(), self.out_idx, **settings))

@@ -1,0 +1,100 @@
+"""Makes up a kernel's inputs, and copies those that a trial run would spoil."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from pytile.errors import ArgumentError
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.walk import variables
+from pytile.jit.kernel import JITKernel
+from pytile.jit.params import KernelParam
+from pytile.language.values import Index, Value
+from pytile.runtime import devices
+from pytile.targets import Target
+
+Sizes = Mapping[str, int]  # run-time sizes, by name
+
+
+class TensorSupplyType(Enum):
+    Integer = auto()  # -2 to 2, or 0 to 2 if unsigned
+    Uniform = auto()  # -1 to 1
+    Normal = auto()  # with a mean of -1, as in TileLang
+    Randn = auto()
+    Zero = auto()
+    One = auto()
+    Auto = auto()  # Uniform for floats, else Integer
+
+
+def generate(param: KernelParam, supply: TensorSupplyType, device: torch.device, sizes: Sizes) -> torch.Tensor:
+    if param.is_scalar():
+        raise ArgumentError(f"no value can be made up for the scalar {param.name}", "pass input_tensors")
+    if unknown := _unknown(param.shape, sizes):
+        raise ArgumentError(
+            f"the shape of {param.name} depends on the run-time size {unknown[0]}",
+            f"pass input_tensors, or dynamic_symbolic_constraints={{{unknown[0]!r}: ...}}",
+        )
+    shape = [_value(extent, sizes) for extent in param.shape]
+    if param.dtype.bits < 8:
+        shape[-1] = shape[-1] * param.dtype.bits // 8
+        packed = torch.randint(0, 1 if supply is TensorSupplyType.Zero else 256, shape, device=device)
+        return packed.to(torch.uint8).view(param.torch_dtype())
+    if param.strides is None or _unknown(param.strides, sizes) or 0 in shape:
+        return _numbers(math.prod(shape), param, supply, device).view(shape)
+    strides = [_value(stride, sizes) for stride in param.strides]
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return _numbers(span, param, supply, device).as_strided(shape, strides)
+
+
+def device_of(target: Target, inputs: Sequence[Any] = ()) -> torch.device:
+    """Where these inputs are, or else where made-up ones go."""
+    tensors = [one for one in inputs if isinstance(one, torch.Tensor)]
+    return (tensors[0] if tensors else devices.default_tensor(target)).device
+
+
+def input_params(kernel: JITKernel) -> list[KernelParam]:
+    return [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
+
+
+def written_positions(kernel: JITKernel) -> list[int]:
+    """Those of the arguments that the kernel stores to."""
+    inputs = [param for position, param in enumerate(kernel.prim_func.params) if position not in kernel.out_idx]
+    return [position for position, param in enumerate(inputs) if param in kernel.program.written]
+
+
+def expendable(kernel: JITKernel, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with copies in place of those that the kernel stores to."""
+    written = written_positions(kernel)
+    return [
+        one.new_empty_strided(one.shape, one.stride()).copy_(one.detach())
+        if position in written and isinstance(one, torch.Tensor)
+        else one
+        for position, one in enumerate(inputs)
+    ]
+
+
+def _unknown(extents: Sequence[Index], sizes: Sizes) -> list[str]:
+    names = {var.name for extent in extents if isinstance(extent, Value) for var in variables(extent.expr)}
+    return sorted(names - sizes.keys())
+
+
+def _value(extent: Index, sizes: Sizes) -> int:
+    if isinstance(extent, Value):
+        return int(evaluate(extent.expr, {var: sizes[var.name] for var in variables(extent.expr)}))
+    return extent
+
+
+def _numbers(count: int, param: KernelParam, supply: TensorSupplyType, device: torch.device) -> torch.Tensor:
+    numbers = torch.empty(count, dtype=torch.float32, device=device)
+    if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
+        numbers.fill_(supply is TensorSupplyType.One)
+    elif supply is TensorSupplyType.Integer or not param.dtype.is_float:
+        numbers.random_(-2 if param.dtype.smallest < 0 else 0, 2 if param.is_boolean() else 3)
+    elif supply in (TensorSupplyType.Uniform, TensorSupplyType.Auto):
+        numbers.uniform_(-1, 1)
+    else:
+        numbers.normal_(-1 if supply is TensorSupplyType.Normal else 0)
+    return numbers.to(param.torch_dtype())

@@ -1,0 +1,77 @@
+"""What `kernel.get_profiler()` returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytile.jit.kernel import JITKernel
+from pytile.profiler.comparison import Tolerance, kernel_results, reference_results
+from pytile.profiler.inputs import Sizes, TensorSupplyType, device_of, generate, input_params
+from pytile.profiler.timing import Backend, Summary, do_bench, untimed
+
+
+@dataclass
+class Profiler:
+    """Runs a kernel on made-up inputs: on the GPU if that can run its target, else simulated."""
+
+    func: JITKernel
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.func(*arguments)
+
+    def inputs(self, dynamic_symbolic_constraints: Sizes | None = None) -> list[Any]:
+        """New arguments for the kernel, given a value for each run-time size."""
+        device, sizes = device_of(self.func.target), dynamic_symbolic_constraints or {}
+        return [generate(param, self.supply_type, device, sizes) for param in input_params(self.func)]
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.func)(*self.inputs())
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+        *,
+        dynamic_symbolic_constraints: Sizes | None = None,
+    ) -> None:
+        """Compares the kernel's results with the reference's. By default 1% of the elements may be wrong."""
+        inputs = self.inputs(dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        expected = reference_results(reference_program, self.func, inputs)
+        Tolerance(rtol, atol, max_mismatched_ratio).check_all(kernel_results(self.func, inputs), expected)
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: Backend = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: Summary = "mean",
+        dynamic_symbolic_constraints: Sizes | None = None,
+    ) -> Any:
+        """Times the kernel, or `func` on the kernel's inputs, as `pytile.profiler.do_bench` does."""
+        inputs = self.inputs(dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        device = device_of(self.func.target, inputs)
+        if device.type == "cpu":
+            return untimed(quantiles)
+        with torch.cuda.device(device):
+            return do_bench(
+                partial(func or self.func, *inputs),
+                warmup,
+                rep,
+                n_warmup=n_warmup,
+                n_repeat=n_repeat,
+                quantiles=quantiles,
+                backend=backend,
+                return_mode=return_mode,
+            )

@@ -1,0 +1,84 @@
+"""For tests of kernels: pytest markers that skip on the wrong GPU, seeding, and a tolerant comparison."""
+
+import importlib.util
+import operator
+import random
+import sys
+from typing import Literal, NoReturn
+
+import numpy as np
+import pytest
+import torch
+
+from pytile.profiler.comparison import Tolerance
+from pytile.runtime import devices
+from pytile.targets import find_target
+
+
+def _only_if(present: object, need: str) -> pytest.MarkDecorator:
+    return pytest.mark.skipif(not present, reason=f"needs {need}")
+
+
+def _amd_chip() -> str:
+    if not (torch.version.hip and torch.cuda.is_available()):
+        return ""
+    return str(torch.cuda.get_device_properties().gcnArchName).partition(":")[0]
+
+
+requires_cuda = _only_if(torch.version.cuda and torch.cuda.is_available(), "an NVIDIA GPU")
+requires_rocm = _only_if(_amd_chip(), "an AMD GPU")
+requires_cdna = _only_if(_amd_chip().startswith("gfx9"), "a CDNA GPU")
+requires_rdna = _only_if(_amd_chip().startswith("gfx1"), "an RDNA GPU")
+
+
+def requires_target(*targets: str) -> pytest.MarkDecorator:
+    """Skips unless the GPU runs one of these targets, such as "sm_90a" or "gfx950"."""
+
+    def runs(target: str) -> bool:
+        if target.startswith("gfx"):
+            return target == _amd_chip()
+        return devices.architecture(find_target(target), devices.current_capability()) is not None
+
+    return _only_if(any([runs(target) for target in targets]), f"a GPU that runs {' or '.join(targets)}")
+
+
+def requires_cuda_compute_version(
+    major_version: int, minor_version: int = 0, mode: Literal["ge", "gt", "eq", "le", "lt"] = "ge"
+) -> pytest.MarkDecorator:
+    compare, capability = getattr(operator, mode), devices.current_capability()
+    fits = capability and compare(capability, (major_version, minor_version))
+    return _only_if(fits, f"compute capability {mode} {major_version}.{minor_version}")
+
+
+def requires_package(*names: str) -> pytest.MarkDecorator:
+    return _only_if(all(map(_is_installed, names)), ", ".join(names))
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:  # its parent package is missing
+        return False
+
+
+def set_random_seed(seed: int = 42) -> None:
+    """Seeds Python, NumPy and torch, on every device."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def assert_close(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    rtol: float = 1e-2,
+    atol: float = 1e-3,
+    max_mismatched_ratio: float = 0.0,
+) -> None:
+    """Compares values, whatever their dtypes and devices. That share of the elements may be out of tolerance."""
+    Tolerance(rtol, atol, max_mismatched_ratio).check(actual, expected, "the tensor")
+
+
+def main() -> NoReturn:
+    """Runs pytest on the calling file, with the command line's options."""
+    sys.exit(pytest.main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))

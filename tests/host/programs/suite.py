@@ -1,0 +1,99 @@
+"""Tests as a user of TileLang writes them. test_compat.py runs them under `pytest -p pytile.compat`."""
+
+import importlib
+import operator
+
+import pytest
+import tilelang
+import tilelang.language as T
+import tilelang.testing
+import torch
+from tilelang import tvm
+from tilelang.carver.template import MatmulTemplate
+from tilelang.engine.param import KernelParam
+from tilelang.jit import JITImpl
+from tilelang.utils.tensor import get_tensor_supply, torch_assert_close
+from tvm import DataType, tir
+
+import pytile.language
+from pytile.compat.modules import FALLBACKS, NAMES
+
+
+def low_nibble(value: tir.PrimExpr):
+    return tir.Cast("int32", value & tvm.tirx.const(15, "uint8"))
+
+
+@tilelang.jit(out_idx=[1], pass_configs={tilelang.PassConfigKey.TL_DISABLE_FAST_MATH: True, "tir.disable_vectorize": 1})
+def unpack(n, threads=32):
+    @T.prim_func
+    def main(X: T.Tensor((n,), "uint8"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(n):
+                Y[i] = low_nibble(X[i]) * DataType("float16").bits
+
+    return main
+
+
+def test_a_kernel_runs():
+    kernel = unpack(40)
+    assert isinstance(unpack, JITImpl) and isinstance(kernel, tilelang.jit.JITKernel)
+    profiler = kernel.get_profiler(tensor_supply_type=tilelang.TensorSupplyType.Integer)
+    profiler.assert_allclose(lambda x: x.int() * 16)
+    profiler.assert_consistent(repeat=1)
+    (x,) = profiler._get_inputs()
+    torch_assert_close(kernel(x + 32), x.int() * 16)
+    with pytest.raises(AssertionError, match="uint8"):
+        torch_assert_close(kernel(x), x * 16)
+    assert kernel.kernel_source == kernel.get_kernel_source()
+
+
+def test_autotune():
+    namespace = {}
+    exec("from tilelang.autotuner import *", namespace)
+    tuned = namespace["autotune"](configs=[{"threads": 64}], warmup=1, rep=1)(unpack)
+    assert tuned(40).get_tuner_result()["config"] == {"threads": 64}
+
+
+def test_every_module_imports_and_is_an_attribute():
+    for name in (*NAMES, *FALLBACKS):
+        root, _, rest = name.partition(".")
+        top = importlib.import_module(root)
+        reached = operator.attrgetter(rest)(top) if rest else top
+        assert reached is importlib.import_module(name)
+        assert all(hasattr(reached, public) for public in reached.__all__)
+
+
+def test_questions_about_the_gpu_have_answers():
+    assert float(tilelang.contrib.nvcc.get_target_compute_version()) >= 8
+    assert tilelang.carver.arch.driver.get_num_sms() > 0
+    target = tilelang.utils.target.determine_target("auto", return_object=True)
+    assert (target, target.kind.name) == ("cuda", "cuda")
+    assert tvm.target.Target({"kind": "cuda", "arch": "sm_80"}).arch == "sm_80"
+    assert tilelang.language.fp8.determine_torch_fp8_type() == torch.float8_e4m3fn
+    ones = get_tensor_supply(tilelang.TensorSupplyType.One)(KernelParam(dtype="float16", shape=[2]))
+    assert ones.tolist() == [1, 1] and ones.dtype == torch.float16
+
+
+def test_the_language_module_is_writable_and_its_own():
+    T.mine = 1
+    importlib.import_module("tilelang.language.dtypes")
+    assert T.mine == 1 and not hasattr(pytile.language, "mine")
+    assert pytile.language.dtypes.__name__ == "pytile.language.dtypes"
+
+
+def test_what_is_unsupported_says_so_when_used():
+    class Mine(MatmulTemplate):
+        other: MatmulTemplate | None
+
+    for use in (MatmulTemplate, Mine, MatmulTemplate.with_arch, lambda: MatmulTemplate[0]):
+        with pytest.raises(NotImplementedError, match=r"tilelang.carver.template.MatmulTemplate\S* is not supported"):
+            use()
+    for owner, name in ((tilelang, "lower"), (T, "no_such_thing"), (unpack(40), "export_library")):
+        with pytest.raises(AttributeError, match=f"{name} is not supported by pytile"):
+            getattr(owner, name)
+
+
+@tilelang.testing.requires_cuda
+@tilelang.testing.requires_cuda_compute_version_lt(1, 0)
+def test_markers_skip():
+    pytest.fail("no GPU is that old")
