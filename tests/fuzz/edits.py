@@ -113,8 +113,8 @@ def _operands(root: ast.AST) -> list[tuple[dict | list, str | int, ast.expr]]:
 
 def _simplifications(tree: ast.Module) -> Iterator[Edit]:
     for line in tree.body[1:-1]:
-        if ast.unparse(line.targets[0]) in ("PASS_CONFIGS", "UNALIGNED"):
-            yield lambda line=line: setattr(line, "value", ast.Dict([], []))
+        if empty := {"PASS_CONFIGS": ast.Dict([], []), "UNALIGNED": ast.List([])}.get(line.targets[0].id):
+            yield lambda line=line, empty=empty: setattr(line, "value", empty)
     for kernel in tree.body[-1].body:
         for holder, key, node in _operands(ast.Module(kernel.body, [])):
             for simpler in _simpler(node) if key not in ("iter", "func") else ():
@@ -136,7 +136,7 @@ def _simpler(node: ast.expr) -> list[ast.expr]:
 def is_valid(source: str) -> bool:
     try:
         interpret(Program(source))
-    except (Invalid, NotImplementedError):
+    except Invalid:
         return False
     return True
 

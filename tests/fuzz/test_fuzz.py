@@ -1,10 +1,76 @@
-"""A short campaign. `python -m tests.fuzz` runs longer ones."""
+"""A short campaign, and checks that the fuzzer can tell right from wrong. `python -m tests.fuzz` runs long ones."""
 
-from .generator import SHARED_BYTES
+import textwrap
+
+import pytest
+
+from . import trial
+from .edits import is_valid, shrink
+from .generator import SHARED_BYTES, generate
 from .outcome import summary
-from .workers import campaign
+from .program import Program
+from .reference import Invalid, interpret
+from .workers import Worker, campaign
+
+TEMPLATE = """\
+import pytile.language as T
+
+TARGET = "sm_80"
+PASS_CONFIGS = {{}}
+UNALIGNED = []
+VALUES = {{}}
+
+
+@T.prim_func
+def main(in1: T.Tensor((8,), "float32"), out2: T.Tensor((2, 8), "float32")):
+    with T.Kernel(2, threads=32) as bx:
+        s = T.alloc_shared((8,), "float32")
+{}
+"""
+
+
+def program(body: str) -> str:
+    return TEMPLATE.format(textwrap.indent(body, " " * 8))
 
 
 def test_random_kernels_match_the_reference():
-    outcomes = dict(campaign(range(30), list(SHARED_BYTES)))
+    outcomes = dict(campaign(range(40), list(SHARED_BYTES)))
     assert all(outcome.verdict == "passed" for outcome in outcomes.values()), summary(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("T.copy(s, out2[bx, :])", "never written"),
+        ("T.copy(in1, s)\nT.copy(s, out2[0, :])", "a race"),
+        ("T.copy(in1, s)\nfor i in T.Parallel(8):\n    s[i] = s[7 - i]", "a race"),
+        ("out2[bx, 0] += 1", "a race"),
+        ("for i in T.Parallel(9):\n    s[i] = in1[i]", "leaves an on-chip buffer"),
+        ("for i in T.Parallel(8):\n    s[i] = T.cast(i + 300, 'bfloat16') + 1", "rounded"),
+        ("for i in T.Parallel(8):\n    s[i] = in1[i - 8]", "from the end"),
+        ("if T.get_thread_binding() < 4:\n    T.copy(in1, s)", "part ways"),
+    ],
+)
+def test_reference_refuses_a_program_with_no_one_result(body, cause):
+    with pytest.raises(Invalid, match=cause):
+        interpret(Program(program(body)))
+
+
+def test_a_wrong_result_is_noticed(monkeypatch):
+    meant = interpret(Program(program("T.copy(in1, out2[bx, :])")))
+    monkeypatch.setattr(trial, "interpret", lambda _: meant)
+    assert trial.attempt(program("T.copy(in1[0:7], out2[bx, 0:7])")).kind == "wrong result"
+
+
+def test_a_worker_outlives_a_crash():
+    with Worker() as worker:
+        assert worker.run("not a program").kind.startswith("crash")
+        assert worker.run(program("T.copy(in1, out2[bx, :])")).verdict == "passed"
+
+
+def test_shrinking_leaves_a_small_valid_program():
+    source = next(text for text in (generate(seed, "sm_90a") for seed in range(50)) if "T.gemm" in text)
+    small = shrink(source, lambda text: "T.gemm" in text)
+    assert is_valid(small)
+    assert small.count("T.gemm") == 1
+    assert len(small) < len(source)

@@ -31,6 +31,7 @@ def _serve(connection: Connection, cache: str, build: bool) -> None:
     logging.getLogger("pytile").setLevel(logging.ERROR)
     from .trial import attempt
 
+    connection.send("ready")
     while True:
         job = connection.recv()
         connection.send(attempt(job if isinstance(job, str) else generate(*job), build))
@@ -57,6 +58,7 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs, self._cache.name, self._build), daemon=True)
         self._process.start()
         theirs.close()
+        self._connection.recv()  # if pytile cannot be imported, this ends the campaign, and no program is blamed
 
     def run(self, job: Job) -> Outcome:
         if not self._jobs:

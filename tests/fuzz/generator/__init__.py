@@ -51,18 +51,21 @@ def _geometry(rng: random.Random, target: str) -> tuple[int, tuple[int, int, int
 
 
 def _sketch(rng: random.Random, target: str) -> str:
-    draft = Draft(rng, *_geometry(rng, target), oddness=rng.choice([0.03, 0.1, 0.2, 0.4]))
+    threads, sides = _geometry(rng, target)
+    suits_hopper = target == "sm_90a" and threads % 128 == sides[0] % 64 == 0
+    draft = Draft(rng, threads, sides, oddness=rng.choice([0.03, 0.1, 0.2, 0.4] + [0.03, 0.08] * suits_hopper))
     extents = draft.pick((1,), (2,), (2,), (3,), (2, 2), (1, 2), (2, 1, 2))
     draft.grid = [Counter(name, extent) for name, extent in zip(("bx", "by", "bz"), extents, strict=False)]
     draft.scope.counters = list(draft.grid)
     if len(extents) == 2 and draft.chance(0.4):
         draft.write(f"T.use_swizzle({draft.pick(1, 2, 8)})")
     limits = {"shared": SHARED_BYTES[target], "fragment": _FRAGMENT_BYTES_PER_THREAD * draft.threads}
-    composer = Composer(draft, draft.pick(2, 3, 4, 6), limits)
+    composer = Composer(draft, draft.pick(2, 3, 4, 6, 8), limits)
 
     def write() -> None:
         composer.steps(draft.pick(0, 0, 1, 2))
-        draft.pick(composer.matmul, composer.matmul, composer.stream, composer.repeat, lambda: None)()
+        centres = [composer.matmul] * (4 if suits_hopper else 2) + [composer.stream, composer.repeat, lambda: None]
+        draft.pick(*centres)()
         composer.steps(composer.steps_left)
 
     composer.body(write)

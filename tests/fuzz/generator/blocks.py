@@ -18,7 +18,7 @@ class Composer:
         plain = {
             tiles.create: 1, tiles.compute: 3, tiles.update: 3, tiles.reload: 2, tiles.show: 2, tiles.fill: 1,
             tiles.move: 2, tiles.reduce: 3, tiles.scan: 1.5, tiles.gemm: 3, tiles.add_to_tensor: 0.5,
-            lanes.fold: 1, lanes.atomics: 1, lanes.in_each_thread: 2,
+            lanes.fold: 1, lanes.atomics: 1, lanes.in_each_thread: 2, lanes.in_step: 1,
         }  # fmt: skip
         self.plain = {step: weight * draft.pick(0.1, 1, 3) for step, weight in plain.items()}
 
@@ -94,7 +94,7 @@ class Composer:
         draft, name = self.draft, self.draft.name("k")
         most = draft.rng.randint(1 if draft.odd() else 2, max(2, min(6, _MOST_TRIPS // draft.scope.trips)))
         trips = self._trip_count(most)
-        stages = draft.pick(0, 1, 2, 2, 2, 3, 3, 4, 5) if is_pipelined else 0
+        stages = draft.pick(0, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5) if is_pipelined else 0
         counters, opening = [Counter(name, most)], []
         match "pipelined" if is_pipelined else draft.pick("serial", "serial", "while", "persistent"):
             case "pipelined":

@@ -1,7 +1,7 @@
 """Statements that work one element at a time: in T.Parallel, or in every thread."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from . import scalars
 from .draft import Counter, Draft, Scope, Tile
@@ -179,6 +179,26 @@ def in_each_thread(draft: Draft) -> None:
     for _ in range(draft.pick(1, 1, 2, 3)):
         draft.pick(_report, _report, _through_local, _overwrite, _overwrite, _pass_round, _count)(draft, thread.name)
     draft.scope = outer
+
+
+def in_step(draft: Draft) -> None:
+    """Bare statements that are the same in every thread, alone or in loops that walk a tile."""
+    if not draft.scope.tiles:
+        return
+    tile = draft.pick(*draft.scope.tiles)
+    if tile.scope == "fragment" and draft.chance(0.5):
+        place = scalars.element(draft, tile)
+        draft.write(f"{place} = {scalars.widened(place, tile.dtype)} + {scalars.value(draft, 1)}")
+        return
+    shape = tuple(min(side, draft.pick(1, 3, 4)) for side in tile.shape)
+    counters = [Counter(draft.name("r"), side) for side in shape]
+    target = draft.pick(tile, window(draft, "out", shape, "float32"))
+    with ExitStack() as loops:
+        for counter in counters:
+            loops.enter_context(draft.block(f"for {counter.name} in T.serial({counter.extent})")).lanes.append(counter)
+        _hide(draft.scope, target)
+        result = scalars.stored(draft, tile.dtype, 1) if target is tile else scalars.element(draft, tile)
+        draft.write(f"{target.at([name for name, _ in counters])} = {result}")
 
 
 def _report(draft: Draft, thread: str) -> None:

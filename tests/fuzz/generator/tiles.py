@@ -108,10 +108,17 @@ def show(draft: Draft) -> None:
         keep(draft, tile)
 
 
+def _shortened(draft: Draft, tile: Tile) -> str:
+    """A slice of it whose length is known only at run time."""
+    cuts = (f"T.clamp({side} - {table_entry(draft)}, 0, {side})" if side > 1 else side for side in tile.shape)
+    return tile.sliced([draft.pick(cut, cut, side) for cut, side in zip(cuts, tile.shape, strict=True)])
+
+
 def fill(draft: Draft) -> None:
     tile = any_part(draft, existing(draft) or any_tile(draft))
     filler = draft.pick(2, f"{scalars.integer(draft, 1)} % 5")
-    draft.write(draft.pick(f"T.clear({tile})", f"T.fill({tile}, {filler})"))
+    place = _shortened(draft, tile) if draft.odd() else tile
+    draft.write(draft.pick(f"T.clear({place})", f"T.fill({place}, {filler})"))
 
 
 def move(draft: Draft) -> None:
@@ -122,7 +129,9 @@ def move(draft: Draft) -> None:
         return len(tile.shape) == len(source.shape) and all(map(int.__ge__, tile.shape, source.shape))
 
     target = existing(draft, has_room) if draft.chance(0.4) else None
-    if target and target != source:
+    if target and target.shape == source.shape and draft.odd():
+        draft.write(f"T.copy({_shortened(draft, source)}, {target})")
+    elif target and target != source:
         starts = [below(draft, room - side + 1) for room, side in zip(target.shape, source.shape, strict=True)]
         copy(draft, source, target if target.shape == source.shape else target.part(starts, source.shape))
     else:

@@ -86,13 +86,13 @@ class _Interpreter(Evaluator):
             if claims is None and not self._barriers[stmt]:
                 self.claims = {}
             try:
-                self._statement(stmt)
+                self._statement(stmt, is_in_step=claims is None)
             except Invalid as error:
                 error.line = error.line or stmt.lineno
                 raise
             self.claims = claims
 
-    def _statement(self, stmt: ast.stmt) -> None:
+    def _statement(self, stmt: ast.stmt, is_in_step: bool) -> None:
         match stmt:
             case ast.Assign([ast.Name(name)], call) if (_callee(call) or "").startswith("alloc_"):
                 self._allocate(name, call)
@@ -102,11 +102,11 @@ class _Interpreter(Evaluator):
             case ast.Assign([ast.Name(name)], value) if not isinstance(self.names.get(name), Buffer):
                 self.bind(name, self.value(value))
             case ast.Assign([target], value):
-                self.store(target, self.value(value))
+                self._assign(target, self.value(value), is_in_step)
             case ast.AugAssign(target, ast.Add(), value) if self._is_plain_element(target):
                 self.store(target, self.value(value), Mode.ACCUMULATE)
             case ast.AugAssign(target, op, value):
-                self.store(target, operate(type(op).__name__, self.load(target), self.value(value)))
+                self._assign(target, operate(type(op).__name__, self.load(target), self.value(value)), is_in_step)
             case ast.Expr(call):
                 self._call(call)
             case ast.If(test, then, otherwise):
@@ -121,7 +121,19 @@ class _Interpreter(Evaluator):
                 self._continuing[-1] += [self.active] * isinstance(stmt, ast.Continue)
                 self.active = self.active[:0]
             case _:
-                raise NotImplementedError(ast.unparse(stmt))
+                require(isinstance(stmt, ast.Pass), "the reference does not know this statement")
+
+    def _assign(self, target: ast.expr, value: Value, is_in_step: bool) -> None:
+        """Threads that are in step and all store the same thing in one place do not race."""
+        buffer, keys = self.buffer(target)
+        operands = (value.data, *(self.value(key).data for key in keys))
+        if not is_in_step or buffer.scope == "local" or any((data != data[0]).any() for data in operands):
+            self.store(target, value)
+            return
+        if buffer.scope == "fragment":  # an update of its element counts once
+            self.claims = {}
+        with self.only(self.active[:1]):
+            self.store(target, value._replace(data=value.data[:1]))
 
     def _is_plain_element(self, target: ast.expr) -> bool:
         buffer, keys = self.buffer(target)
