@@ -26,7 +26,7 @@ class _StandIn(ModuleType):
         path = f"{self.__name__}.{name}"
         if path in _SUPPORTED:
             return importlib.import_module(path)
-        source = importlib.import_module(FALLBACKS[self.__name__]) if self.__name__ in FALLBACKS else None
+        source = _source(self.__name__)
         if name == "__all__":
             children = [child.rpartition(".")[2] for child in _SUPPORTED if child.rpartition(".")[0] == self.__name__]
             names = [*NAMES.get(self.__name__, ()), *getattr(source, "__all__", ()), *children]
@@ -53,6 +53,9 @@ class _Importer(MetaPathFinder, Loader):
         return _CallableStandIn(spec.name) if spec.name == "tilelang.jit" else _StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
+        # Copied, as the frontend looks into a module without running its __getattr__.
+        if source := _source(module.__name__):
+            vars(module).update(item for item in vars(source).items() if _is_offered(*item))
         vars(module).update(NAMES.get(module.__name__, {}))
 
 
@@ -65,6 +68,14 @@ def install() -> None:
         del sys.modules[name]
     sys.meta_path.insert(0, _Importer())
     methods.install()
+
+
+def _source(name: str) -> ModuleType | None:
+    return importlib.import_module(FALLBACKS[name]) if name in FALLBACKS else None
+
+
+def _is_offered(name: str, value: object) -> bool:
+    return not name.startswith("_") and not isinstance(value, ModuleType)
 
 
 def _is_ours(name: str) -> bool:

@@ -33,7 +33,7 @@ _EXPRESSIONS = _named(
 NAMES: dict[str, dict[str, object]] = {
     "tilelang": {
         **_named(pytile.compile, pytile.par_compile, pytile.JITKernel, pytile.PassConfigKey, autotuner.autotune),
-        **_named(Profiler, TensorSupplyType, utilities.set_log_level, DataType=T.dtype),
+        **_named(Profiler, TensorSupplyType, T.Layout, T.Fragment, utilities.set_log_level, DataType=T.dtype),
         **_MATH,
         **_CACHE,
         "__version__": TILELANG_VERSION,

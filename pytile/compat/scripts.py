@@ -14,4 +14,4 @@ def run(script: Path, arguments: Sequence[str]) -> None:
     sys.argv = [str(script), *arguments]
     sys.path[:1] = [_SEARCH_PATH, str(script.resolve().parent)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SEARCH_PATH, os.environ.get("PYTHONPATH")]))
-    runpy.run_path(str(script), run_name="__main__")
+    runpy.run_path(str(script.absolute()), run_name="__main__")

@@ -1,6 +1,7 @@
 """TileLang's `pass_configs` and `compile_flags`, as the compiler's options and the device compiler's flags."""
 
 import difflib
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -11,6 +12,8 @@ from pytile.passes.options import Options
 
 PassConfigs = Mapping[Any, Any]  # by PassConfigKey, or by its string
 Flags = str | Sequence[str] | None
+
+_ONE_WORD = re.compile(r"[^-]|-[DI]\S(?!.* -)")
 
 
 class PassConfigKey(StrEnum):
@@ -87,4 +90,7 @@ def read_flags(configs: PassConfigs, compile_flags: Flags) -> list[str]:
 
 
 def _split(flags: Flags) -> list[str]:
-    return [word for item in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(item)]
+    if isinstance(flags, str):
+        return shlex.split(flags)
+    # An item may hold several words, as "-Xptxas -v" does, but the spaces in one macro or one path are its own.
+    return [word for item in flags or () for word in ([item] if _ONE_WORD.match(item) else shlex.split(item))]

@@ -65,6 +65,8 @@ def listed(returned: Any) -> list[Any]:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     """torch has little arithmetic on 8-bit floats and wide unsigned integers, and rounds a difference of halves."""
+    if tensor.dtype == torch.float4_e2m1fn_x2:  # it converts to nothing, so its bytes are compared
+        tensor = tensor.view(torch.uint8)
     if tensor.is_floating_point():
         return tensor.detach().to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
     return tensor.to(torch.int64)

@@ -39,7 +39,7 @@ def generate(param: KernelParam, supply: TensorSupplyType, device: torch.device,
         )
     shape = [_value(extent, sizes) for extent in param.shape]
     if param.dtype.bits < 8:
-        shape[-1] = shape[-1] * param.dtype.bits // 8
+        shape[-1] = shape[-1] * param.dtype.width // 8
         packed = torch.randint(0, 1 if supply is TensorSupplyType.Zero else 256, shape, device=device)
         return packed.to(torch.uint8).view(param.torch_dtype())
     if param.strides is None or _unknown(param.strides, sizes) or 0 in shape:

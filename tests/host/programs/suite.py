@@ -47,6 +47,19 @@ def test_a_kernel_runs():
     assert kernel.kernel_source == kernel.get_kernel_source()
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_eager_style_is_recognised():
+    @tilelang.jit
+    def ones():
+        n = T.const("n")
+        Y = T.empty((n,), T.float32)
+        with T.Kernel(1, threads=32):
+            T.fill(Y, 1)
+        return Y
+
+    assert ones.compile(n=8).params[0].shape == [8]
+
+
 def test_autotune():
     namespace = {}
     exec("from tilelang.autotuner import *", namespace)
