@@ -27,10 +27,11 @@ _ANNOTATIONS = SimpleNamespace(
 class Program:
     def __init__(self, source: str) -> None:
         self.source = source
-        *header, self.function = ast.parse(source).body
+        module = ast.parse(source).body
+        self.function = next(line for line in module if isinstance(line, ast.FunctionDef))
         settings = {
             line.targets[0].id: ast.literal_eval(line.value)
-            for line in header
+            for line in module
             if isinstance(line, ast.Assign) and line.targets[0].id.isupper()
         }
         self.target: str = settings["TARGET"]
