@@ -12,7 +12,13 @@ TL_ARITHMETIC(+) TL_ARITHMETIC(-) TL_ARITHMETIC(*) TL_ARITHMETIC(/)
 TL_COMPARISON(==) TL_COMPARISON(!=) TL_COMPARISON(<) TL_COMPARISON(<=) TL_COMPARISON(>) TL_COMPARISON(>=)
 #undef TL_ARITHMETIC
 #undef TL_COMPARISON
-template <class T, IfNarrow<T> = 0> TL_INLINE T operator-(T x) { return {BitsOf<T>(x.bits ^ sign_bit<T>)}; }
+template <class T, IfNarrow<T> = 0> TL_INLINE T operator-(T x) {
+  if constexpr (is_symmetric<T>) return {BitsOf<T>(x.bits ^ sign_bit<T>)};
+  else return narrow<T>(-widen(x));
+}
+
+// To nearest even, towards zero, upwards and downwards.
+enum class Rounding { rn, rz, ru, rd };
 
 // The bottom layer's. Division truncates; dividing by zero gives some value, and does not trap.
 template <class T> TL_INLINE T truncdiv(T a, T b);

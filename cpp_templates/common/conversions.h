@@ -1,4 +1,4 @@
-// Conversions between every two scalar types. Each rounds once, to nearest even.
+// Conversions between every two scalar types. Each rounds once, and all but those to float8_e8m0 to nearest even.
 #pragma once
 
 namespace tl {
@@ -9,6 +9,7 @@ template <class To, class From> TL_INLINE To truncate(From x);
 template <class T> TL_INLINE float widen(T x) {
   constexpr int spare_bits = 23 - T::mantissa_bits;
   if constexpr (is_same<T, bfloat16>) return reinterpret<float>(u32(x.bits) << spare_bits);
+  if (is_fnuz<T> && x.bits == sign_bit<T>) return not_a_number<float>();
   const u32 magnitude = x.bits & (sign_bit<T> - 1), sign = u32(x.bits != magnitude) << 31;
   u32 bits = (magnitude << spare_bits) + ((127 - T::bias) << 23);
   if (magnitude > T::largest) bits = magnitude == infinity<T>().bits ? 0x7f800000 : 0x7fffffff;
@@ -17,19 +18,30 @@ template <class T> TL_INLINE float widen(T x) {
   return reinterpret<float>(bits | sign);
 }
 
-// Too large a value becomes infinity in 16 bits, and saturates in 8.
+// Too large a value becomes infinity in 16 bits, and saturates in fewer.
 template <class T> TL_INLINE T narrow(float x) {
   constexpr int spare_bits = 23 - T::mantissa_bits;
   constexpr u32 limit = T::largest + (sizeof(T) == 2), rebias = (127 - T::bias) << 23;
   const u32 magnitude = reinterpret<u32>(x) & 0x7fffffff, sign = reinterpret<u32>(x) >> 31 ? sign_bit<T> : 0;
-  if (magnitude > 0x7f800000) return {sign_bit<T> - 1};
+  if (magnitude > 0x7f800000) return not_a_number<T>();
   u32 bits = (magnitude - rebias + (1 << (spare_bits - 1)) - 1 + (magnitude >> spare_bits & 1)) >> spare_bits;
   if (magnitude < rebias + (1 << 23)) {
     // Floats near `anchor` are as far apart as T's subnormals, so the addition does the rounding.
     constexpr u32 anchor = rebias + ((spare_bits + 1) << 23);
     bits = reinterpret<u32>(reinterpret<float>(magnitude) + reinterpret<float>(anchor)) - anchor;
   }
+  if (is_fnuz<T> && bits == 0) return {0};
   return {BitsOf<T>(sign | (bits < limit ? bits : limit))};
+}
+
+template <> TL_INLINE float widen(float8_e8m0 x) {
+  return x.bits == 0xff ? not_a_number<float>() : reinterpret<float>(x.bits ? u32(x.bits) << 23 : 1u << 22);
+}
+// Rounds up, so that a scale is never too small for the values that it came from.
+template <> TL_INLINE float8_e8m0 narrow(float x) {
+  const int bits = reinterpret<int>(x);
+  if (x != x) return not_a_number<float8_e8m0>();
+  return {u8(bits <= 1 << 22 ? 0 : bits >= 0xfe << 23 ? 0xfe : (bits + (1 << 23) - 1) >> 23)};
 }
 
 // A float that narrows as x itself would. An inexact one gets an odd last bit, so that it cannot pass for a tie.
@@ -48,11 +60,13 @@ template <class Integer> TL_INLINE float round_to_odd(Integer x) {
 template <class To, class From> TL_INLINE To cast(From x) {
   if constexpr (is_same<To, From>) {
     return x;
+  } else if constexpr (is_vector<To>) {
+    return To(x);
   } else if constexpr (is_narrow<From>) {
     return cast<To>(widen(x));
   } else if constexpr (is_narrow<To>) {
-    // An integer too long for a float overflows every narrow type but bfloat16.
-    constexpr bool long_integer = !is_float<From> && sizeof(From) >= 4 && is_same<To, bfloat16>;
+    // An integer too long for a float overflows the other narrow types.
+    constexpr bool long_integer = !is_float<From> && sizeof(From) >= 4 && is_one_of<To, bfloat16, float8_e8m0>;
     if constexpr (is_same<From, double> || long_integer) return narrow<To>(round_to_odd(x));
     else return narrow<To>(float(x));
   } else if constexpr (!is_float<From> || is_float<To> || is_same<To, bool>) {
@@ -60,7 +74,7 @@ template <class To, class From> TL_INLINE To cast(From x) {
   } else if constexpr (sizeof(To) >= 4) {
     return truncate<To>(x);
   } else {
-    constexpr int lowest = is_signed_integer<To> ? -int(sign_bit<To>) : 0, highest = To(~lowest);
+    constexpr int lowest = is_signed_integer<To> ? -int(sign_bit<To>) : 0, highest = lowest + (1 << bits_in<To>) - 1;
     const int whole = truncate<int>(x);
     return To(whole < lowest ? lowest : whole > highest ? highest : whole);
   }

@@ -15,17 +15,19 @@ TL_UNARY(log) TL_UNARY(log2) TL_UNARY(log10) TL_UNARY(log1p)
 TL_UNARY(sin) TL_UNARY(cos) TL_UNARY(tan) TL_UNARY(asin) TL_UNARY(acos) TL_UNARY(atan)
 TL_UNARY(sinh) TL_UNARY(cosh) TL_UNARY(tanh) TL_UNARY(sigmoid) TL_UNARY(erf) TL_UNARY(sqrt) TL_UNARY(rsqrt)
 TL_UNARY(floor) TL_UNARY(ceil) TL_UNARY(trunc) TL_UNARY(round)
-TL_BINARY(pow) TL_BINARY(atan2) TL_BINARY(fmod)
+TL_UNARY(asinh) TL_UNARY(acosh) TL_UNARY(atanh)
+TL_BINARY(pow) TL_BINARY(atan2) TL_BINARY(fmod) TL_BINARY(hypot)
 #undef TL_UNARY
 #undef TL_BINARY
 
-// For the 8-bit floats, whose sum a double holds closely enough to round once.
+// For the floats of 8 bits or fewer, whose sum a double holds closely enough to round once.
 template <class T, IfNarrow<T> = 0> TL_INLINE T fma(T a, T b, T c) {
   return cast<T>(cast<double>(a) * cast<double>(b) + cast<double>(c));
 }
 
 template <class T, IfNarrow<T> = 0> TL_INLINE T copysign(T x, T sign) {
-  return {BitsOf<T>((x.bits & ~sign_bit<T>) | (sign.bits & sign_bit<T>))};
+  if constexpr (is_symmetric<T>) return {BitsOf<T>((x.bits & ~sign_bit<T>) | (sign.bits & sign_bit<T>))};
+  else return narrow<T>(copysign(widen(x), widen(sign)));
 }
 
 template <class T> TL_INLINE T abs(T x) {
@@ -44,7 +46,7 @@ template <class T> TL_INLINE constexpr T max(T a, T b) {
 }
 
 template <class T> TL_INLINE bool isnan(T x) { return x != x; }
-template <class T> TL_INLINE bool isinf(T x) { return !is_same<T, float8_e4m3> && abs(x) == infinity<T>(); }
+template <class T> TL_INLINE bool isinf(T x) { return !lacks_infinity<T> && abs(x) == infinity<T>(); }
 template <class T> TL_INLINE bool isfinite(T x) { return !isnan(x) && !isinf(x); }
 
 }  // namespace tl

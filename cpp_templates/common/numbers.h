@@ -15,6 +15,7 @@
 #endif
 
 #include "math.h"
+#include "vectors.h"
 
 namespace tl {
 

@@ -73,4 +73,12 @@ template <Order O = Order::relaxed, class T> TL_INLINE T atomic_min(T *at, T val
   else return atomicMin(at, value);
 }
 
+// Replaces the bits of a byte under `mask`, while other threads may be replacing the rest.
+TL_INLINE void store_bits(u8 *at, u32 mask, u32 bits) {
+  const u32 before = u64(at) % 4;
+  u32 *word = reinterpret_cast<u32 *>(at - before);
+  atomicAnd(word, ~((mask ^ bits) << 8 * before));
+  atomicOr(word, bits << 8 * before);
+}
+
 }  // namespace tl

@@ -72,13 +72,14 @@ PYBIND11_MODULE(_launcher, module) {
       .def_static("apply", &Expression::apply)
       .def_static("select", &Expression::select);
   py::class_<Scalar>(module, "Scalar").def(py::init<size_t, string, string, int, bool, int, double, bool>());
+  py::class_<Pointer>(module, "Pointer").def(py::init<Scalar>());
   py::class_<Buffer>(module, "Buffer")
       .def(py::init<size_t, string, string, py::object, vector<std::pair<int, int>>, vector<Expression>,
                     vector<Expression>, bool, bool>());
-  py::class_<Equation>(module, "Equation").def(py::init<Scalar, size_t, size_t, bool, int64_t, Expression>());
+  py::class_<Equation>(module, "Equation").def(py::init<Scalar, size_t, size_t, bool, int64_t, int64_t, Expression>());
   py::class_<Check>(module, "Check").def(py::init<Expression, py::str, py::object>());
   py::class_<Signature>(module, "Signature")
-      .def(py::init<vector<std::variant<Buffer, Scalar>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
+      .def(py::init<vector<std::variant<Buffer, Scalar, Pointer>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
                     vector<Check>, size_t, py::object>());
   py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, bool, int, int, vector<uint32_t>, int>());
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());

@@ -17,16 +17,19 @@ struct Buffer {
   std::string name, dtype;
   py::object torch_dtype;
   std::vector<std::pair<int, int>> accepted;  // DLPack's type code and bits
-  std::vector<Expression> shape, strides;
+  std::vector<Expression> shape, strides;      // as torch counts them: for 4-bit elements, in bytes
   bool is_contiguous, is_used;
 };
 
-// An extent or a stride of an input that equals coefficient * size + rest.
+// A parameter that takes an address: a number, that of a tensor, or None for 0.
+struct Pointer : Scalar {};
+
+// An extent or a stride of an input that, times `scale`, equals coefficient * size + rest.
 struct Equation {
   Scalar size;
   size_t input, axis;
   bool of_stride;
-  int64_t coefficient;
+  int64_t scale, coefficient;
   Expression rest;
 };
 
@@ -37,7 +40,7 @@ struct Check {
 };
 
 struct Signature {
-  std::vector<std::variant<Buffer, Scalar>> inputs;
+  std::vector<std::variant<Buffer, Scalar, Pointer>> inputs;
   std::vector<Buffer> outputs, workspaces;
   std::vector<Equation> equations;  // those of extents first
   std::vector<Check> checks;
@@ -116,6 +119,10 @@ class Call {
       values[scalar->slot] = scalar->from_python(object);
       return;
     }
+    if (const auto *pointer = std::get_if<Pointer>(&signature_.inputs[input])) {
+      values[pointer->slot] = address(*pointer, object);
+      return;
+    }
     const Buffer &buffer = std::get<Buffer>(signature_.inputs[input]);
     if (object.is_none()) {
       if (buffer.is_used) throw Refusal{"{} is None, but the kernel uses it"_s.format(buffer.name)};
@@ -132,6 +139,16 @@ class Call {
     bind(buffer, tensor);
   }
 
+  Value address(const Pointer &pointer, py::handle object) {
+    if (object.is_none()) return pointer.from_integer(0);
+    if (PyIndex_Check(object.ptr()) && !torch_.is_tensor(object)) return pointer.from_python(object);
+    if (!torch_.is_tensor(object))
+      throw Refusal{"{} must be a tensor or an address, not {}"_s.format(pointer.name, Py_TYPE(object.ptr())->tp_name)};
+    const dlpack::Tensor tensor = torch_.view(object, pointer.name);
+    place(object, tensor, pointer.name);
+    return pointer.from_integer(reinterpret_cast<uint64_t>(tensor.data) + tensor.byte_offset);
+  }
+
   void bind(const Buffer &buffer, const dlpack::Tensor &tensor) {
     if (!tensor.data && !is_empty(tensor)) throw Refusal{"{} has no memory behind it"_s.format(buffer.name)};
     values[buffer.slot] = {true, reinterpret_cast<uint64_t>(tensor.data) + tensor.byte_offset};
@@ -146,7 +163,8 @@ class Call {
         const bool matters = !equation.of_stride || stride_matters(*tensor, equation.axis);
         if (!matters && !from_any_stride) continue;
         const int64_t actual = (equation.of_stride ? tensor->strides : tensor->shape)[equation.axis];
-        const int64_t scaled = actual - int64_t(equation.rest(values)), size = scaled / equation.coefficient;
+        const int64_t scaled = actual * equation.scale - int64_t(equation.rest(values));
+        const int64_t size = scaled / equation.coefficient;
         if (matters && (size < 0 || scaled % equation.coefficient))
           throw Refusal{"no size {} gives {} the {} {} on axis {}"_s.format(
               equation.size.name, std::get<Buffer>(signature_.inputs[equation.input]).name,

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-Kind = Literal["bool", "int", "uint", "float"]
+Kind = Literal["bool", "int", "uint", "float", "vector"]
 
 DTYPES: dict[str, DType] = {}
 
 
 class DType(str):
     kind: Kind
-    bits: int
+    bits: int  # of one lane
     cpp: str
     largest: int | float  # finite
+    lanes: int = 1
 
     def __new__(cls, name: str, kind: Kind, bits: int, cpp: str, largest: int | float) -> DType:
         self = super().__new__(cls, name)
@@ -25,8 +26,23 @@ class DType(str):
         return _named, (str(self),)
 
     @property
+    def width(self) -> int:
+        """The bits of all its lanes."""
+        return self.bits * self.lanes
+
+    @property
     def bytes(self) -> int:
-        return self.bits // 8
+        """The size of its C++ type."""
+        return (self.width + 7) // 8
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether tensors hold two to a byte. The frontend unpacks those, so in the IR each has a byte to itself."""
+        return self.width < 8
+
+    @property
+    def lane(self) -> DType:
+        return DTYPES[self.removesuffix(f"x{self.lanes}")]
 
     @property
     def is_float(self) -> bool:
@@ -38,6 +54,8 @@ class DType(str):
 
     @property
     def smallest(self) -> int | float:
+        if self == FLOAT8_E8M0:
+            return 1 / self.largest
         return {"float": -self.largest, "int": -self.largest - 1}.get(self.kind, 0)
 
 
@@ -51,17 +69,36 @@ def _define(name: str, kind: Kind, bits: int, cpp: str, largest: float | None = 
 
 
 BOOL = _define("bool", "bool", 8, "bool", 1)
+INT4 = _define("int4", "int", 4, "tl::i4")
 INT8 = _define("int8", "int", 8, "tl::i8")
 INT16 = _define("int16", "int", 16, "tl::i16")
 INT32 = _define("int32", "int", 32, "int")
 INT64 = _define("int64", "int", 64, "tl::i64")
+UINT4 = _define("uint4", "uint", 4, "tl::u4")
 UINT8 = _define("uint8", "uint", 8, "tl::u8")
 UINT16 = _define("uint16", "uint", 16, "tl::u16")
 UINT32 = _define("uint32", "uint", 32, "tl::u32")
 UINT64 = _define("uint64", "uint", 64, "tl::u64")
+POINTER = _define("handle", "int", 64, "tl::i64")  # an int64 that the launcher also takes from a tensor's address
+FLOAT4_E2M1 = _define("float4_e2m1fn", "float", 4, "tl::float4_e2m1", 6.0)
 FLOAT8_E4M3 = _define("float8_e4m3fn", "float", 8, "tl::float8_e4m3", 448.0)
 FLOAT8_E5M2 = _define("float8_e5m2", "float", 8, "tl::float8_e5m2", 57344.0)
+FLOAT8_E4M3_FNUZ = _define("float8_e4m3fnuz", "float", 8, "tl::float8_e4m3_fnuz", 240.0)
+FLOAT8_E5M2_FNUZ = _define("float8_e5m2fnuz", "float", 8, "tl::float8_e5m2_fnuz", 57344.0)
+FLOAT8_E8M0 = _define("float8_e8m0fnu", "float", 8, "tl::float8_e8m0", 2.0**127)
 FLOAT16 = _define("float16", "float", 16, "tl::half", 65504.0)
 BFLOAT16 = _define("bfloat16", "float", 16, "tl::bfloat16", (2 - 2**-7) * 2.0**127)
 FLOAT32 = _define("float32", "float", 32, "float", (2 - 2**-23) * 2.0**127)
 FLOAT64 = _define("float64", "float", 64, "double", (2 - 2**-52) * 2.0**1023)
+SCALARS = tuple(DTYPES.values())
+
+
+def _define_vectors(lane: DType) -> None:
+    for lanes in (2, 4, 8, 16):
+        if lanes * lane.bits <= 128:
+            _define(f"{lane}x{lanes}", "vector", lane.bits, f"tl::Vector<{lane.cpp}, {lanes}>", 1).lanes = lanes
+
+
+for _lane in SCALARS:
+    if _lane not in (BOOL, POINTER):
+        _define_vectors(_lane)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from pytile.errors import CompileError
+from pytile.ir.dtypes import UINT8
 from pytile.ir.expressions import Buffer, Scope, View, as_index
 from pytile.ir.statements import Store
 from pytile.language.arrays import Array, Ref
 from pytile.language.dtypes import DTypeLike, ir_dtype
+from pytile.language.lenses import in_bytes, recast
 from pytile.language.parameters import Shape, extents
 from pytile.language.trace import current
 from pytile.language.values import Scalar, converted, plain, static_int
@@ -35,6 +37,10 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
                 f"a {place} buffer cannot have the empty shape {counts}", "allocate it under a static `if`"
             )
         sizes = tuple(map(as_index, counts))
+        if ir_dtype(dtype).is_packed and place != "fragment" and counts and counts[-1] % 2 == 0:
+            stored = scratch("nibbles", list(map(plain, in_bytes(sizes, None)[0])), UINT8, scope)
+            trace.unnamed.add(packed := recast(stored.buffer, sizes, ir_dtype(dtype)))
+            return Array(View.whole(packed))
     buffer = Buffer(place, sizes, ir_dtype(dtype), place, location=trace.location)
     trace.unnamed.add(buffer)
     if place == "global":

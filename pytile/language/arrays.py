@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError
 from pytile.ir.arithmetic import Facts
-from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, Load, View, as_index
-from pytile.ir.statements import Store
+from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, View, as_index
 from pytile.language import dtypes
+from pytile.language.lenses import Lens, load, store, unpacked
 from pytile.language.promotion import operate
 from pytile.language.trace import current
 from pytile.language.values import Index, Value, converted, index, plain
@@ -20,12 +21,12 @@ class Element(Value):
     """One element of a buffer. As a value it is read where it is used; to a tile operation it is an origin."""
 
     def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], origin: tuple[Expr, ...] | None = None) -> None:
-        super().__init__(Load(buffer, indices))
+        super().__init__(load(buffer, indices))
         self.buffer, self.indices = buffer, indices
         self.origin = indices if origin is None else origin
 
     def store(self, value: object) -> None:
-        current().emit(Store(self.buffer, self.indices, converted(value, self.buffer.dtype)))
+        store(self.buffer, self.indices, converted(value, self.buffer.dtype))
 
     def after(self, step: int) -> Element:
         """A neighbour along the last axis."""
@@ -59,9 +60,16 @@ class Array:
     """A buffer, or a slice of one. Indexing gives an element, and slicing an alias."""
 
     def __init__(self, view: View, axes: tuple[int, ...] | None = None) -> None:
-        self.view, self.buffer = view, view.buffer
-        self.is_sliced = axes is not None
+        self.buffer = view.buffer  # as it was declared; accesses go through the view's, which may be a lens on it
+        is_packed = self.buffer.dtype.is_packed and self.buffer.scope == "global" and not isinstance(self.buffer, Lens)
+        self.view = replace(view, buffer=unpacked(self.buffer)) if is_packed else view
+        self.is_whole = axes is None
         self.axes = tuple(range(len(view.extents))) if axes is None else axes  # those that no index has fixed
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether an operation on whole buffers must be given a copy of it."""
+        return not self.is_whole or isinstance(self.view.buffer, Lens)
 
     @property
     def name(self) -> str:
@@ -104,7 +112,7 @@ class Array:
         )
 
     def __repr__(self) -> str:
-        return f"{'a slice of' if self.is_sliced else 'the buffer'} `{self.name}`"
+        return f"{'the buffer' if self.is_whole else 'a slice of'} `{self.name}`"
 
     def _element(self, keys: dict[int, Index | slice]) -> Element:
         facts = current().facts
@@ -115,7 +123,7 @@ class Array:
             # An origin is never moved like this, or a halo would wrap round whenever the grid had one block.
             if not isinstance(position, Const) and facts.bounds(position).high < 0:
                 indices[axis] = self._offset(axis, operate("+", position, self.view.extents[axis]))
-        return Element(self.buffer, tuple(indices), tuple(origin))
+        return Element(self.view.buffer, tuple(indices), tuple(origin))
 
     def _sliced(self, keys: dict[int, Index | slice]) -> Array:
         trace = current()
@@ -127,7 +135,7 @@ class Array:
                 start, extent = self._position(axis, key), ONE
             origin[axis], extents[axis] = trace.pin(self._offset(axis, start), "start"), trace.pin(extent, "length")
         kept = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
-        return Array(View(self.buffer, tuple(origin), tuple(extents)), kept)
+        return Array(View(self.view.buffer, tuple(origin), tuple(extents)), kept)
 
     def _span(self, axis: int, key: slice) -> tuple[Expr, Expr]:
         if key.step is not None and index(key.step) != ONE:

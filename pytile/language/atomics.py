@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from pytile.errors import CompileError
-from pytile.ir.expressions import ONE, Buffer, Expr, Load
+from pytile.ir.expressions import ONE, TRUE, Buffer, Expr
 from pytile.ir.statements import Atomic, MemoryOrder
+from pytile.ir.walk import variables
+from pytile.language.allocation import alloc_var
 from pytile.language.arrays import Array, Element, length
-from pytile.language.copies import Operand, each_position, paired
+from pytile.language.copies import Operand, paired
+from pytile.language.lenses import Position, guarded, load, located
 from pytile.language.loops import distributed
+from pytile.language.moves import each_position
 from pytile.language.promotion import convert, operate
 from pytile.language.trace import current
 from pytile.language.values import Scalar, Value, converted
@@ -60,16 +64,39 @@ def atomic_addx4(dst: Element, value: Element) -> None:
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Value:
     """Reads an element that other blocks may be writing."""
-    trace, buffer = current(), _memory(_element(src))
-    result = trace.variable("loaded", src.expr)
-    trace.emit(Atomic("load", buffer, src.indices, None, result, _order(memory_order, ("release", "acq_rel"))))
-    return Value(result)
+    buffer, order = _memory(_element(src)), _order(memory_order, ("release", "acq_rel"))
+    return _old_value("load", buffer, src.indices, None, order)
 
 
 def atomic_store(dst: Element, src: Scalar, memory_order: str = "seq_cst") -> None:
     """Writes an element that other blocks may be reading."""
     buffer, order = _memory(_element(dst)), _order(memory_order, ("acquire", "acq_rel"))
-    current().emit(Atomic("store", buffer, dst.indices, converted(src, buffer.dtype), None, order))
+    _emit("store", buffer, dst.indices, converted(src, buffer.dtype), order)
+
+
+def _emit(op: _Update | Literal["store"], buffer: Buffer, at: Position, value: Expr, order: MemoryOrder) -> None:
+    buffer, at, guard = located(buffer, at)
+    with guarded(guard):
+        current().emit(Atomic(op, buffer, at, value, None, order))
+
+
+def _old_value(
+    op: _Update | Literal["load"], buffer: Buffer, at: Position, value: Expr | None, order: MemoryOrder
+) -> Value:
+    trace = current()
+    result = trace.variable("loaded" if op == "load" else "previous", convert(0, buffer.dtype))
+    buffer, at, guard = located(buffer, at)
+    if guard == TRUE:
+        trace.emit(Atomic(op, buffer, at, value, result, order))
+        return Value(result)
+    kept = alloc_var(buffer.dtype, 0)
+    trace.name(kept.buffer, "found")
+    with guarded(guard):
+        trace.emit(Atomic(op, buffer, at, value, result, order))
+        kept.store(Value(result))
+    outer = trace.let(kept.expr, result.name)
+    trace.atomic_results |= variables(outer)
+    return Value(outer)
 
 
 def _order(name: str | None, barred: tuple[MemoryOrder, ...] = ()) -> MemoryOrder:
@@ -88,7 +115,9 @@ def _element(value: object) -> Element:
 
 
 def _memory(target: Operand) -> Buffer:
-    buffer = target.buffer
+    buffer = target.view.buffer if isinstance(target, Array) else target.buffer
+    if buffer.dtype.is_packed or buffer.dtype.lanes > 1:
+        raise CompileError(f"there is no atomic for {buffer.dtype}", "T.view the buffer in a dtype of 32 bits")
     if buffer.scope not in ("global", "shared"):
         raise CompileError(
             f"an atomic works on global or shared memory, but `{buffer.name}` is a {buffer.scope} buffer",
@@ -100,18 +129,19 @@ def _memory(target: Operand) -> Buffer:
 def _update(
     op: _Update, dst: Operand, value: Scalar | Array, memory_order: str | None, return_prev: bool
 ) -> Value | None:
-    trace, order = current(), _order(memory_order)
+    order = _order(memory_order)
     buffer = _memory(dst if isinstance(dst, Array) else _element(dst))
     if buffer.dtype.bits < (16 if buffer.dtype.is_float else 32):
         raise CompileError(f"there is no atomic {op} for {buffer.dtype}", "accumulate in a dtype of 32 bits")
     if isinstance(dst, Element) and not isinstance(value, Array):
-        result = trace.variable("previous", dst.expr) if return_prev else None
-        trace.emit(Atomic(op, buffer, dst.indices, converted(value, buffer.dtype), result, order))
-        return None if result is None else Value(result)
+        if return_prev:
+            return _old_value(op, buffer, dst.indices, converted(value, buffer.dtype), order)
+        _emit(op, buffer, dst.indices, converted(value, buffer.dtype), order)
+        return None
     if return_prev:
         raise CompileError("an atomic on a tile has no one old value to return", "update single elements in T.Parallel")
     with _each_pair(dst, value) as (indices, operand):
-        trace.emit(Atomic(op, buffer, indices, convert(operand, buffer.dtype), None, order))
+        _emit(op, buffer, indices, convert(operand, buffer.dtype), order)
     return None
 
 
@@ -121,7 +151,7 @@ def _each_pair(dst: Operand, value: Scalar | Array) -> Iterator[tuple[tuple[Expr
         source, target = paired(value, dst)
         extents = tuple(length(operate("min", *pair)) for pair in zip(source.shape, target.shape, strict=True))
         with _walk(extents, is_shared=source.buffer.scope != "local") as position:
-            yield target.at(position), Load(source.buffer, source.at(position))
+            yield target.at(position), load(source.buffer, source.at(position))
     else:
         assert isinstance(dst, Array)
         operand = current().pin(converted(value, dst.buffer.dtype), "operand")

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from pytile.errors import CompileError
-from pytile.ir.expressions import ONE, ZERO, Const, Expr, Load, View, all_of
-from pytile.ir.statements import Copy, Fill, Store
+from pytile.ir.expressions import ONE, ZERO, Const, View
 from pytile.language.allocation import scratch
 from pytile.language.arrays import Array, Element, length
-from pytile.language.loops import Hints, nested
-from pytile.language.promotion import convert, operate, select
+from pytile.language.lenses import owner
+from pytile.language.loops import Hints, LoopLayout
+from pytile.language.moves import copy_in_each_thread, copy_together, each_position, fill_in_each_thread, fill_together
+from pytile.language.promotion import check_convertible, operate
 from pytile.language.trace import current
 from pytile.language.values import Scalar, converted, plain
+
+__all__ = [
+    "Operand",
+    "assign_slice",
+    "async_copy",
+    "clear",
+    "copy",
+    "each_position",
+    "fill",
+    "paired",
+    "ptx_commit_group",
+    "ptx_wait_group",
+]
 
 Operand = Array | Element
 
 _PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
-_LONGEST_UNROLLED = 256  # a local array stays in registers only if the loops over it are unrolled
 
 
 def copy(
@@ -31,6 +42,7 @@ def copy(
     eviction_policy: str | None = None,
     prefer_instruction: str | None = None,
     annotations: Hints = None,
+    loop_layout: LoopLayout | None = None,
 ) -> None:
     """Copies a buffer or a slice, converting as T.cast does. The options affect only speed.
 
@@ -41,20 +53,42 @@ def copy(
         dst.store(src)
         return
     source, target = paired(src, dst)
+    check_convertible(source.buffer.dtype, target.buffer.dtype)
     if "local" in (source.buffer.scope, target.buffer.scope):
         for step in _steps(source, target, "local"):
-            _copy_in_each_thread(*step)
+            copy_in_each_thread(*step)
     elif ZERO not in target.extents:
         for step in _steps(source, target, "local.fragment"):
-            current().emit(Copy(*step, allow_tma=not disable_tma))
+            copy_together(*step, allow_tma=not disable_tma)
+
+
+def async_copy(
+    src: Operand,
+    dst: Operand,
+    *,
+    coalesced_width: int | None = None,
+    annotations: Hints = None,
+    loop_layout: LoopLayout | None = None,
+) -> None:
+    """T.copy. The compiler itself waits for it, as late as it can."""
+    copy(src, dst)
+
+
+def ptx_commit_group() -> None:
+    """Does nothing: the compiler groups the copies that are in flight."""
+
+
+def ptx_wait_group(num: int = 0) -> None:
+    """Does nothing: the compiler waits for each copy before its data is used."""
 
 
 def _steps(source: View, target: View, scope: str) -> list[tuple[View, View]]:
     """One copy, or two by way of a buffer in `scope` where it might overwrite what it has yet to read."""
-    if source.buffer is not target.buffer or source == target or not target.shape:
+    if owner(source.buffer) is not owner(target.buffer) or source == target or not target.shape:
         return [(source, target)]
     sides = zip(source.origin, source.extents, target.origin, target.extents, strict=True)
-    if any(current().facts.proves(apart) for a, n, b, m in sides for apart in (a + n <= b, b + m <= a)):
+    gaps = (apart for a, n, b, m in sides for apart in (a + n <= b, b + m <= a))
+    if source.buffer is target.buffer and any(map(current().facts.proves, gaps)):
         return [(source, target)]
     shape = [plain(m if isinstance(m, Const) else n) for n, m in zip(source.shape, target.shape, strict=True)]
     if not all(isinstance(size, int) for size in shape):
@@ -74,9 +108,9 @@ def fill(buffer: Operand, value: Scalar) -> None:
         return
     filler = current().pin(converted(value, buffer.buffer.dtype), "filler")
     if buffer.buffer.scope == "local":
-        _fill_in_each_thread(buffer.view, filler)
+        fill_in_each_thread(buffer.view, filler)
     elif ZERO not in buffer.view.extents:
-        current().emit(Fill(buffer.view, filler))
+        fill_together(buffer.view, filler)
 
 
 def clear(buffer: Operand) -> None:
@@ -87,32 +121,12 @@ def clear(buffer: Operand) -> None:
 def assign_slice(target: Array, value: object) -> None:
     """`A[i:j] = value`. Like any other assignment, each thread that reaches it does all of it."""
     if not isinstance(value, Array):
-        _fill_in_each_thread(target.view, current().pin(converted(value, target.buffer.dtype), "filler"))
+        fill_in_each_thread(target.view, current().pin(converted(value, target.buffer.dtype), "filler"))
         return
     if value.view.shape != target.view.shape:
         raise _mismatch(value.view, target.view, "an assignment needs equal shapes")
     for step in _steps(value.view, target.view, "local"):
-        _copy_in_each_thread(*step)
-
-
-@contextmanager
-def each_position(extents: tuple[Expr, ...]) -> Iterator[tuple[Expr, ...]]:
-    """Loops in which one thread walks a whole box."""
-    is_short = all(isinstance(extent, Const) and extent.value <= _LONGEST_UNROLLED for extent in extents)
-    with nested(extents, unroll=0 if is_short else None) as position:
-        yield position
-
-
-def _fill_in_each_thread(target: View, value: Expr) -> None:
-    with each_position(target.shape) as position:
-        current().emit(Store(target.buffer, target.at(position), value))
-
-
-def _copy_in_each_thread(source: View, target: View) -> None:
-    with each_position(target.shape) as position:
-        inside = all_of(*(i < n for i, n, m in zip(position, source.shape, target.shape, strict=True) if n != m))
-        value = convert(Load(source.buffer, source.at(position)), target.buffer.dtype)
-        current().emit(Store(target.buffer, target.at(position), select(inside, value, convert(0, value.dtype))))
+        copy_in_each_thread(*step)
 
 
 def paired(src: Operand, dst: Operand) -> tuple[View, View]:
@@ -120,7 +134,7 @@ def paired(src: Operand, dst: Operand) -> tuple[View, View]:
     source, target = _view(src, dst), _view(dst, src)
     if len(source.shape) != len(target.shape):
         raise _mismatch(source, target, "their axes do not pair up, and nothing is broadcast or flattened")
-    are_whole = all(isinstance(side, Array) and not side.is_sliced for side in (src, dst))
+    are_whole = all(isinstance(side, Array) and side.is_whole for side in (src, dst))
     source_leads = _PRIVACY[source.buffer.scope] >= _PRIVACY[target.buffer.scope]
     read, written = list(source.extents), list(target.extents)
     for source_axis, target_axis in zip(source.axes, target.axes, strict=True):

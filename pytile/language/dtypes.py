@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import DTYPES, DType
+from pytile.ir.dtypes import DTYPES, SCALARS, DType
 
 if TYPE_CHECKING:
     import torch
@@ -17,10 +17,15 @@ DTypeLike: TypeAlias = "str | torch.dtype | type[int] | type[float]"
 
 _ALIASES = {
     "half": "float16", "float": "float32", "double": "float64",
-    "short": "int16", "int": "int32", "long": "int64", "uint": "uint32",
+    "short": "int16", "int": "int32", "long": "int64", "uint": "uint32", "ulong": "uint64",
+    "float4_e2m1fn_x2": "float4_e2m1fnx2",
 }  # fmt: skip
-# Programs compare this name with its own spelling, so it is kept apart from the format that it stands for.
-_FORMATS = {"float8_e4m3": "float8_e4m3fn"}
+# Programs compare these names with their own spellings, so they are kept apart from the formats that they stand for.
+_FORMATS = {"float8_e4m3": "float8_e4m3fn", "tfloat32": "float32"}
+_IN_TORCH = {
+    "handle": "int64", "int4": "int8", "uint4": "uint8",
+    "float4_e2m1fn": "float4_e2m1fn_x2", "float4_e2m1fnx2": "float4_e2m1fn_x2",
+}  # fmt: skip
 
 
 class dtype(DType):
@@ -32,21 +37,31 @@ class dtype(DType):
     def __new__(cls, spelling: DTypeLike) -> dtype:
         name = _name(spelling)
         if _FORMATS.get(name, name) not in DTYPES:
-            raise CompileError(f"{spelling!r} is not a dtype that pytile has", f"choose from {', '.join(DTYPES)}")
-        return _interned(name)
+            raise CompileError(
+                f"{spelling!r} is not a dtype that pytile has",
+                f"choose from {', '.join(SCALARS)}, or a vector of up to 128 bits such as float16x2",
+            )
+        return _interned(cls, name)
 
-    def __call__(self, value: Scalar) -> Value:
-        from pytile.language.values import Value, converted
+    def __call__(self, value: Scalar, *other_lanes: Scalar) -> Value:
+        from pytile.language.promotion import vector
+        from pytile.language.values import Value, converted, term
 
+        if other_lanes:
+            return Value(vector([term(lane) for lane in (value, *other_lanes)], ir_dtype(self)))
         return Value(converted(value, ir_dtype(self)))
 
     def __reduce__(self) -> tuple[type[dtype], tuple[str]]:
         return dtype, (str(self),)
 
     def as_torch(self) -> torch.dtype:
+        """For a 4-bit type, that of the bytes which hold two each."""
         import torch
 
-        result: torch.dtype = getattr(torch, ir_dtype(self))
+        name = _IN_TORCH.get(self, ir_dtype(self))
+        if not hasattr(torch, name):
+            raise CompileError(f"torch has no {self}", f"declare a tensor of {self.lane}, and T.view it as {self}")
+        result: torch.dtype = getattr(torch, name)
         return result
 
 
@@ -56,8 +71,8 @@ def _name(spelling: object) -> str:
 
 
 @cache
-def _interned(name: str) -> dtype:
-    result = str.__new__(dtype, name)
+def _interned(kind: type[dtype], name: str) -> dtype:
+    result = str.__new__(kind, name)
     vars(result).update(vars(DTYPES[_FORMATS.get(name, name)]))
     return result
 

@@ -1,6 +1,10 @@
 """Functions of floats. Each keeps its operands' dtype, and takes an integer as float32."""
 
-from pytile.language.values import Scalar, Value, float_call
+from pytile.errors import CompileError
+from pytile.ir.dtypes import FLOAT32, INT32
+from pytile.ir.expressions import Call
+from pytile.language.promotion import convert
+from pytile.language.values import Index, Scalar, Value, float_call, floats, index
 
 
 def exp(x: Scalar) -> Value:
@@ -98,6 +102,21 @@ def tanh(x: Scalar) -> Value:
     return float_call("tanh", x)
 
 
+def asinh(x: Scalar) -> Value:
+    """The inverse hyperbolic sine."""
+    return float_call("asinh", x)
+
+
+def acosh(x: Scalar) -> Value:
+    """The inverse hyperbolic cosine."""
+    return float_call("acosh", x)
+
+
+def atanh(x: Scalar) -> Value:
+    """The inverse hyperbolic tangent."""
+    return float_call("atanh", x)
+
+
 def sigmoid(x: Scalar) -> Value:
     """`1 / (1 + exp(-x))`."""
     return float_call("sigmoid", x)
@@ -121,6 +140,27 @@ def fmod(x: Scalar, y: Scalar) -> Value:
 def copysign(x: Scalar, y: Scalar) -> Value:
     """The magnitude of `x` with the sign of `y`."""
     return float_call("copysign", x, y)
+
+
+def hypot(x: Scalar, y: Scalar) -> Value:
+    """`sqrt(x * x + y * y)`, with no overflow on the way."""
+    return float_call("hypot", x, y)
+
+
+def ldexp(x: Scalar, exponent: Index) -> Value:
+    """`x` times 2 to an integer power."""
+    (value,) = floats(x)
+    wide = convert(value, FLOAT32) if value.dtype.bits < FLOAT32.bits else value
+    result = Call("ldexp", (wide, convert(index(exponent, "an exponent"), INT32)), wide.dtype)
+    return Value(convert(result, value.dtype))
+
+
+def nextafter(x: Scalar, y: Scalar) -> Value:
+    """The neighbour of `x` on the way to `y`."""
+    result = float_call("nextafter", x, y)
+    if result.dtype.bits < FLOAT32.bits:
+        raise CompileError(f"T.nextafter does not work on {result.dtype}", "step its bits, by way of T.reinterpret")
+    return result
 
 
 def fma(x: Scalar, y: Scalar, z: Scalar) -> Value:

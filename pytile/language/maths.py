@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from pytile.errors import CompileError
@@ -10,12 +11,13 @@ from pytile.ir.dtypes import BOOL, INT8, INT32, UINT8
 from pytile.ir.expressions import BinaryOp, Call, Const
 from pytile.language.arrays import Element
 from pytile.language.dtypes import DTypeLike, ir_dtype
-from pytile.language.promotion import operate, typed
-from pytile.language.values import Scalar, Value, converted, float_call, is_scalar, term
+from pytile.language.lenses import bits_of, from_bits
+from pytile.language.promotion import operate, reinterpreted, typed
+from pytile.language.values import Index, Scalar, Value, converted, float_call, is_scalar, single_lane, term
 
 
 def cast(value: Scalar, dtype: DTypeLike) -> Value:
-    """Converts a value. Floats round to nearest even, saturate in 8 bits, and truncate to integers."""
+    """Converts a value. Floats round to nearest even, saturate in 8 bits or fewer, and truncate to integers."""
     return Value(converted(value, ir_dtype(dtype)))
 
 
@@ -29,29 +31,31 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     if is_scalar(dtype):
         value, dtype = dtype, value
     source, target = typed(term(value)), ir_dtype(dtype)
-    if source.dtype.bits != target.bits:
+    if {source.dtype.width, target.width} == {4, 8}:  # a 4-bit value travels in the low half of a byte
+        return Value(from_bits(bits_of(source, target), target))
+    if source.dtype.width != target.width:
         raise CompileError(
-            f"{source.dtype} has {source.dtype.bits} bits, and cannot be read as the {target.bits} of {target}",
+            f"{source.dtype} has {source.dtype.width} bits, and cannot be read as the {target.width} of {target}",
             "convert it to a dtype of the right size first, with T.cast",
         )
-    return Value(source if source.dtype == target else Call("reinterpret", (source,), target, (target.cpp,)))
+    return Value(reinterpreted(source, target))
 
 
 def infinity(dtype: DTypeLike) -> Value:
     """Positive infinity. In a format that has none, it saturates to the largest value."""
-    if not ir_dtype(dtype).is_float:
+    if not ir_dtype(dtype).lane.is_float:
         raise CompileError(f"{dtype} has no infinity", "use T.max_value or T.min_value")
     return cast(math.inf, dtype)
 
 
 def max_value(dtype: DTypeLike) -> Value:
     """The largest finite value."""
-    return cast(ir_dtype(dtype).largest, dtype)
+    return cast(ir_dtype(dtype).lane.largest, dtype)
 
 
 def min_value(dtype: DTypeLike) -> Value:
     """The most negative finite value."""
-    return cast(ir_dtype(dtype).smallest, dtype)
+    return cast(ir_dtype(dtype).lane.smallest, dtype)
 
 
 def _binary(op: BinaryOp, a: Scalar, b: Scalar) -> Any:
@@ -61,7 +65,7 @@ def _binary(op: BinaryOp, a: Scalar, b: Scalar) -> Any:
 
 
 def _is_float(x: Scalar) -> bool:
-    return typed(term(x)).dtype.is_float
+    return single_lane(typed(term(x)).dtype).is_float
 
 
 def _test(name: str, x: Scalar, of_integers: bool) -> Value:
@@ -134,10 +138,21 @@ def bitwise_not(x: Value | int) -> Any:
 
 def popcount(x: Value | int) -> Value:
     """The number of bits that are set in an integer."""
+    return _count("popcount", x)
+
+
+def clz(x: Value | int) -> Value:
+    """The number of zero bits above an integer's highest one."""
+    return _count("clz", x)
+
+
+def _count(name: str, x: Value | int) -> Value:
     bits = typed(term(x))
-    if not bits.dtype.is_integer:
-        raise CompileError(f"T.popcount needs an integer, not {bits.dtype}", "get at a float's bits with T.reinterpret")
-    return Value(Call("popcount", (bits,), bits.dtype))
+    if not bits.dtype.is_integer or bits.dtype.is_packed:
+        raise CompileError(
+            f"T.{name} needs an integer of 8 bits or more, not {bits.dtype}", "get at the bits with T.reinterpret"
+        )
+    return Value(Call(name, (bits,), bits.dtype))
 
 
 def dp4a(A: Element, B: Element, C: Element) -> None:
@@ -156,6 +171,25 @@ def evaluate(value: object) -> None:
 def ceildiv(a: Scalar, b: Scalar) -> Any:
     """`(a + b - 1) // b`: how many tiles of size `b` cover `a`."""
     return floordiv(a + (b - 1), b)
+
+
+def align_up(x: Index, multiple: Index) -> Any:
+    """`x` rounded up to a multiple."""
+    return ceildiv(x, multiple) * multiple
+
+
+def index_to_coordinates(index: Index, shape: Sequence[Index]) -> list[Index]:
+    """The position of an element, from its number in row-major order."""
+    coordinates = []
+    for size in reversed(shape):
+        coordinates.append(index % size)
+        index //= size
+    return coordinates[::-1]
+
+
+def likely(cond: Scalar) -> Scalar:
+    """The condition itself."""
+    return cond
 
 
 def clamp(x: Scalar, lo: Scalar, hi: Scalar) -> Any:

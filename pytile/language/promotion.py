@@ -3,22 +3,53 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pytile.errors import CompileError
 from pytile.ir.arithmetic import evaluate
-from pytile.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64, DType
-from pytile.ir.expressions import COMPARISONS, Binary, BinaryOp, Cast, Const, Expr, Select, Unary, cast
+from pytile.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT32, INT32, INT64, POINTER, UINT64, DType
+from pytile.ir.expressions import COMPARISONS, Binary, BinaryOp, Call, Cast, Const, Expr, Select, Unary, cast
 
 Term = Expr | int | float  # a Python number takes its dtype from where it is used
 
 _DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 _SHIFTS = ("<<", ">>")
 _LOGIC_OF_BITS: dict[str, BinaryOp] = {"&": "and", "|": "or", "^": "!="}
+_LANEWISE = ("+", "-", "*", "/", "min", "max")
+
+
+@dataclass(frozen=True)
+class _Unwrapped(Cast):
+    """An int32 that stands for a narrower integer. Operators and wider dtypes see all of it; the IR sees a Cast."""
+
+
+def _is_small(dtype: DType) -> bool:
+    return dtype.is_integer and dtype.bits < INT32.bits
+
+
+def _unwrapped(term: Term) -> Term:
+    return term.value if isinstance(term, _Unwrapped) else term
+
+
+def promoted(term: Term, dtype: DType) -> Expr:
+    """An operand of arithmetic in `dtype`, which small integers do in int32."""
+    if not _is_small(dtype):
+        return convert(term, dtype)
+    return convert(term if dtype_of(term) == dtype else convert(term, dtype), INT32)
+
+
+def nominally(result: Expr, dtype: DType) -> Expr:
+    """The result of such arithmetic."""
+    if result.dtype == dtype:
+        return result
+    is_exact = isinstance(result, Const) and _fits(result.value, dtype)
+    return convert(result, dtype) if is_exact else _Unwrapped(result, dtype)
 
 
 def dtype_of(term: Term) -> DType:
     if isinstance(term, Expr):
-        return term.dtype
+        return INT64 if term.dtype == POINTER else term.dtype
     if isinstance(term, bool | float):
         return BOOL if isinstance(term, bool) else FLOAT32
     for dtype in (INT32, INT64, UINT64):
@@ -34,16 +65,25 @@ def _fits(number: float, dtype: DType) -> bool:
 def common_dtype(*terms: Term) -> DType:
     """A float beats an integer, and then the wider wins. On a tie, unsigned beats signed and fp16 beats bf16."""
     dtypes = set(map(dtype_of, terms))
+    if vectors := {dtype for dtype in dtypes if dtype.lanes > 1}:
+        if len(vectors) > 1:
+            raise CompileError(f"{' and '.join(sorted(vectors))} do not mix", "convert one to the other with T.cast")
+        return vectors.pop()
     winner = max(dtypes, key=lambda d: (d.is_float, d != BOOL, d.bits, d.kind == "uint", d == FLOAT16))
-    mixes_fp8 = winner.is_float and winner.bits == 8 and sum(dtype.is_float for dtype in dtypes) > 1
-    return FLOAT16 if mixes_fp8 else winner
+    if winner.is_float and winner.bits <= 8 and sum(dtype.is_float for dtype in dtypes) > 1:
+        return FLOAT32 if FLOAT8_E8M0 in dtypes else FLOAT16
+    return winner
 
 
 def convert(term: Term, dtype: DType) -> Expr:
     """A number becomes a constant of the dtype directly, so that it is rounded only once."""
+    term = _unwrapped(term)
     if isinstance(term, Const) and not term.dtype.is_float:
         term = term.value
+    if dtype.lanes > 1 and not (isinstance(term, Expr) and term.dtype.lanes > 1):
+        return Cast(convert(term, dtype.lane), dtype)
     if isinstance(term, Expr):
+        check_convertible(term.dtype, dtype)
         return term if term.dtype == dtype else Cast(term, dtype)
     if dtype == BOOL:
         return Const(bool(term), BOOL)
@@ -53,6 +93,27 @@ def convert(term: Term, dtype: DType) -> Expr:
         term = 0 if math.isnan(term) else min(max(term, dtype.smallest), dtype.largest)
     lowest = int(dtype.smallest)
     return Const((int(term) - lowest) % (1 << dtype.bits) + lowest, dtype)
+
+
+def check_convertible(source: DType, target: DType) -> None:
+    if source.lanes not in (1, target.lanes):
+        raise CompileError(
+            f"{source} cannot be converted to {target}, which has another number of lanes",
+            "take one lane with T.extract_lane, or keep the bits with T.reinterpret or T.view",
+        )
+
+
+def vector(lanes: Sequence[Term], dtype: DType) -> Expr:
+    if len(lanes) != dtype.lanes:
+        raise CompileError(f"{dtype} is not made of {len(lanes)} values", "give one value, or one for each lane")
+    return Call("vector_of", tuple(convert(lane, dtype.lane) for lane in lanes), dtype)
+
+
+def reinterpreted(value: Expr, dtype: DType) -> Expr:
+    value = typed(value)
+    if value.dtype == dtype or (value.dtype.is_integer and dtype.is_integer):
+        return convert(value, dtype)
+    return Call("reinterpret", (value,), dtype, (dtype.cpp,))
 
 
 def typed(term: Term) -> Expr:
@@ -70,34 +131,43 @@ def negation(condition: Expr) -> Expr:
 def negative(term: Expr) -> Expr:
     if term.dtype == BOOL:
         term = convert(term, INT32)
+    if _is_small(term.dtype):
+        return nominally(negative(convert(term, INT32)), term.dtype)
     return convert(-term.value, term.dtype) if isinstance(term, Const) else Unary("-", term)
 
 
 def inverse(term: Expr) -> Expr:
-    if term.dtype.is_float:
+    if term.dtype.is_float or term.dtype.lanes > 1:
         raise CompileError(f"`~` needs an integer, not {term.dtype}", "get at a float's bits with T.reinterpret")
     if term.dtype == BOOL:
         return negation(term)
+    if _is_small(term.dtype):
+        return nominally(inverse(convert(term, INT32)), term.dtype)
     return convert(~int(term.value), term.dtype) if isinstance(term, Const) else Unary("~", term)
 
 
 def select(condition: Expr, then: Term, otherwise: Term) -> Expr:
     dtype = common_dtype(then, otherwise)
-    if isinstance(condition, Const):
-        return convert(then if condition.value else otherwise, dtype)
-    return Select(condition, convert(then, dtype), convert(otherwise, dtype))
+    is_wide = any(isinstance(arm, _Unwrapped) for arm in (then, otherwise))
+    a, b = ((promoted if is_wide else convert)(arm, dtype) for arm in (then, otherwise))
+    return nominally((a if condition.value else b) if isinstance(condition, Const) else Select(condition, a, b), dtype)
 
 
 def operate(op: BinaryOp, left: Term, right: Term) -> Expr:
     dtype = _operand_dtype(op, left, right)
-    a, b = convert(left, dtype), convert(right, dtype)
-    if dtype.is_float:
+    result = _operate(op, promoted(left, dtype), promoted(right, dtype))
+    return result if op in COMPARISONS else nominally(result, dtype)
+
+
+def _operate(op: BinaryOp, a: Expr, b: Expr) -> Expr:
+    dtype = a.dtype
+    if dtype.is_float or dtype.lanes > 1:
         return Binary(op, a, b)
     if dtype == BOOL:
         op = _LOGIC_OF_BITS.get(op, op)
     if op in _DIVISIONS and b == Const(0, dtype):
         raise CompileError("this divides by zero", "check the sizes that the divisor comes from")
-    if op in _SHIFTS and isinstance(b, Const) and not 0 <= b.value < max(dtype.bits, 32):
+    if op in _SHIFTS and isinstance(b, Const) and not 0 <= b.value < dtype.bits:
         raise CompileError(f"{dtype} cannot be shifted by {b.value} bits", "convert it to a wider integer first")
     if op in ("==", "!=") and a == b:  # lets Python compare two shapes that hold one run-time size
         return Const(op == "==", BOOL)
@@ -115,7 +185,9 @@ def _folded(op: BinaryOp, a: Const, b: Const) -> Expr:
 
 def _operand_dtype(op: BinaryOp, left: Term, right: Term) -> DType:
     dtype = common_dtype(left, right)
-    if op == "/" and not dtype.is_float:
+    if dtype.lanes > 1 and op not in _LANEWISE:
+        raise CompileError(f"`{op}` does not work on {dtype}", "take single lanes with T.extract_lane")
+    if op == "/" and not dtype.lane.is_float:
         raise CompileError("`/` between integers is ambiguous", "use `//`, or convert one side to a float with T.cast")
     if op in _DIVISIONS and dtype.is_float:
         raise CompileError(f"`{op}` needs integers, not {dtype}", "for floats, use T.floor(a / b) or T.fmod(a, b)")
@@ -126,7 +198,7 @@ def _operand_dtype(op: BinaryOp, left: Term, right: Term) -> DType:
         value, mask = (right, left) if op in _LOGIC_OF_BITS and isinstance(right, Expr) else (left, right)
         if isinstance(value, Expr) and value.dtype.is_integer and not isinstance(mask, Expr):
             if _fits(mask, value.dtype):
-                return value.dtype
+                return dtype_of(value)
             if dtype_of(mask).bits > max(value.dtype.bits, 32):
                 raise CompileError(
                     f"{int(mask):#x} does not fit in {value.dtype}", "convert the other side to uint32 or int64 first"
@@ -137,8 +209,8 @@ def _operand_dtype(op: BinaryOp, left: Term, right: Term) -> DType:
 
 def to_index(term: Term, role: str = "an index") -> Expr:
     """An int32, or an int64 where that could not hold it."""
-    expr = typed(term)
-    if expr.dtype.is_float:
+    expr = typed(_unwrapped(term))
+    if expr.dtype.is_float or expr.dtype.lanes > 1:
         raise CompileError(f"{role} must be an integer, not {expr.dtype}", "use `//` in place of `/`, or T.cast")
     if isinstance(expr, Const):
         return typed(int(expr.value))

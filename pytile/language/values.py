@@ -72,8 +72,11 @@ class Value:
         return Value(promotion.inverse(self.expr))
 
     def __abs__(self) -> Value:
-        is_signed = self.expr.dtype.smallest < 0
-        return Value(Call("abs", (self.expr,), self.expr.dtype) if is_signed else self.expr)
+        dtype = promotion.dtype_of(self.expr)
+        if dtype.lane.smallest >= 0:
+            return +self
+        operand = promotion.promoted(self.expr, dtype)
+        return Value(promotion.nominally(Call("abs", (operand,), operand.dtype), dtype))
 
     def __pow__(self, exponent: Scalar) -> Value:
         return _power(self, exponent)
@@ -162,24 +165,40 @@ def plain(expr: Expr) -> Index:
 
 def float_call(name: str, *args: Scalar) -> Value:
     """`tl::name`, in the operands' common dtype, or in float32 for integers."""
+    operands = floats(*args)
+    return Value(Call(name, operands, operands[0].dtype))
+
+
+def floats(*args: Scalar) -> tuple[Expr, ...]:
     terms = [term(arg) for arg in args]
-    dtype = promotion.common_dtype(*terms)
-    dtype = dtype if dtype.is_float else FLOAT32
-    return Value(Call(name, tuple(convert(item, dtype) for item in terms), dtype))
+    dtype = single_lane(promotion.common_dtype(*terms))
+    return tuple(convert(item, dtype if dtype.is_float else FLOAT32) for item in terms)
+
+
+def single_lane(dtype: DType) -> DType:
+    if dtype.lanes > 1:
+        raise CompileError(f"this function does not work on {dtype}", "take single lanes with T.extract_lane")
+    return dtype
 
 
 def _power(base: Value, exponent: Scalar) -> Value:
     count = term(exponent)
+    if isinstance(count, Const) and count.dtype.is_integer:
+        count = count.value
     if isinstance(count, Expr) or not float(count).is_integer():
         return float_call("pow", base, exponent)
-    if not base.dtype.is_float and (count < 0 or isinstance(count, float)):
-        base = base.astype(FLOAT32)
+    if not single_lane(base.dtype).is_float:
+        if isinstance(count, float):
+            base = base.astype(FLOAT32)
+        elif count < 0:
+            raise CompileError(f"an integer has no power {count}", "convert it to a float first, with T.cast")
+    count = int(count)
     if count < 0:
         return 1 / _power(base, -count)
     if count < 2:
         return +base if count else base.dtype(1)
     if count > _LONGEST_PRODUCT and base.dtype.is_float:
         # Under fast math, pow has no result for a negative base.
-        size = float_call("pow", abs(base), int(count))
+        size = float_call("pow", abs(base), count)
         return float_call("copysign", size, base) if count % 2 else size
     return _power(base, count // 2) * _power(base, count - count // 2)

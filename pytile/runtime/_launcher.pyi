@@ -33,6 +33,9 @@ class Scalar:
         /,
     ) -> None: ...
 
+class Pointer:
+    def __init__(self, address: Scalar, /) -> None: ...
+
 class Buffer:
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Buffer:
 
 class Equation:
     def __init__(
-        self, size: Scalar, input: int, axis: int, of_stride: bool, coefficient: int, rest: Expression, /
+        self, size: Scalar, input: int, axis: int, of_stride: bool, scale: int, coefficient: int, rest: Expression, /
     ) -> None: ...
 
 class Check:
@@ -59,7 +62,7 @@ class Check:
 class Signature:
     def __init__(
         self,
-        inputs: Sequence[Buffer | Scalar],
+        inputs: Sequence[Buffer | Scalar | Pointer],
         outputs: Sequence[Buffer],
         workspaces: Sequence[Buffer],
         equations: Sequence[Equation],

@@ -1,7 +1,7 @@
 """The values that are known at launch, and IR expressions over them in the form that the launcher evaluates."""
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from pytile.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, POINTER, DType
 from pytile.ir.expressions import FALSE, TRUE, Binary, Buffer, Cast, Const, Expr, Select, Unary, Var
 from pytile.ir.function import PrimFunc
 from pytile.ir.walk import variables
@@ -49,7 +49,7 @@ class HostValues:
             case Unary("~", value):
                 return _converted(Expression.apply("^", self.lower(value), _integer(-1)), value.dtype)
             case Cast(value):
-                widens = value.dtype == INT32 and expr.dtype == INT64
+                widens = value.dtype in (INT32, POINTER) and expr.dtype == INT64
                 return self.lower(value) if widens else _converted(self.lower(value), expr.dtype)
         raise CompileError(
             "a shape, a grid or an assert outside the kernel may only do arithmetic on sizes and scalar parameters",
@@ -64,6 +64,6 @@ def _integer(value: int) -> Expression:
 def _converted(value: Expression, dtype: DType) -> Expression:
     if dtype == BOOL:
         return Expression.apply("!=", value, _integer(0))
-    if dtype.is_float and dtype not in (FLOAT32, FLOAT64):
+    if dtype.lanes > 1 or (dtype.is_float and dtype not in (FLOAT32, FLOAT64)):
         raise CompileError(f"{dtype} arithmetic is only possible inside a kernel", "cast the operands to float32")
     return Expression.apply(f"to_{dtype.kind}", value, _integer(dtype.bits))

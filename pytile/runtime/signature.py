@@ -2,31 +2,40 @@
 
 import math
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from pytile.emit.program import Program
 from pytile.errors import CompileError, located
+from pytile.ir import dtypes
 from pytile.ir.arithmetic import Facts, Sum
-from pytile.ir.dtypes import BFLOAT16, BOOL, FLOAT8_E4M3, FLOAT8_E5M2, INT8, INT64, UINT8, DType
-from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.dtypes import BOOL, INT8, INT64, POINTER, UINT8, DType
+from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
 from pytile.ir.walk import variables
+from pytile.language.dtypes import dtype as named
+from pytile.language.lenses import in_bytes
 from pytile.runtime import _launcher
 from pytile.runtime.host_values import HostValues
 
 # DLPack's type codes, by dtype or else by kind.
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, BFLOAT16: 4, BOOL: 6, FLOAT8_E4M3: 10, FLOAT8_E5M2: 12}
+_TYPE_CODES = {
+    "int": 0, "uint": 1, "float": 2, dtypes.BFLOAT16: 4, BOOL: 6,
+    dtypes.FLOAT8_E4M3: 10, dtypes.FLOAT8_E4M3_FNUZ: 11, dtypes.FLOAT8_E5M2: 12, dtypes.FLOAT8_E5M2_FNUZ: 13,
+    dtypes.FLOAT8_E8M0: 14, dtypes.FLOAT4_E2M1: 17,
+}  # fmt: skip
+_ONLY_IN_TENSORS = (dtypes.FLOAT8_E4M3_FNUZ, dtypes.FLOAT8_E5M2_FNUZ, dtypes.FLOAT8_E8M0)
 
 
 @dataclass(frozen=True)
 class _Equation:
-    """An extent or a stride of an input that equals coefficient * size + rest."""
+    """An extent or a stride of an input that, times `scale`, equals coefficient * size + rest."""
 
     size: Var
     input: int
     axis: int
     of_stride: bool
+    scale: int
     coefficient: int
     rest: Expr
 
@@ -38,10 +47,20 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
     equations = sorted(_equations(inputs), key=lambda equation: equation.of_stride)
     _check_solvable(inputs, equations, values)
 
-    def describe(param: Buffer | Var) -> _launcher.Buffer | _launcher.Scalar:
-        return _scalar(param, values) if isinstance(param, Var) else describe_buffer(param, program.alignments, values)
+    def describe(param: Buffer | Var) -> _launcher.Buffer | _launcher.Scalar | _launcher.Pointer:
+        if isinstance(param, Buffer):
+            return describe_buffer(param, program.alignments, values)
+        return _launcher.Pointer(_scalar(param, values)) if param.dtype == POINTER else _scalar(param, values)
 
-    checks = []
+    checks = [
+        _launcher.Check(
+            values.lower(binary("==", count % 2, 0)), f"the rows of {buffer.name} must be whole bytes", buffer.location
+        )
+        for buffer in (*function.params, *function.workspaces)
+        if isinstance(buffer, Buffer) and buffer.dtype.is_packed
+        for count in (buffer.shape[-1], *(buffer.strides or ())[:-1])
+        if not isinstance(count, Const)
+    ]
     for check in function.checks:
         with located(check.location):
             checks.append(_launcher.Check(values.lower(check.condition), check.message, check.location))
@@ -51,7 +70,7 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
         [describe_buffer(buffer, program.alignments, values) for buffer in function.workspaces],
         [
             _launcher.Equation(
-                _scalar(e.size, values), e.input, e.axis, e.of_stride, e.coefficient, values.lower(e.rest)
+                _scalar(e.size, values), e.input, e.axis, e.of_stride, e.scale, e.coefficient, values.lower(e.rest)
             )
             for e in equations
         ],
@@ -62,23 +81,32 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
 
 
 def describe_buffer(buffer: Buffer, used: Container[Buffer], values: HostValues) -> _launcher.Buffer:
-    accepted = (BOOL, INT8, UINT8) if buffer.dtype == BOOL else (buffer.dtype,)
     with located(buffer.location):
+        shape, strides = in_bytes(buffer.shape, buffer.strides) if buffer.dtype.is_packed else (buffer.shape, None)
+        stored = replace(buffer, shape=shape, strides=strides or buffer.strides)
         return _launcher.Buffer(
             values.slots[buffer],
             buffer.name,
-            buffer.dtype,
-            getattr(torch, buffer.dtype),
-            [(_TYPE_CODES.get(dtype, _TYPE_CODES[dtype.kind]), dtype.bits) for dtype in accepted],
-            [values.lower(extent) for extent in buffer.shape],
-            [values.lower(pitch) for pitch in buffer.pitches],
+            str(named(buffer.dtype).as_torch()).removeprefix("torch."),
+            named(buffer.dtype).as_torch(),
+            [(_TYPE_CODES.get(dtype, _TYPE_CODES.get(dtype.kind, 0)), dtype.bits) for dtype in _accepted(buffer.dtype)],
+            [values.lower(extent) for extent in stored.shape],
+            [values.lower(pitch) for pitch in stored.pitches],
             buffer.strides is None,
             buffer in used,
         )
 
 
+def _accepted(dtype: DType) -> tuple[DType, ...]:
+    if dtype.lane == dtypes.FLOAT4_E2M1 or dtype == BOOL:
+        return dtype.lane, INT8, UINT8
+    return (INT8, UINT8) if dtype.is_packed else (dtype,)
+
+
 def _scalar(var: Var, values: HostValues) -> _launcher.Scalar:
     dtype = var.dtype
+    if dtype.is_packed or dtype.lanes > 1 or dtype in _ONLY_IN_TENSORS:
+        raise CompileError(f"the scalar {var.name} cannot be passed as {dtype}", "convert it inside the kernel")
     return _launcher.Scalar(
         values.slots[var],
         var.name,
@@ -87,7 +115,7 @@ def _scalar(var: Var, values: HostValues) -> _launcher.Scalar:
         dtype.smallest < 0,
         _mantissa_bits(dtype),
         dtype.largest,
-        dtype != FLOAT8_E4M3,
+        dtype != dtypes.FLOAT8_E4M3,
     )
 
 
@@ -102,10 +130,11 @@ def _equations(inputs: Sequence[Buffer | Var]) -> Iterator[_Equation]:
         for of_stride, expressions in ((False, param.shape), (True, param.strides or ())):
             for axis, expr in enumerate(expressions):
                 form = Facts().linear(expr)
+                scale = 2 if param.dtype.is_packed and (of_stride or axis == len(expressions) - 1) else 1
                 for term, coefficient in form.terms.items():
                     rest = (form - Sum({term: coefficient})).build(INT64)
                     if isinstance(term, Var) and term not in {*inputs, *variables(rest)}:
-                        yield _Equation(term, position, axis, of_stride, coefficient, rest)
+                        yield _Equation(term, position, axis, of_stride, scale, coefficient, rest)
 
 
 def _check_solvable(inputs: Sequence[Buffer | Var], equations: Sequence[_Equation], values: HostValues) -> None:

@@ -1,0 +1,96 @@
+"""Tensors that are opened from an address."""
+
+import pytest
+import torch
+
+import pytile
+import pytile.language as T
+from pytile.errors import ArgumentError, PytileError
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+def shifted(tensor, elements, device):
+    """A copy that starts some elements past an aligned address."""
+    return torch.cat([tensor.flatten()[:elements], tensor.flatten()]).to(device)[elements:].view(tensor.shape)
+
+
+@pytest.mark.parametrize(("columns", "shift"), [(64, 0), (64, 1), (37, 0)])
+def test_a_pointer_parameter_takes_a_tensor_or_an_address(chip, columns, shift):
+    @T.prim_func
+    def main(x: T.ptr, y: T.ptr, rows: T.int32, n: T.int32):
+        X, Y = T.make_tensor(x, (rows, n), "float16"), T.make_tensor(y, (rows, n), "float32", strides=(1, rows))
+        with T.Kernel(T.ceildiv(rows, 16)) as block:
+            tile = T.alloc_shared((16, 64), "float16")
+            T.copy(X[block * 16, 0], tile)
+            for i, j in T.Parallel(16, 64):
+                Y[block * 16 + i, j] = tile[i, j] + X[block * 16 + i, j + 1]
+
+    x, y = whole(21, columns, dtype="float16"), poisoned(columns + 1, 21).to(chip.device)
+    kernel = chip.compile(main)
+    kernel.build()
+    kernel(shifted(x, shift, chip.device), y.data_ptr(), 21, columns)
+    assert_equal(y[:-1].T.cpu(), x + torch.nn.functional.pad(x[:, 1:], (0, 1)))
+    assert y[-1].isnan().all()
+    assert "copy_or_zero<8>" in chip.source or "copy<8>" in chip.source
+
+
+def test_a_grouped_gemm_through_a_table_of_pointers(chip):
+    Table = T.Tensor((2,), T.ptr)
+
+    @T.prim_func
+    def main(As: Table, Bs: Table, Cs: Table):
+        with T.Kernel(2) as group:
+            A, B = T.make_tensor(As[group], (50, 72), "float16"), T.make_tensor(Bs[group], (72, 40), "float16")
+            C = T.make_tensor(Cs[group], (50, 40), "float32")
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[0, 0])
+
+    a, b = whole(2, 50, 72, dtype="float16"), whole(2, 72, 40, dtype="float16")
+    groups = [[shifted(it[n], n, chip.device) for n in range(2)] for it in (a, b, poisoned(2, 50, 40))]
+    chip.run(main, *(torch.tensor([it.data_ptr() for it in group]) for group in groups))
+    assert_equal(torch.stack(groups[2]).cpu(), a.float() @ b.float())
+    assert not chip.warnings
+
+
+def test_atomics_fills_and_views_through_a_pointer(chip):
+    @T.prim_func
+    def main(counts: T.ptr, Old: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=32):
+            Counts = T.make_tensor(counts, (2, 3), "int32")
+            T.fill(Counts, 7)
+            for i in T.Parallel(8):
+                Old[i] = T.atomic_add(T.reshape(Counts, (6,))[i - 1], i, return_prev=True)
+
+    counts, old = poisoned(7, dtype="int32"), poisoned(8, dtype="int32")
+    chip.run(main, counts, old)
+    assert counts.tolist() == [8, 9, 10, 11, 12, 13, 111]
+    assert old.tolist() == [0, 7, 7, 7, 7, 7, 7, 0]
+
+
+def test_a_misaligned_address_is_reported(hopper):
+    @T.prim_func
+    def main(x: T.ptr, Table: T.Tensor((1,), T.ptr)):
+        with T.Kernel(1, threads=1):
+            T.make_tensor(x, (1,))[0] = T.make_tensor(Table[0], (1,))[0]
+
+    x, kernel = torch.zeros(4), hopper.compile(main)
+    with pytest.raises(ArgumentError, match="multiple of 4"):
+        kernel(x.data_ptr() + 2, torch.tensor([x.data_ptr()]))
+    with pytest.raises(ArgumentError, match="a tensor or an address"):
+        kernel(1.5, torch.tensor([x.data_ptr()]))
+    with pytest.raises(PytileError, match="multiple of 4"):
+        kernel(x, torch.tensor([x.data_ptr() + 1]))
+
+
+def test_an_address_has_64_bits():
+    with pytest.raises(pytile.CompileError, match="64 bits"):
+
+        @T.prim_func
+        def main(x: T.int32):
+            T.make_tensor(x, (4,))
