@@ -9,5 +9,8 @@
 #include "common/tiles.h"
 #include "cuda/warps.h"
 
+#include "common/lanes.h"
+#include "common/random.h"
+
 #include "cuda/gemm_mma.h"
 #include "cuda/gemm_wgmma.h"

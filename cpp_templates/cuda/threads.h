@@ -44,6 +44,19 @@ TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return __shfl_s
 TL_INLINE u32 shuffle_word_xor(u32 word, int bits, u32 mask = ~0u) { return __shfl_xor_sync(mask, word, bits); }
 TL_INLINE u32 shuffle_word_up(u32 word, int delta, u32 mask = ~0u) { return __shfl_up_sync(mask, word, delta); }
 TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) { return __shfl_down_sync(mask, word, delta); }
+// A bit for each lane that votes true, and for each that has this lane's 32 or 64 bits.
+TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return __ballot_sync(mask, vote); }
+template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return __match_any_sync(mask, bits); }
+
+template <class... Values> TL_INLINE void print(const char *format, Values... values) { printf(format, values...); }
+// Stops the kernel. The driver prints the message.
+TL_INLINE void fail_assertion(const char *message, const char *file, int line) {
+#ifdef __CUDACC_RTC__
+  __assertfail(message, file, line, "kernel", sizeof(char));
+#else
+  __assert_fail(message, file, line, "kernel");
+#endif
+}
 
 // Move registers between the warpgroups of a block. A whole warpgroup takes part.
 template <int Count> TL_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }

@@ -28,6 +28,8 @@ struct WgmmaShape {
 void mark_line(int line);
 [[gnu::const]] int thread_index();
 [[gnu::const]] int block_index(int axis);
+[[gnu::const]] int block_threads();
+[[gnu::const]] int grid_blocks(int axis);
 [[gnu::const]] char *shared_memory();
 u32 shared_address(const void *pointer);
 [[noreturn]] void report_index(i64 index, int extent);
@@ -37,7 +39,13 @@ void sync_block();
 void sync_threads(int id, int threads);
 void sync_warp(u32 mask);
 u32 shuffle(u32 word, int lane, u32 mask);
+u32 ballot(bool vote, u32 mask);
+u32 match(u64 bits, u32 mask);
 void set_registers(int count, bool grow);
+
+void print(const char *format, ...);
+[[noreturn]] void report_assertion(const char *message);
+[[noreturn]] void report_inline_ptx(const char *function);
 
 void cp_async(void *to, const void *from, int bytes, bool inside);
 void cp_async_commit();

@@ -72,6 +72,11 @@ TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) {
   const int lane = thread_index() & 31, source = lane + (delta & 31);
   return shuffle_word(word, source > 31 ? lane : source, mask);
 }
+TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return sim::ballot(vote, mask); }
+template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return sim::match(bits, mask); }
+
+template <class... Values> TL_INLINE void print(const char *format, Values... values) { sim::print(format, values...); }
+TL_INLINE void fail_assertion(const char *message, const char *file, int line) { sim::report_assertion(message); }
 
 template <int Count> TL_INLINE void grow_registers() { sim::set_registers(Count, true); }
 template <int Count> TL_INLINE void shrink_registers() { sim::set_registers(Count, false); }

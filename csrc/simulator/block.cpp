@@ -135,7 +135,7 @@ int launch_kernel(const Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 
                   "no chip has more than 227 KiB for a block: use smaller tiles or fewer stages");
 
   thread_local Workspace workspace;
-  const Launch launch{*kernel, arguments, int(block_x), shared_bytes};
+  const Launch launch{*kernel, arguments, int(block_x), shared_bytes, {grid_x, grid_y, grid_z}};
   for (int z = 0; z < int(grid_z); ++z)
     for (int y = 0; y < int(grid_y); ++y)
       for (int x = 0; x < int(grid_x); ++x)
@@ -148,6 +148,8 @@ int launch_kernel(const Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 
 void mark_line(int line) { running->line = line; }
 int thread_index() { return running->index; }
 int block_index(int axis) { return running->block->index[axis]; }
+int block_threads() { return running->block->launch.threads; }
+int grid_blocks(int axis) { return running->block->launch.grid[axis]; }
 char *shared_memory() { return running->block->shared; }
 u32 shared_address(const void *pointer) { return u64(pointer) - u64(running->block->shared); }
 

@@ -111,6 +111,7 @@ struct Launch {
   void **arguments;
   int threads;
   u32 shared_bytes;
+  std::array<u32, 3> grid;
 };
 
 // An access this near to shared memory is taken to be aimed at it.

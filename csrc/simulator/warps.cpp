@@ -55,6 +55,23 @@ void sync_on(int id, int threads) {
                 });
 }
 
+// A bit for each lane that takes part and whose value passes `test(own, other)`.
+template <class Test> u32 lanes_where(const char *instruction, u64 value, u32 mask, Test test) {
+  struct Poll {
+    u64 value;
+    u32 result = 0;
+  } mine{value};
+  meet_warp(*running, {instruction, mask, &mine}, [&](Warp &warp, u32 lanes) {
+    for_each_bit(lanes, [&](int lane) {
+      Poll &it = operands_of<Poll>(warp.lanes[lane]);
+      for_each_bit(lanes, [&](int other) {
+        it.result |= u32(test(it.value, operands_of<Poll>(warp.lanes[other]).value)) << other;
+      });
+    });
+  });
+  return mine.result;
+}
+
 }  // namespace
 
 void sync_block() { sync_on(0, 0); }
@@ -99,6 +116,14 @@ u32 shuffle(u32 word, int source, u32 mask) {
     });
   });
   return mine.result;
+}
+
+u32 ballot(bool vote, u32 mask) {
+  return lanes_where("a vote", vote, mask, [](u64, u64 other) { return other != 0; });
+}
+
+u32 match(u64 bits, u32 mask) {
+  return lanes_where("a match", bits, mask, [](u64 own, u64 other) { return own == other; });
 }
 
 void set_registers(int count, bool grow) {

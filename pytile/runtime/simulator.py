@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from pytile.errors import Location, SimulationError, ToolchainError
+from pytile.resources import HEADERS
 from pytile.runtime import _simulator
 
 COMPILE_FLAGS: list[str] = [
@@ -14,6 +15,7 @@ COMPILE_FLAGS: list[str] = [
     *("-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off"),
     # g++ then calls a hook before each memory access. The hooks are the simulator's own; libtsan is not linked.
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+    f"-I{HEADERS / 'sim' / 'include'}",  # for foreign code that includes CUDA's headers
 ]
 LINK_FLAGS: list[str] = ["-shared", "-nostdlib"]
 

@@ -1,0 +1,72 @@
+// CUDA's 16-bit floats: its own where its headers are to hand, or else their commonest functions on our conversions.
+#pragma once
+
+namespace tl::foreign {
+
+// Arithmetic goes by way of float.
+template <class Format> struct Narrow {
+  Format value;
+
+  Narrow() = default;
+  template <class Number, class = decltype(double(Number()))> TL_INLINE Narrow(Number x) : value(cast<Format>(double(x))) {}
+  TL_INLINE operator float() const { return cast<float>(value); }
+  TL_INLINE Narrow operator-() const { return -float(*this); }
+
+#define TL_OPERATOR(op)                                                                                                \
+  template <class Same, IfNarrow<Choose<is_same<Same, Narrow>, Format, Same>> = 0>                                     \
+  TL_INLINE Narrow operator op(Same other) const { return float(*this) op float(other); }                              \
+  TL_INLINE Narrow &operator op##=(Narrow other) { return *this = *this op other; }
+  TL_OPERATOR(+) TL_OPERATOR(-) TL_OPERATOR(*) TL_OPERATOR(/)
+#undef TL_OPERATOR
+};
+
+template <class T> struct alignas(2 * sizeof(T)) Pair {
+  T x, y;
+};
+
+}  // namespace tl::foreign
+
+#if !defined(TL_SIMULATE) && __has_include(<cuda_fp16.h>)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#else
+
+#define TL_PAIRWISE(Pair, op, name)                                                                                    \
+  TL_INLINE Pair operator op(Pair a, Pair b) { return {a.x op b.x, a.y op b.y}; }                                      \
+  TL_INLINE Pair name##2(Pair a, Pair b) { return a op b; }                                                            \
+  TL_INLINE auto name(decltype(Pair::x) a, decltype(Pair::x) b) { return a op b; }
+
+// `One` and `Two` are the types, and `one` and `two` are how function names spell them.
+#define TL_SIXTEEN_BITS(Format, One, Two, one, two)                                                                    \
+  using One = tl::foreign::Narrow<Format>;                                                                             \
+  using Two = tl::foreign::Pair<One>;                                                                                  \
+  using __##One = One;                                                                                                 \
+  using __##Two = Two;                                                                                                 \
+  TL_INLINE One __float2##one(float x) { return x; }                                                                   \
+  TL_INLINE One __float2##one##_rn(float x) { return x; }                                                              \
+  TL_INLINE One __int2##one##_rn(int x) { return x; }                                                                  \
+  TL_INLINE float __##one##2float(One x) { return x; }                                                                 \
+  TL_INLINE unsigned short __##one##_as_ushort(One x) { return x.value.bits; }                                         \
+  TL_INLINE One __ushort_as_##one(unsigned short bits) { return tl::reinterpret<One>(bits); }                          \
+  TL_INLINE Two make_##two(One x, One y) { return {x, y}; }                                                            \
+  TL_INLINE Two __halves2##two(One x, One y) { return {x, y}; }                                                        \
+  TL_INLINE Two __##one##2##two(One x) { return {x, x}; }                                                              \
+  TL_INLINE Two __floats2##two##_rn(float x, float y) { return {x, y}; }                                               \
+  TL_INLINE Two __float22##two##_rn(float2 pair) { return {pair.x, pair.y}; }                                          \
+  TL_INLINE float2 __##two##2float2(Two pair) { return {pair.x, pair.y}; }                                             \
+  TL_INLINE One __low2##one(Two pair) { return pair.x; }                                                               \
+  TL_INLINE One __high2##one(Two pair) { return pair.y; }                                                              \
+  TL_INLINE float __low2float(Two pair) { return pair.x; }                                                             \
+  TL_INLINE float __high2float(Two pair) { return pair.y; }                                                            \
+  TL_INLINE One __hmax(One a, One b) { return tl::max(float(a), float(b)); }                                           \
+  TL_INLINE One __hmin(One a, One b) { return tl::min(float(a), float(b)); }                                           \
+  TL_INLINE One __hfma(One a, One b, One c) { return tl::reinterpret<One>(tl::fma(a.value, b.value, c.value)); }       \
+  TL_INLINE Two __hfma2(Two a, Two b, Two c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }                \
+  TL_PAIRWISE(Two, +, __hadd) TL_PAIRWISE(Two, -, __hsub) TL_PAIRWISE(Two, *, __hmul)
+
+TL_SIXTEEN_BITS(tl::half, half, half2, half, half2)
+TL_SIXTEEN_BITS(tl::bfloat16, nv_bfloat16, nv_bfloat162, bfloat16, bfloat162)
+#undef TL_SIXTEEN_BITS
+#undef TL_PAIRWISE
+
+#endif

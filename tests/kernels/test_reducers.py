@@ -1,0 +1,99 @@
+"""Reducers, updated in parallel loops, by each thread, and at indices that depend on data."""
+
+import pytest
+import torch
+
+import pytile
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+@pytest.mark.parametrize(("rows", "columns", "threads"), [(32, 64, 128), (1, 40, 96)])
+def test_matrix_times_vector(chip, rows, columns, threads):
+    @T.prim_func
+    def main(A: T.Tensor((rows, 3 * columns), "float16"), X: T.Tensor(3 * columns, "float16"), Y: T.Tensor(rows)):
+        with T.Kernel(1, threads=threads):
+            total = T.alloc_reducer(rows, "float32", replication="all")
+            a = T.alloc_fragment((rows, columns), "float16")
+            T.clear(total)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, k * columns], a)
+                for i, j in T.Parallel(rows, columns):
+                    total[i] += a[i, j] * X[k * columns + j]
+            T.finalize_reducer(total)
+            T.copy(total, Y)
+
+    a, x, y = whole(rows, 3 * columns, dtype="float16"), whole(3 * columns, dtype="float16"), poisoned(rows)
+    chip.run(main, a, x, y)
+    assert_equal(y, a.float() @ x.float())
+    assert not chip.warnings
+
+
+@pytest.mark.parametrize("op", ["sum", "max", "bitxor"])
+def test_every_kind_of_update_counts_once_in_each_round(chip, op):
+    @T.prim_func
+    def main(X: T.Tensor((2, 64, 5), "int32"), Z: T.Tensor((2, 64), "int32"), Y: T.Tensor((2, 5), "int32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            total, result = T.alloc_reducer(5, "int32", op), T.alloc_fragment(5, "int32")
+            for turn in T.serial(2):
+                T.reducer_init(total, 7)
+                for j, i in T.Parallel(64, 5):
+                    T.reducer_update(total[i], X[turn, j, i])
+                T.reducer_update(total[tx % 5], Z[turn, tx])
+                T.finalize_reducer(total, result)
+                T.copy(result, Y[turn, :])
+
+    x, z = whole(2, 64, 5, dtype="int32", low=-99, high=99), whole(2, 64, dtype="int32", low=-200, high=200)
+    y = poisoned(2, 5, dtype="int32")
+    chip.run(main, x, z, y)
+    combine = {"sum": torch.add, "max": torch.maximum, "bitxor": torch.bitwise_xor}[op]
+    expected = torch.full((2, 5), 7)
+    for j in range(64):
+        expected = combine(expected, x[:, j])
+        expected[:, j % 5] = combine(expected[:, j % 5], z[:, j])
+    assert_equal(y, expected)
+
+
+def test_it_is_a_plain_fragment_between_finalising_and_refilling(chip):
+    @T.prim_func
+    def main(X: T.Tensor((2, 96)), Y: T.Tensor(2)):
+        with T.Kernel(1, threads=96):
+            total = T.alloc_reducer(1, "float32", replication="all")
+            for turn in T.static_range(2):
+                T.clear(total)
+                total[0] += X[turn, T.get_thread_binding()]
+                T.finalize_reducer(total)
+                total[0] += 100
+                Y[turn] = total[0]
+
+    x, y = whole(2, 96), poisoned(2)
+    chip.run(main, x, y)
+    assert_equal(y, x.sum(1) + 100)
+
+
+def test_histogram(chip):
+    @T.prim_func
+    def main(X: T.Tensor(300, "int32"), Y: T.Tensor(7, "int32")):
+        with T.Kernel(1):
+            counts = T.alloc_reducer(7, "int32")
+            T.reducer_init(counts)
+            for i in T.Parallel(300):
+                bucket = X[i]
+                counts[bucket] += 1
+            T.finalize_reducer(counts)
+            T.copy(counts, Y)
+
+    x, y = whole(300, dtype="int32", low=0, high=7), poisoned(7, dtype="int32")
+    chip.run(main, x, y)
+    assert_equal(y, x.bincount())
+
+
+def test_an_update_must_match_the_op():
+    with pytest.raises(pytile.CompileError, match="sum reducer `total` can only be updated"):
+
+        @T.prim_func
+        def main(X: T.Tensor(128)):
+            with T.Kernel(1):
+                total = T.alloc_reducer(1, "float32")
+                total[0] = T.max(total[0], X[T.get_thread_binding()])

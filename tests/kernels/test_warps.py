@@ -1,0 +1,138 @@
+"""Shuffles, votes, and reductions over lanes and threads."""
+
+import numpy as np
+import pytest
+import torch
+
+import pytile
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 32), ("float16", 8), ("int64", 4)])
+def test_shuffles(chip, dtype, width):
+    @T.prim_func
+    def main(X: T.Tensor(64, dtype), Lanes: T.Tensor(64, "int32"), Y: T.Tensor((6, 64), dtype)):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            Y[0, tx] = T.shfl_sync(X[tx], Lanes[tx], width)
+            Y[1, tx] = T.shfl_xor(X[tx], 5, width)
+            Y[2, tx] = T.shfl_up(X[tx], 3, width)
+            Y[3, tx] = T.shfl_down(X[tx], 3, width)
+            Y[4, tx] = T.tvm_warp_shuffle_up(0xFFFFFFFF, X[tx], 1, width, 32)
+            Y[5, tx] = 0
+            if T.get_lane_idx() < 16:
+                Y[5, tx] = T.tvm_warp_shuffle(0xFFFF, X[tx], 2, width, 32)
+
+    x, lanes, y = whole(64, dtype=dtype, low=-999, high=999), whole(64, dtype="int32", low=0, high=99), poisoned(6, 64)
+    x, y = x * (2**33 + 1) if dtype == "int64" else x, y.to(x.dtype)
+    chip.run(main, x, lanes, y)
+    t = torch.arange(64)
+    first = t // width * width
+
+    def within(source):
+        return x[torch.where((source >= first) & (source < first + width), source, t)]
+
+    assert_equal(y[0], x[first + lanes % width])
+    assert_equal(y[1], x[torch.where(t ^ 5 < first + width, t ^ 5, t)])
+    assert_equal(y[2:5], torch.stack([within(t - 3), within(t + 3), within(t - 1)]))
+    assert_equal(y[5], x[first + 2] * (t % 32 < 16))
+
+
+@pytest.mark.parametrize("threads", [64, 43])
+def test_votes_and_warp_reductions(chip, threads):
+    @T.prim_func
+    def main(X: T.Tensor(threads, "int32"), Y: T.Tensor((threads, 13), "int64")):
+        with T.Kernel(1, threads=threads):
+            tx = T.get_thread_binding()
+            x = X[tx]
+            results = (
+                *(T.warp_reduce_sum(x), T.warp_reduce_max(x), T.warp_reduce_min(x)),
+                *(T.warp_reduce_bitand(x | 16), T.warp_reduce_bitor(x)),
+                *(T.ballot(x > 3), T.any_sync(x == 9), T.all_sync(x < 9), T.match_any_sync(x), T.match_all_sync(x > 0)),
+                *(T.syncthreads_count(x > 3), T.syncthreads_and(x < 9), T.syncthreads_or(x == 9)),
+            )
+            for column, result in enumerate(results):
+                Y[tx, column] = result
+
+    x, y = whole(threads, dtype="int32", low=1, high=9), poisoned(threads, 13, dtype="int64")
+    x[3], x[35] = 9, 0
+    chip.run(main, x, y)
+    for t in range(threads):
+        warp = x.numpy()[t // 32 * 32 :][:32].astype(np.int64)
+        bits = 1 << np.arange(len(warp))
+        assert y[t].tolist() == [
+            *(warp.sum(), warp.max(), warp.min(), np.bitwise_and.reduce(warp | 16), np.bitwise_or.reduce(warp)),
+            *(bits @ (warp > 3), t < 32, t >= 32, bits @ (warp == int(x[t])), 0xFFFFFFFF * (t < 32)),
+            *((x > 3).sum(), 0, 1),
+        ]
+
+
+def test_lanes_follow_the_thread_index(chip):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 6, 20, 5), "int32")):
+        with T.Kernel(1, threads=(20, 6, 2)):
+            tx, ty, tz = T.get_thread_bindings()
+            numbers = T.get_lane_idx(), T.get_warp_idx(), T.get_warp_idx_sync(8), T.get_warp_group_idx()
+            for column, number in enumerate((*numbers, T.shuffle_elect(64))):
+                Y[tz, ty, tx, column] = number
+
+    y, t = poisoned(2, 6, 20, 5, dtype="int32"), torch.arange(240)
+    chip.run(main, y)
+    assert_equal(y.view(240, 5), torch.stack([t % 32, t // 32, t // 8, t // 128, t % 64 == 0], dim=1))
+
+
+@pytest.mark.parametrize(("width", "height", "axes"), [(32, 4, (0,)), (4, 32, (1,)), (24, 5, (0, 1)), (1, 96, (1,))])
+def test_allreduce(chip, width, height, axes):
+    @T.prim_func
+    def main(X: T.Tensor((2, height, width), "float32"), Y: T.Tensor((2, height, width), "float32")):
+        with T.Kernel(1, threads=(width, height)):
+            thread = tx, ty, _ = T.get_thread_bindings()
+            total = T.alloc_local(1, "float32")
+            for step in T.serial(2):
+                x = X[step, ty, tx]
+                with T.attr(T.comm_reducer(lambda a, b: a + b, [T.float32(0)]), "reduce_scope", 0):
+                    T.evaluate(T.tvm_thread_allreduce(1, x, x != 2, total[0], *(thread[axis] for axis in axes)))
+                Y[step, ty, tx] = total[0]
+
+    x, y = whole(2, height, width), poisoned(2, height, width)
+    chip.run(main, x, y)
+    assert_equal(y, (x * (x != 2)).sum([2 - axis for axis in axes], keepdim=True).expand_as(x))
+
+
+def test_allreduce_of_pairs_in_part_of_a_warp(chip):
+    def larger(x, i, y, j):
+        return T.max(x, y), T.if_then_else(x > y, i, j)
+
+    @T.prim_func
+    def main(X: T.Tensor((8, 8), "float32"), Y: T.Tensor((8, 8), "int32")):
+        with T.Kernel(1, threads=(8, 8)):
+            tx, ty, _ = T.get_thread_bindings()
+            best, where = T.alloc_var("float32"), T.alloc_var("int32")
+            T.attr(T.comm_reducer(larger, [-T.infinity("float32"), -1]), "reduce_scope", 0)
+            if ty % 2 == 1:
+                T.tvm_thread_allreduce(2, X[ty, tx], tx, True, best, where, tx)
+            T.sync_warp()
+            Y[ty, tx] = where
+
+    x, y = torch.randn(8, 8), poisoned(8, 8, dtype="int32")
+    chip.run(main, x, y)
+    assert_equal(y, (x.argmax(1) * (torch.arange(8) % 2))[:, None].expand(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda y: T.shfl_xor(y[0], 1, 12), "cannot have the width 12"),
+        (lambda y: T.warp_reduce_bitor(y[0]), "needs an integer"),
+        (lambda y: T.tvm_thread_allreduce(1, y[0], True, y[0], T.get_thread_binding()), "has no combiner"),
+        (lambda y: T.attr(None, "thread_extent", 1), "cannot give None the key"),
+    ],
+)
+def test_mistakes(mistake, cause):
+    with pytest.raises(pytile.CompileError, match=cause):
+
+        @T.prim_func
+        def main(Y: T.Tensor(1, "float32")):
+            with T.Kernel(1):
+                mistake(Y)
