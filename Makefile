@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*/* cpp_templates/sim/*)
 
-.PHONY: demo test lint
+.PHONY: demo test fuzz lint
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+
+fuzz: .venv/installed
+	$(BIN)/python -m tests.fuzz --seeds 0:5000
 
 lint: .venv/installed
 	$(BIN)/ruff check

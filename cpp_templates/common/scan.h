@@ -11,6 +11,10 @@ template <class Op, int Lines, int Length, bool Reverse, int Run, int Threads> s
     else by_threads(src, dst, thread, dst(0, 0));
   }
 
+  template <class Src, class Dst> static TL_INLINE void run_by_threads(Src src, Dst dst, int thread) {
+    by_threads(src, dst, thread, dst(0, 0));
+  }
+
 private:
   template <class Src, class Dst, class T> static TL_INLINE void by_threads(Src src, Dst dst, int thread, T *) {
     for (int line = thread; line < Lines; line += Threads) {

@@ -46,7 +46,7 @@ def compile_program(function: PrimFunc, target: Target, options: Options) -> Pro
     alignments: dict[Buffer, int] = {}
     for kernel in function.kernels:
         for buffer in (it for it in named_buffers(*kernel.body) if it.scope == "global" and not is_memory(it)):
-            is_wide = options.aligned and any(buffer in kernel.widely_accessed for kernel in printed)
+            is_wide = any(buffer in kernel.widely_accessed for kernel in printed)
             alignments[buffer.root] = max(
                 WIDEST_ACCESS if is_wide else buffer.dtype.bytes, alignments.get(buffer.root, 1)
             )
@@ -89,7 +89,8 @@ class _PrintedKernel:
         if kernel.block_order:
             named += [var for extent in kernel.grid for var in variables(extent)]
         self._named = dict.fromkeys(it for it in named if isinstance(it, Var | Buffer | TensorMap))
-        self.widely_accessed = {part.buffer for part in parts if isinstance(part, Address | TensorMap)}
+        calls = [stmt for stmt in self.statements if isinstance(stmt, Invoke) and not stmt.foreign]
+        self.widely_accessed = {it.buffer for call in calls for it in call.args if isinstance(it, Address | TensorMap)}
 
         bound = {kernel.thread, *kernel.blocks, *(var for stmt in self.statements for var in bound_by(stmt))}
         bound.update(var for part in parts if isinstance(part, Lambda) for var in part.params)

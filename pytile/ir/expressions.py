@@ -160,6 +160,7 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None  # in elements; None is contiguous and row-major
     location: Location | None = field(default=None, repr=False)
     base: Buffer | None = None  # whose bytes it shows, from the first, in another shape or dtype; never a fragment
+    internal: bool = False  # the compiler made it, so it keeps its barriers when the author turns them off
 
     @property
     def root(self) -> Buffer:

@@ -33,6 +33,7 @@ class Kernel:
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
     swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # bytes into shared memory
+    cluster: tuple[int, int, int] = field(default=(1, 1, 1), kw_only=True)
 
     @property
     def shared_bytes(self) -> int:

@@ -150,6 +150,7 @@ class Parallel(TileOp):
     body: Block
     layout: Layout | None = None  # which thread runs which iteration
     deferred: bool = False  # its stores of loaded values may be cp.async, which a Wait completes
+    by_hand: bool = False  # the author's own Wait
     overwrites: Buffer | None = None  # a buffer that it is known to store every element of
 
     def accesses(self) -> tuple[Access, ...]:
@@ -167,6 +168,7 @@ class Copy(TileOp):
     dst: View
     allow_tma: bool = True
     deferred: bool = False  # may be cp.async, which a Wait completes
+    by_hand: bool = False  # the author's own Wait
 
     def accesses(self) -> tuple[Access, ...]:
         return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole, self.deferred)
@@ -196,6 +198,7 @@ class Gemm(TileOp):
     accumulate: Expr
     policy: Literal["square", "rows", "columns"] = "square"
     plan: GemmPlan | None = None
+    by_hand: bool = False  # it must be WGMMA, and the author waits for it
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -254,16 +257,48 @@ class Scan(TileOp):
 
 @dataclass(frozen=True, eq=False)
 class Split(TileOp):
-    """Threads below `boundary` run `lower`, and the rest `upper`, which only feeds it through mbarriers."""
+    """Threads below `boundary` run `lower`, and the rest `upper`. Only the barriers within them order the two."""
 
     boundary: int
     lower: Block
     upper: Block
+    feeds: bool = False  # `upper` only fills tiles for `lower`, which awaits every one
 
 
 @dataclass(frozen=True, eq=False)
 class Sync(TileOp):
-    """A barrier for the threads of the enclosing role."""
+    """A barrier for the team or, if that is the whole block, for more."""
+
+    reach: Literal["team", "cluster", "grid"] = "team"
+
+
+@dataclass(frozen=True, eq=False)
+class NamedBarrier(Stmt):
+    """Each thread arrives on one of the block's 16 barriers and, if it `waits`, stays until `count` have."""
+
+    number: Expr
+    count: int
+    waits: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class MoveRegisters(TileOp):
+    """Sets how many registers each thread of some warpgroups has."""
+
+    count: int
+    grows: bool
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncCopy(Stmt):
+    """Each thread starts a cp.async of 4, 8 or 16 aligned bytes: zeros, unless `wanted` and inside the tensor."""
+
+    src: View
+    dst: View
+    wanted: Expr = TRUE
+
+    def accesses(self) -> tuple[Access, ...]:
+        return Access(self.src.buffer, "read", deferred=True), Access(self.dst.buffer, "write", deferred=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,17 +317,24 @@ class TensorMap:
 
 @dataclass(frozen=True, eq=False)
 class TmaCopy(Stmt):
-    """The first thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store."""
+    """The first thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store.
+
+    The author's own have no map until one is planned. One that still has none then is a bulk copy of one run of bytes.
+    """
 
     src: View
     dst: View
-    map: TensorMap
+    map: TensorMap | None = None
     barrier: View | None = None
+    by_hand: bool = False  # a load tells the barrier of its bytes first, and the author waits for a store
+    leader_step: int = 0  # if given, every thread whose number is a multiple of this starts a copy
+    adds: bool = False  # a store that adds atomically
+    multicast: Expr | None = None  # a load's mask of the blocks of the cluster that each get it, on their own barrier
 
     def accesses(self) -> tuple[Access, ...]:
         return (
             Access(self.src.buffer, "read", deferred=True, by_proxy=True),
-            Access(self.dst.buffer, "write", self.dst.is_whole, deferred=True, by_proxy=True),
+            Access(self.dst.buffer, "atomic" if self.adds else "write", deferred=True, by_proxy=True),
             *([Access(self.barrier.buffer, "atomic")] if self.barrier else []),
         )
 
@@ -305,6 +347,8 @@ class Arrive(Stmt):
     by_warp: bool = False
     expected_bytes: int = 0
     releases: tuple[Buffer, ...] = ()  # others may overwrite these afterwards
+    after_copies: bool = False  # not now, but when the thread's cp.async have landed
+    block: Expr | None = None  # on the barrier of this block of the cluster
 
     def accesses(self) -> tuple[Access, ...]:
         return (Access(self.barrier.buffer, "atomic"),)
@@ -325,12 +369,13 @@ class AwaitPhase(Stmt):
 class Wait(Stmt):
     """Returns when at most `pending` of this thread's groups are still in flight on a unit.
 
-    A TMA store has only read its source by then, unless `completes` holds its write.
+    A TMA store has only read its source by then, unless `written`. The passes fill in `completes` for the author.
     """
 
     unit: AsyncUnit
     pending: int
-    completes: tuple[Access, ...]
+    completes: tuple[Access, ...] = ()
+    written: bool = False
 
     def accesses(self) -> tuple[Access, ...]:
         return self.completes

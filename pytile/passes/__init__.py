@@ -12,24 +12,30 @@ from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.threads import deal_out_loops
 from pytile.passes.lower.tidy import tidy
-from pytile.passes.operands import place_operands
+from pytile.passes.operands import localise_fragments, place_operands
 from pytile.passes.order.barriers import place_barriers
 from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
 from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
+from pytile.passes.schedule.by_hand import check_registers, complete_waits
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
 from pytile.passes.schedule.roles import split_roles
-from pytile.passes.schedule.tma import store_by_tma
+from pytile.passes.schedule.tma import plan_tma
+from pytile.passes.teams import form_teams
 from pytile.passes.uniformity import check_convergence
 
 PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
+    localise_fragments,
+    form_teams,
     check_convergence,
+    check_registers,
     place_operands,
     plan_gemms,
+    complete_waits,
     split_roles,
     pipeline_loops,
-    store_by_tma,
+    plan_tma,
     make_loops,
     infer_layouts,
     repair_layouts,

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from pytile.ir.dtypes import DType
-from pytile.ir.expressions import TRUE, ZERO, Buffer, Const, Expr, Scope, Var, as_index, indices
+from pytile.ir.expressions import TRUE, ZERO, Buffer, Const, Expr, Scope, Var, all_of, as_index, indices, is_memory
 from pytile.ir.statements import Block, For, If, Parallel, Stmt
 from pytile.layout import Digits, Layout
 from pytile.layout.fragment import places
+from pytile.passes.options import Options
 
 Position = tuple[Expr, ...]
 
@@ -14,7 +15,9 @@ Position = tuple[Expr, ...]
 def temporary(like: Buffer, scope: Scope, shape: Sequence[Expr | int], dtype: DType | None = None) -> Buffer:
     """A buffer that stands in for part of another, and is named after it."""
     suffix = "shared" if scope == "shared" else "held"
-    return Buffer(f"{like.name}_{suffix}", indices(*shape), dtype or like.dtype, scope, location=like.location)
+    return Buffer(
+        f"{like.name}_{suffix}", indices(*shape), dtype or like.dtype, scope, location=like.location, internal=True
+    )
 
 
 def zero(dtype: DType) -> Const:
@@ -55,3 +58,12 @@ def element(layout: Layout, thread: Expr, slot: Expr) -> Position:
     rank = len(layout.shape)
     parts = zip(coordinates(layout.threads, thread, rank), coordinates(layout.slots, slot, rank), strict=True)
     return tuple(by_thread + by_slot for by_thread, by_slot in parts)
+
+
+def inside(buffer: Buffer, at: tuple[Expr, ...], options: Options) -> Expr:
+    """The guard of an access."""
+    if buffer.scope != "global" or is_memory(buffer) or not options.bounds_checks:
+        return TRUE
+    return all_of(
+        *(test for index, extent in zip(at, buffer.shape, strict=True) for test in (index >= 0, index < extent))
+    )

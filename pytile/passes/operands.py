@@ -2,11 +2,37 @@
 
 from dataclasses import replace
 
-from pytile.ir.expressions import Binary, Const, Expr, Load, View
+from pytile.ir.effects import touched
+from pytile.ir.expressions import Binary, Const, Expr, Load, Var, View
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Copy, Parallel, Reduce, ReduceOp, Scan, Stmt, Store
+from pytile.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, ReduceOp, Scan, Stmt, Store, TileOp
+from pytile.ir.walk import redirect, statements
 from pytile.passes.build import Position, parallel, temporary
 from pytile.passes.place import Place, Setting, rewrite_kernel
+
+
+def localise_fragments(kernel: Kernel, setting: Setting) -> Kernel:
+    """A fragment that tile operations only fill is an array of each thread's own."""
+    operations = (it for it in statements(kernel.body) if isinstance(it, TileOp) and not isinstance(it, Fill))
+    private = touched(*kernel.body).keys() - touched(*operations).keys() - kernel.layouts.keys()
+    arrays = {
+        it: (replace(it, scope="local"), ()) for it in private if it.scope == "fragment" and it.bytes > it.dtype.bytes
+    }
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        if not isinstance(stmt, Fill) or stmt.dst.buffer.scope != "local":
+            return None
+        position = tuple(Var("i") for _ in stmt.dst.shape)
+        body: Block = (Store(stmt.dst.buffer, stmt.dst.at(position), stmt.value),)
+        for var, extent in reversed(list(zip(position, stmt.dst.shape, strict=True))):
+            body = (For(var, extent, body),)
+        return body
+
+    return (
+        rewrite_kernel(replace(kernel, body=tuple(redirect(it, arrays) for it in kernel.body)), setting, change)
+        if arrays
+        else kernel
+    )
 
 
 def place_operands(kernel: Kernel, setting: Setting) -> Kernel:

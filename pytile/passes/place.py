@@ -37,6 +37,11 @@ class Place(Setting):
     thread: Var
     first: int
     threads: int
+    shares_warps: bool = False  # with threads outside the team, so it cannot use whole-warp instructions
+
+    @property
+    def team(self) -> range:
+        return range(self.first, self.first + self.threads)
 
     @property
     def member(self) -> Expr:
@@ -67,11 +72,15 @@ class Place(Setting):
                 for var, extent in zip(stmt.vars, stmt.extents, strict=True):
                     facts = facts.counting(var, extent)
             case Split(boundary):
-                return [self._team(boundary, self.first + self.threads), self._team(self.first, boundary)]
+                return [self.among(range(boundary, self.team.stop)), self.among(range(self.first, boundary))]
         return [self.knowing(facts)] * len(blocks(stmt))
 
-    def _team(self, first: int, end: int) -> Place:
-        return replace(self, facts=self.facts.ranging(self.thread, first, end - 1), first=first, threads=end - first)
+    def among(self, team: range) -> Place:
+        facts = self.facts.ranging(self.thread, team[0], team[-1])
+        shares_warps = self.shares_warps or any(
+            end % self.target.warp_size for end in {team.start, team.stop} - {self.team.stop}
+        )
+        return replace(self, facts=facts, first=team.start, threads=len(team), shares_warps=shares_warps)
 
 
 Change = Callable[[Stmt, Place], Block | None]

@@ -1,6 +1,7 @@
 """Index expressions as NumPy tables, for questions that enumeration answers better than algebra."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from pytile.ir.arithmetic import Facts, evaluate
-from pytile.ir.effects import written
+from pytile.ir.effects import accesses, exposed, written
 from pytile.ir.expressions import Address, Buffer, Expr, Var
-from pytile.ir.statements import Atomic, Block, Invoke, Store
-from pytile.ir.walk import loads, subexpressions
+from pytile.ir.statements import Access, Atomic, Block, Invoke, Store
+from pytile.ir.walk import loads, statements, subexpressions
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, visit
 
@@ -73,7 +74,7 @@ def iterations(loop_vars: Sequence[Var], shape: Sequence[int]) -> dict[Var, Tabl
     return {var: steps.reshape(-1, 1) for var, steps in zip(loop_vars, np.indices(shape), strict=True)}
 
 
-def rows_share(table: Table) -> bool:
+def _rows_share(table: Table) -> bool:
     """Whether two rows of a [row, ..., axis] table hold the same element."""
     if not table.shape[-1]:
         return len(table) > 1
@@ -85,3 +86,26 @@ def rows_share(table: Table) -> bool:
     numbers.sort(axis=1)
     distinct_by_row = len(table) + np.count_nonzero(np.diff(numbers, axis=1))
     return bool(len(np.unique(numbers)) < distinct_by_row)
+
+
+def keeps_to_own_elements(block: Block, place: Place) -> bool:
+    """Whether each element of shared memory that thread-level code changes is used by one thread alone."""
+    modes: dict[Buffer, list[Access]] = defaultdict(list)
+    for access in accesses(*block):
+        modes[access.buffer] += [access] if access.buffer.scope == "shared" else []
+    # Atomics need no order among themselves, and the author orders what is deferred.
+    changed = {
+        buffer
+        for buffer, found in modes.items()
+        if any(it.writes for it in found) and not all(it.mode == "atomic" or it.deferred for it in found)
+    }
+    by_others = (it for stmt in statements(block) if not isinstance(stmt, Store | Atomic) for it in stmt.accesses())
+    if changed & ({access.buffer for access in by_others} | exposed(*block)):
+        return False
+    threads = {place.thread: np.array(place.team)[:, None]}
+    for buffer in changed:
+        found = [tabulate(it.plain_indices, threads, it.facts) for it in uses(block, place) if it.buffer is buffer]
+        tables = [table for table in found if table is not None]
+        if len(tables) < len(found) or _rows_share(np.concatenate(tables, axis=1)):
+            return False
+    return True

@@ -3,9 +3,29 @@
 from pytile.errors import CompileError
 from pytile.ir.expressions import Buffer, Expr, Load, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, Break, Continue, For, If, Invoke, Loop, Parallel, Stmt, Store, TileOp
+from pytile.ir.statements import (
+    Atomic,
+    Block,
+    Break,
+    Continue,
+    Fill,
+    For,
+    If,
+    Invoke,
+    Loop,
+    Parallel,
+    Stmt,
+    Store,
+    TileOp,
+    TmaCopy,
+)
 from pytile.ir.walk import blocks, bound_by, statements, subexpressions
-from pytile.passes.place import Setting
+from pytile.passes.place import Setting, visit
+
+
+def is_scalar(buffer: Buffer) -> bool:
+    """A fragment of one element is a variable, with a copy in each thread."""
+    return buffer.scope == "fragment" and buffer.bytes == buffer.dtype.bytes
 
 
 class Uniformity:
@@ -40,9 +60,10 @@ class Uniformity:
             if varies or isinstance(stmt, Atomic | Parallel):
                 self._varying.update(bound_by(stmt))
             if varies or partial:
-                # Within a parallel loop, a fragment is one array for the whole team.
-                private = ("local", "fragment") if isinstance(stmt, Store) and not shared_out else ("local",)
-                self._varying.update(it.buffer for it in stmt.accesses() if it.writes and it.buffer.scope in private)
+                # Within a parallel loop, even a scalar fragment is one for the whole team.
+                is_bare = isinstance(stmt, Store) and not shared_out
+                changed = (access.buffer for access in stmt.accesses() if access.writes)
+                self._varying.update(it for it in changed if it.scope == "local" or (is_bare and is_scalar(it)))
             for inner in blocks(stmt):
                 is_parallel = isinstance(stmt, Parallel)
                 inner_partial = partial or is_parallel or stmt in self.divergent
@@ -51,12 +72,29 @@ class Uniformity:
                 )
 
 
+def needs_team(stmt: Stmt) -> bool:
+    """Whether it counts on every thread of its team, or on the first."""
+    return isinstance(stmt, TileOp) or (isinstance(stmt, TmaCopy) and not stmt.leader_step)
+
+
 def check_convergence(kernel: Kernel, setting: Setting) -> Kernel:
     """Refuses a tile operation that only some of its threads would reach, since it would hang or lose elements."""
-    divergent = Uniformity(kernel).divergent
-    for branch in statements(kernel.body):
+    uniformity = Uniformity(kernel)
+    divergent = uniformity.divergent
+    for branch, place in visit(kernel.body, setting.enter(kernel)):
+        if (
+            isinstance(branch, TileOp)
+            and place.threads > 1
+            and uniformity.varies(branch)
+            and not isinstance(branch, Fill)
+        ):
+            raise CompileError(
+                "the threads do this operation together, but its operands may differ between them",
+                "compute them without the thread index, or work on a T.alloc_local array",
+                branch.location,
+            )
         for stmt in statements((branch,)) if branch in divergent else ():
-            if isinstance(stmt, TileOp):
+            if needs_team(stmt):
                 where = f" at line {branch.location.line}" if branch.location else ""
                 raise CompileError(
                     f"all threads must reach this operation, but they may part ways{where}",

@@ -3,17 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
-from pytile.ir.effects import touched
+from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import Buffer, static
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Gemm, Parallel, Reduce, Stmt, Store
-from pytile.ir.walk import loads, statements, variables
+from pytile.ir.statements import Block, Gemm, Parallel, Reduce, Stmt
+from pytile.ir.walk import variables
 from pytile.layout import Layout
 from pytile.layout.fragment import coalesced, replicated
 from pytile.passes.alignment import WIDEST_ACCESS
 from pytile.passes.layouts.ownership import Walk, adopted
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.passes.tables import Use, uses
+from pytile.passes.uniformity import is_scalar
 from pytile.targets.matrices import accumulator_layout, operand_layout
 
 
@@ -52,6 +53,7 @@ class Site:
     def adopt(self, layouts: dict[Buffer, Layout]) -> Layout | None:
         """What it writes matters most, and then whatever is spread over the most threads."""
         known = [use for use in self.fragments if use.buffer in layouts]
+        known = [use for use in known if len(layouts[use.buffer].live) == self.place.threads]
         known.sort(key=lambda use: (not use.writes, layouts[use.buffer].replicas))
         return next(filter(None, (adopted(self.loop, use, layouts[use.buffer]) for use in known)), None)
 
@@ -79,7 +81,8 @@ class _Inference:
         self._reductions: list[Reduce] = []
         self._teams: dict[Buffer, int] = {}
         for stmt, place in visit(kernel.body, setting.enter(kernel)):
-            self._teams.update({buffer: place.threads for buffer in touched(stmt) if buffer.scope == "fragment"})
+            for buffer in (access.buffer for access in own_accesses(stmt) if access.buffer.scope == "fragment"):
+                self._teams.setdefault(buffer, place.threads)
             match stmt:
                 case Gemm(a=a, c=c):
                     self.fragments.setdefault(c.buffer, accumulator_layout(stmt, place.threads))
@@ -90,7 +93,7 @@ class _Inference:
                 case Parallel():
                     self._waiting.append(Site(stmt, place))
         self._waiting.sort(key=lambda site: -site.size)
-        for buffer in private_fragments(kernel):
+        for buffer in filter(is_scalar, self._teams):
             self.fragments.setdefault(buffer, replicated(buffer.static_shape, self._teams[buffer]))
 
     def run(self) -> None:
@@ -156,20 +159,3 @@ class _Inference:
 
 def _size(buffer: Buffer) -> int:
     return math.prod(buffer.static_shape)
-
-
-def private_fragments(kernel: Kernel) -> list[Buffer]:
-    """Those of which each thread has its own copy: single elements, and arrays that tile operations only fill."""
-    spread: set[Buffer] = set()
-    for stmt in statements(kernel.body):
-        if isinstance(stmt, Gemm | Reduce | Parallel) and not _is_fill(stmt):
-            spread.update(touched(stmt))
-    fragments = (buffer for buffer in touched(*kernel.body) if buffer.scope == "fragment")
-    return [buffer for buffer in fragments if _size(buffer) == 1 or buffer not in spread]
-
-
-def _is_fill(stmt: Stmt) -> bool:
-    match stmt:
-        case Parallel(body=(Store(value=value),), overwrites=Buffer()):
-            return not loads(value)
-    return False

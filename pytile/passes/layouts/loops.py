@@ -52,7 +52,7 @@ def _copy_loop(copy: Copy, facts: Facts) -> Parallel:
         load = Load(src.buffer, src.at(position))
         return load if present == TRUE else Select(present, load, zero(load.dtype))
 
-    return replace(_loop_over(dst, value), deferred=copy.deferred)
+    return replace(_loop_over(dst, value), deferred=copy.deferred, by_hand=copy.by_hand)
 
 
 def _with_constant_extents(loop: Parallel, place: Place) -> Parallel:

@@ -9,14 +9,14 @@ from pytile.ir.arithmetic import evaluate
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ZERO, Expr, Var, as_index, cast, static
 from pytile.ir.statements import Parallel
-from pytile.ir.walk import substitute, variables
+from pytile.ir.walk import loads, substitute, variables
 from pytile.layout import Layout
 from pytile.layout.fragment import Table, fit, fit_digits, numbered, places, replicated, span
 from pytile.passes.build import coordinates, element
 from pytile.passes.place import Place
 from pytile.passes.tables import Use, iterations, tabulate
 
-_MOST_PUSHED_SLOTS = 128
+_MOST_PUSHED_SLOTS = 192
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,13 @@ class Walk:
 
     def pushed(self, use: Use) -> Layout | None:
         """The layout that the fragment needs for this access."""
-        need = tabulate(use.plain_indices, self._known, use.facts)
+        # Where the loop stays on one layer, as with a stage number, the other layers are held in the same way.
+        indices, facts = list(use.plain_indices), use.facts
+        for axis, extent in enumerate(use.buffer.static_shape):
+            if variables(indices[axis]).isdisjoint(self._known) and not loads(indices[axis]):
+                indices[axis] = layer = Var("layer")
+                facts = facts.ranging(layer, 0, extent - 1)
+        need = tabulate(indices, self._known, facts)
         if need is None or not need.shape[-1]:
             return None
         layout = fit(need.reshape(len(need), -1, need.shape[-1]), use.buffer.static_shape)

@@ -40,7 +40,7 @@ def expand_reductions(kernel: Kernel, setting: Setting) -> Kernel:
 
 def _within_warps(source: Layout, axis: int, place: Place) -> tuple[int, Layout]:
     """The bits of the lane number that shuffles can fold, and the layout of the partial results that are left."""
-    warp = math.gcd(place.target.warp_size, place.first)
+    warp = 1 if place.shares_warps else place.target.warp_size
     lanes, count, digits = 0, 1, []
     for worth, digit in places(source.threads):
         if digit.stride and digit.axis == axis:

@@ -10,13 +10,13 @@ from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Para
 from pytile.ir.walk import bound_by, is_collective, jumps, loads, map_blocks, redirect, statements, variables
 from pytile.layout import Layout
 from pytile.passes.build import parallel, temporary
-from pytile.passes.layouts.inference import Site, private_fragments, reduced_layout
+from pytile.passes.layouts.inference import Site, reduced_layout
 from pytile.passes.layouts.ownership import Walk
 from pytile.passes.operands import through_result
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.passes.schedule.gemms import natural_swizzle
 from pytile.passes.tables import Use, uses
-from pytile.passes.uniformity import Uniformity
+from pytile.passes.uniformity import Uniformity, is_scalar
 from pytile.targets.matrices import accumulator_layout, operand_layout
 
 
@@ -32,7 +32,6 @@ def copy_loop(src: Buffer, dst: Buffer, layout: Layout) -> Parallel:
 class _Repair:
     def __init__(self, kernel: Kernel) -> None:
         self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
-        self._private = set(private_fragments(kernel))
         self._uniformity = Uniformity(kernel)
         self._accumulators = {stmt.c.buffer for stmt in statements(kernel.body) if isinstance(stmt, Gemm)}
 
@@ -60,6 +59,9 @@ class _Repair:
         def as_needed(view: View, layout: Layout, written: bool) -> View:
             if self.layouts[view.buffer] == layout:
                 return view
+            if written and gemm.by_hand:
+                cause = f"WGMMA cannot give {view.buffer.name} the layout that an annotation or another gemm has fixed"
+                raise CompileError(cause, "remove the annotation, or use T.gemm")
             held = temporary(view.buffer, "fragment", view.extents)
             self.layouts[held] = layout
             before.append(copy_loop(view.buffer, held, layout))
@@ -109,7 +111,7 @@ class _Repair:
 
     def _bare(self, stmt: Stmt, place: Place) -> Block:
         walk = Walk.bare(place)
-        spread = [it for it in uses((stmt,), place) if it.buffer.scope == "fragment" and it.buffer not in self._private]
+        spread = [it for it in uses((stmt,), place) if it.buffer.scope == "fragment" and not is_scalar(it.buffer)]
         missed = [use for use in spread if use.writes or not walk.holds(use, self.layouts[use.buffer])]
         if missed and jumps(stmt):
             raise CompileError(
@@ -125,7 +127,7 @@ class _Repair:
             from_fragment = target.scope in ("global", "shared") and any(
                 it.buffer.scope == "fragment" for it in loads(stmt)
             )
-            if from_fragment or (target.scope == "fragment" and target not in self._private):
+            if from_fragment or (target.scope == "fragment" and not is_scalar(target)):
                 return If(place.is_first, (stmt,), location=stmt.location)
         return map_blocks(stmt, lambda block: tuple(self._once(inner, place) for inner in block))
 

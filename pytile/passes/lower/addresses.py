@@ -22,26 +22,16 @@ from pytile.ir.expressions import (
     Unary,
     all_of,
     cast,
-    is_memory,
 )
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Assume, Atomic, Block, For, If, Split, Stmt, Store
 from pytile.ir.walk import blocks, jumps, map_operands
-from pytile.passes.build import when, zero
+from pytile.passes.build import inside, when, zero
 from pytile.passes.options import Options
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.targets.matrices import WARPGROUP
 
 _LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in on-chip arrays
-
-
-def inside(buffer: Buffer, at: tuple[Expr, ...], options: Options) -> Expr:
-    """The guard of an access."""
-    if buffer.scope != "global" or is_memory(buffer) or not options.bounds_checks:
-        return TRUE
-    return all_of(
-        *(test for index, extent in zip(at, buffer.shape, strict=True) for test in (index >= 0, index < extent))
-    )
 
 
 def lower_addresses(kernel: Kernel, setting: Setting) -> Kernel:
@@ -65,7 +55,7 @@ def _change(stmt: Stmt, place: Place) -> Block:
             below = (
                 place.thread < boundary if boundary % WARPGROUP else Call("warpgroup_index", ()) < boundary // WARPGROUP
             )
-            return (If(below, lower, upper),)
+            return (If(below, lower, upper) if lower else If(Unary("not", below), upper),)
         case Store(buffer, at) | Atomic(buffer=buffer, indices=at):
             guard = facts.simplify(inside(buffer, at, place.options))
             lowering = _Lowering(facts.assuming(guard), place.options)

@@ -4,42 +4,54 @@ import itertools
 import math
 from dataclasses import replace
 
-from pytile.ir.dtypes import INT32
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT32, UINT32
 from pytile.ir.expressions import (
     ZERO,
     Address,
     Call,
+    Const,
     Expr,
     Lambda,
     Var,
     View,
+    all_of,
     as_index,
+    binary,
     cast,
+    indices,
+    product,
     static,
 )
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Arrive,
+    AsyncCopy,
     AwaitPhase,
     Block,
     Gemm,
     Invoke,
     Let,
+    MoveRegisters,
+    NamedBarrier,
     ProxyFence,
     Scan,
     Stmt,
     Sync,
+    TensorMap,
     TmaCopy,
     Wait,
 )
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
-from pytile.passes.build import when
-from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.build import inside, when
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.targets.matrices import ATOM_COLUMNS, WARP, WARP_ROWS, WARPGROUP
+
+_NAMED_BARRIERS = 16
 
 
 def lower_calls(kernel: Kernel, setting: Setting) -> Kernel:
-    lowering = _Lowering(kernel)
+    lowering = _Lowering(kernel, setting)
     body = rewrite_kernel(kernel, setting, lowering.change).body
     return replace(kernel, body=(Let(lowering.warpgroup, Call("warpgroup_index", ())), *body))
 
@@ -49,9 +61,12 @@ def _start(view: View) -> Address:
 
 
 class _Lowering:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, setting: Setting) -> None:
         self._kernel = kernel
-        self._barrier_numbers: dict[tuple[int, int], int] = {}
+        self._barrier_numbers: dict[range, int] = {}
+        named = ((it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, NamedBarrier))
+        taken = [place.facts.bounds(place.facts.expand(it.number)) for it, place in named]
+        self._free_numbers = [n for n in range(1, _NAMED_BARRIERS) if not any(low <= n <= high for low, high in taken)]
         self.warpgroup = Var("warpgroup")
 
     def change(self, stmt: Stmt, place: Place) -> Block | None:
@@ -60,24 +75,48 @@ class _Lowering:
                 return (self._wgmma(stmt, place) if stmt.is_wgmma else self._mma(stmt, place),)
             case Scan():
                 return (self._scan(stmt, place),)
-            case TmaCopy():
-                return when(place.facts.simplify(place.is_first), *self._tma(stmt))
+            case TmaCopy(leader_step=step):
+                leads = binary("==", place.thread % step, 0) if step else place.is_first
+                return when(place.facts.simplify(leads), *_tma(stmt))
+            case AsyncCopy(src, dst, wanted):
+                ends = (src.origin, src.at(tuple(extent - 1 for extent in src.shape)))
+                present = all_of(wanted, *(inside(src.buffer, end, place.options) for end in ends))
+                size = static(product(src.extents)) * src.buffer.dtype.bytes
+                return (Invoke("cp_async", (_start(dst), _start(src), present), (size,)),)
             case Wait():
                 return _wait(stmt)
-            case Arrive(barrier, expected_bytes=0):
-                return (Invoke("barrier_arrive_by_warp" if stmt.by_warp else "barrier_arrive", (_start(barrier),)),)
-            case Arrive(barrier):
-                return (Invoke("barrier_arrive_expect", (_start(barrier), as_index(stmt.expected_bytes))),)
+            case Arrive():
+                return (_arrive(stmt),)
             case AwaitPhase(barrier, parity):
-                return (Invoke("barrier_wait", (_start(barrier), parity)),)
+                across = self._kernel.cluster != (1, 1, 1)
+                return (Invoke("barrier_wait_in_cluster" if across else "barrier_wait", (_start(barrier), parity)),)
             case ProxyFence():
                 return (Invoke("proxy_fence"),)
-            case Sync() if place.threads == self._kernel.threads:
-                return (Invoke("sync_block"),)
+            case MoveRegisters(count, grows):
+                return (Invoke("grow_registers" if grows else "shrink_registers", template=(count,)),)
+            case NamedBarrier(number, count, waits):
+                return (Invoke("sync_threads" if waits else "arrive_threads", (number, as_index(count))),)
             case Sync():
-                number = self._barrier_numbers.setdefault((place.first, place.threads), len(self._barrier_numbers) + 1)
-                return (Invoke("sync_threads", (as_index(number), as_index(place.threads))),)
+                return self._sync(stmt, place)
         return None
+
+    def _sync(self, sync: Sync, place: Place) -> Block:
+        warp, (first, last) = place.target.warp_size, (place.team[0], place.team[-1])
+        if place.threads == self._kernel.threads:
+            return (Invoke("sync_block" if sync.reach == "team" else f"sync_{sync.reach}"),)
+        if sync.reach != "team":
+            raise CompileError(f"every thread of the {sync.reach} must reach this", "move it out of the thread range")
+        if first // warp == last // warp:
+            mask = Const((1 << place.threads) - 1 << first % warp, UINT32)
+            return (Invoke("sync_warp", (mask,)),) if place.threads > 1 else ()
+        if place.shares_warps:
+            cause = f"threads {first} to {last} need a barrier here, which takes whole warps"
+            raise CompileError(cause, f"bound the range by multiples of {warp}")
+        if place.team not in self._barrier_numbers and not self._free_numbers:
+            raise CompileError("the block's 16 named barriers are all in use", "use fewer, or fewer thread ranges")
+        if place.team not in self._barrier_numbers:
+            self._barrier_numbers[place.team] = self._free_numbers.pop(0)
+        return (Invoke("sync_threads", indices(self._barrier_numbers[place.team], -(-place.threads // warp) * warp)),)
 
     def _wgmma(self, gemm: Gemm, place: Place) -> Stmt:
         assert gemm.plan
@@ -152,21 +191,37 @@ class _Lowering:
         views = (scan.src, scan.dst)
         functions = (Lambda((line, step), Address(view.buffer, view.at(position(step)))) for view in views)
         template = (math.prod(shape) // length, length, _flag(scan.reverse), min(map(run, views)), place.threads)
-        return Invoke("CumSum2D" if scan.op == "sum" else "CumMax2D", (*functions, place.member), template, "run_auto")
+        member = "run_by_threads" if place.shares_warps else "run_auto"
+        return Invoke("CumSum2D" if scan.op == "sum" else "CumMax2D", (*functions, place.member), template, member)
 
-    def _tma(self, copy: TmaCopy) -> Block:
-        tensor, tile = (copy.src, copy.dst) if copy.barrier else (copy.dst, copy.src)
-        starts = (range(0, static(tensor.extents[axis]), copy.map.box[axis]) for axis in tensor.axes)
-        calls = []
-        for corner in itertools.product(*starts):
-            position = tuple(map(as_index, corner))
-            at = tuple(cast(index, INT32) for index in reversed(tensor.at(position)))
-            box = Address(tile.buffer, tile.at(position))
-            if copy.barrier:
-                calls.append(Invoke("tma_load", (box, copy.map, _start(copy.barrier), *at)))
-            else:
-                calls.append(Invoke("tma_store", (copy.map, box, *at)))
-        return tuple(calls) if copy.barrier else (*calls, Invoke("tma_store_commit"))
+
+def _tma(copy: TmaCopy) -> Block:
+    tensor, tile = (copy.src, copy.dst) if copy.barrier else (copy.dst, copy.src)
+    size = cast(product(tile.extents) * tile.buffer.dtype.bytes, INT32)
+    barrier = (_start(copy.barrier),) if copy.barrier else ()
+    mask = () if copy.multicast is None else (copy.multicast,)
+    action = "add" if copy.adds else "multicast" if mask else "load" if barrier else "store"
+    calls = [Invoke("barrier_expect", (*barrier, size))] if barrier and copy.by_hand else []
+    if copy.map:
+        for corner in itertools.product(
+            *(range(0, static(tensor.extents[it]), copy.map.box[it]) for it in tensor.axes)
+        ):
+            box, at = Address(tile.buffer, tile.at(indices(*corner))), tensor.at(indices(*corner))
+            sides: tuple[Expr | TensorMap, ...] = (box, copy.map, *barrier, *mask) if barrier else (copy.map, box)
+            calls.append(Invoke(f"tma_{action}", (*sides, *(cast(index, INT32) for index in reversed(at)))))
+    else:
+        calls.append(Invoke(f"bulk_{action}", (_start(copy.dst), _start(copy.src), size, *barrier, *mask)))
+    return tuple(calls) if barrier else (*calls, Invoke("tma_store_commit"))
+
+
+def _arrive(arrive: Arrive) -> Stmt:
+    barrier = _start(arrive.barrier)
+    if arrive.block is not None:
+        return Invoke("barrier_arrive_in", (barrier, arrive.block))
+    if arrive.expected_bytes:
+        return Invoke("barrier_arrive_expect", (barrier, as_index(arrive.expected_bytes)))
+    manner = "_by_warp" if arrive.by_warp else "_after_copies" if arrive.after_copies else ""
+    return Invoke(f"barrier_arrive{manner}", (barrier,))
 
 
 def _entry(view: View, row: Expr, column: Expr) -> Address:
@@ -184,7 +239,6 @@ def _wait(wait: Wait) -> Block:
             held = dict.fromkeys(access.buffer for access in wait.completes if access.buffer.scope == "fragment")
             return (Invoke("wgmma_await", tuple(Address(buffer, ()) for buffer in held), (wait.pending,)),)
         case "tma_store":
-            written = any(access.writes for access in wait.completes)
-            return (Invoke("tma_store_wait", template=(wait.pending, _flag(written))),)
+            return (Invoke("tma_store_wait", template=(wait.pending, _flag(wait.written))),)
         case "cp_async":
             return (Invoke("cp_async_wait", template=(wait.pending,)),)

@@ -135,7 +135,10 @@ class _Dealer:
         """stmatrix, for a loop that only stores 16-bit values, from an accumulator's layout into shared memory."""
         assert loop.layout
         layout, store = loop.layout, body[-1] if body else None
-        if not (place.target.has_stmatrix and isinstance(store, Store) and _is_in_matrix_blocks(layout)):
+        if (
+            not (place.target.has_stmatrix and isinstance(store, Store) and _is_in_matrix_blocks(layout))
+            or place.shares_warps
+        ):
             return ()
         tile, facts = store.buffer, place.inside(loop)[0].facts
         if tile.scope != "shared" or tile.dtype.bits != 16 or not all(isinstance(stmt, Let) for stmt in body[:-1]):

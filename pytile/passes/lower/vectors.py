@@ -31,8 +31,7 @@ from pytile.ir.expressions import (
 from pytile.ir.statements import Block, Declare, For, If, Invoke, Let, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, jumps, loads, map_operands, subexpressions, substitute, variables
 from pytile.passes.alignment import alignment
-from pytile.passes.build import unrolled, when
-from pytile.passes.lower.addresses import inside
+from pytile.passes.build import inside, unrolled, when
 from pytile.passes.place import Place
 
 _LARGEST_INLINED = 24  # nodes

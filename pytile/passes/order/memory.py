@@ -8,9 +8,10 @@ from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, For, Loop, Parallel, TmaCopy
+from pytile.ir.statements import AsyncCopy, Block, For, Loop, Parallel, Split, TmaCopy
 from pytile.ir.walk import blocks, is_collective, statements
 from pytile.passes.place import Setting
+from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.schedule.tma import SHARED_ALIGNMENT
 
 _WORTH_SHARING = 2048  # bytes; sharing costs a barrier
@@ -45,7 +46,8 @@ def _lifetimes(body: Block) -> dict[Buffer, range]:
     def walk(block: Block) -> None:
         for stmt in block:
             start = next(clock)
-            opened = bool(blocks(stmt)) and not isinstance(stmt, Parallel) and is_collective(stmt)
+            at_once = isinstance(stmt, Parallel) or (isinstance(stmt, Split) and not stmt.feeds)
+            opened = bool(blocks(stmt)) and not at_once and is_collective(stmt)
             for buffer in (access.buffer for access in own_accesses(stmt)) if opened else touched(stmt):
                 times.setdefault(buffer, []).append(start)
             for inner in blocks(stmt) if opened else ():
@@ -55,6 +57,12 @@ def _lifetimes(body: Block) -> dict[Buffer, range]:
                     times[buffer] += [start, next(clock)]
 
     walk(body)
+    # Only the author knows when these end.
+    by_hand = signals_by_hand(body)
+    for stmt in statements(body):
+        if getattr(stmt, "by_hand", False) or isinstance(stmt, AsyncCopy) or (by_hand and isinstance(stmt, Split)):
+            for buffer in touched(stmt):
+                times[buffer] += [0, next(clock)]
     return {it: range(min(seen), max(seen) + 1) for it, seen in times.items() if it.scope in ("shared", "barrier")}
 
 

@@ -10,6 +10,7 @@ from pytile.ir.statements import (
     Access,
     Arrive,
     AsyncUnit,
+    Atomic,
     Block,
     For,
     Gemm,
@@ -18,11 +19,13 @@ from pytile.ir.statements import (
     Parallel,
     Stmt,
     Store,
+    Sync,
     TmaCopy,
     Wait,
 )
 from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
 from pytile.passes.place import Setting
+from pytile.passes.schedule.by_hand import signals
 
 
 @dataclass(frozen=True)
@@ -47,16 +50,22 @@ def _defer(block: Block, in_loop: bool) -> Block:
             queue = [group for group in flying if group.unit == unit]
             landed = queue[: queue.index(last) + 1]
             completes = tuple(dict.fromkeys(access for group in landed for access in group.accesses))
-            result.append(Wait(unit, len(queue) - len(landed), completes, location=(before or last.origin).location))
+            written = unit == "tma_store" and any(access.writes for access in completes)
+            location = (before or last.origin).location
+            result.append(Wait(unit, len(queue) - len(landed), completes, written, location=location))
             flying[:] = [group for group in flying if group not in landed]
 
     for stmt in block:
+        if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending and flying:
+            ended = [group for group in flying if group.unit == "wgmma"]
+            stmt = replace(stmt, completes=(*stmt.completes, *(it for group in ended for it in group.accesses)))
+            flying[:] = [group for group in flying if group not in ended]
         land([group for group in flying if _must_land(group, stmt)], stmt)
         unit: AsyncUnit | None = None
         match stmt:
-            case Gemm(is_wgmma=True):
+            case Gemm(is_wgmma=True, by_hand=False):
                 unit = "wgmma"
-            case TmaCopy(barrier=None):
+            case TmaCopy(barrier=None, by_hand=False):
                 unit = "tma_store"
             case Parallel(deferred=False) if _is_plain_load(stmt):
                 unit, stmt = "cp_async", replace(stmt, deferred=True)
@@ -76,7 +85,7 @@ def _defer(block: Block, in_loop: bool) -> Block:
 
 
 def _must_land(group: _Group, stmt: Stmt) -> bool:
-    if jumps(stmt):
+    if jumps(stmt) or any(map(_may_publish, statements((stmt,)))):
         return True
     # ptxas serialises WGMMA that is in flight across control flow with tile work in it.
     if group.unit == "wgmma" and blocks(stmt) and not isinstance(stmt, Parallel) and is_collective(stmt):
@@ -89,6 +98,16 @@ def _must_land(group: _Group, stmt: Stmt) -> bool:
             if first.instruction.k == second.instruction.k and first.instruction.n == second.instruction.n:
                 later = [access for access in later if access.buffer is not stmt.c.buffer]
     return conflict(group.accesses, later)
+
+
+def _may_publish(stmt: Stmt) -> bool:
+    """Whether other threads may take it to mean that all before it is done."""
+    match stmt:
+        case Invoke():
+            return stmt.foreign or stmt.name == "sync_warp"
+        case Atomic():
+            return stmt.order != "relaxed"
+    return isinstance(stmt, Sync) or signals(stmt)
 
 
 def _is_plain_load(loop: Parallel) -> bool:

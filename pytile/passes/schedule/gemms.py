@@ -3,17 +3,18 @@
 import math
 from dataclasses import replace
 
-from pytile.errors import warn_slow
+from pytile.errors import CompileError, warn_slow
 from pytile.ir import dtypes
 from pytile.ir.effects import exposed, touched
 from pytile.ir.expressions import FALSE, Binary, Buffer, Expr, Load, Scope, Select, Var, View, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.matrix import GemmPlan
-from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store
+from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store, TmaCopy
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.build import Position, parallel, temporary, zero
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.schedule.tma import widest_swizzle
 from pytile.targets import matrices
 
 # Longer rows would take TMA too many panels, and are seldom walked downwards.
@@ -26,6 +27,9 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     chained = any(gemm.a.buffer.scope == "fragment" for gemm, _ in gemms)
     # What the author can see, or has laid out, stays as it is. A width of 0 is row-major.
     fixed = dict.fromkeys(exposed(*kernel.body), 0) | {it: swizzle.width for it, swizzle in kernel.swizzles.items()}
+    transfers = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, TmaCopy)]
+    limits = [widest_swizzle(*transfer) for transfer in transfers]
+    fixed = {tile: 0 for tile, width in limits if not width} | fixed
     # An accumulator has one layout, so its first gemm decides for the others.
     grids = {gemm.c.buffer: _choose_grid(gemm, place, chained, fixed) for gemm, place in reversed(gemms)}
     widths: dict[Buffer, int] = {}
@@ -34,13 +38,18 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
         if not isinstance(stmt, Gemm):
             return None
         grid = grids[stmt.c.buffer]
-        plan, limits = _by_warpgroups(stmt, grid, place, fixed) or (matrices.mma_plan(stmt, grid), {})
-        widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in limits.items()})
+        found = _by_warpgroups(stmt, grid, place, fixed)
+        if stmt.by_hand and not found:
+            raise _not_wgmma(_wgmma_obstacle(stmt, place, fixed))
+        plan, most = found or (matrices.mma_plan(stmt, grid), {})
+        widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in most.items()})
         return (replace(stmt, plan=plan),)
 
     kernel = rewrite_kernel(kernel, setting, planned)
     operands = {view.buffer for gemm, _ in gemms for view in (gemm.a, gemm.b)}
     natural = {it: found.width for it in touched(*kernel.body) if (found := natural_swizzle(it, it in operands))}
+    for tile, width in limits:
+        widths[tile] = min(width, widths.get(tile, natural.get(tile, 0)))
     return replace(kernel, swizzles={it: Swizzle(width) for it, width in (natural | widths | fixed).items() if width})
 
 
@@ -62,6 +71,24 @@ def _by_warpgroups(
         return None
     found = matrices.wgmma_plan(gemm, grid, place.facts)
     return found if found and all(0 < fixed.get(it.root, most) <= most for it, most in found[1].items()) else None
+
+
+def _wgmma_obstacle(gemm: Gemm, place: Place, fixed: dict[Buffer, int]) -> str:
+    if not (place.target.has_wgmma and place.options.wgmma):
+        return f"{place.target} does not have it, or it is switched off"
+    if math.gcd(place.first, place.threads) % matrices.WARPGROUP:
+        return f"threads {place.team[0]} to {place.team[-1]} are not whole warpgroups"
+    if gemm.sizes[0] % 64:
+        return f"M = {gemm.sizes[0]} is not a multiple of 64"
+    if laid_out := next((it.buffer for it in (gemm.a, gemm.b) if it.buffer.root in fixed), None):
+        return f"a view, a pointer, a bulk copy or an annotation has fixed the layout of {laid_out.name}"
+    return (
+        "operands in shared memory must start on a multiple of 8 rows and 32 bytes, with K along the rows unless 16-bit"
+    )
+
+
+def _not_wgmma(reason: str) -> CompileError:
+    return CompileError(f"this gemm cannot be WGMMA: {reason}", "change that, or use T.gemm, which takes any operands")
 
 
 def _choose_grid(gemm: Gemm, place: Place, chained: bool, fixed: dict[Buffer, int]) -> matrices.WarpGrid:
@@ -87,6 +114,9 @@ def _prepare(gemm: Stmt, place: Place) -> Block | None:
         warn_slow(f"{place.target} has no fp8 tensor cores, so this gemm converts to float16", gemm.location)
         a, b = moved(a, a.buffer.scope, dtypes.FLOAT16), moved(b, "shared", dtypes.FLOAT16)
     obstacle = matrices.obstacle(replace(gemm, a=a, b=b), place.threads)
+    obstacle = obstacle or ("its threads are not whole warps" if place.shares_warps else None)
+    if gemm.by_hand and (obstacle or not _is_matrix(c) or b.buffer.scope == "fragment"):
+        raise _not_wgmma(obstacle or "B must be in shared memory, and C a whole fragment of two axes")
     if b.buffer.scope == "fragment":
         b = moved(b, "shared")
     if a.buffer.scope == "fragment":

@@ -8,6 +8,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Stmt, Wait
 from pytile.ir.walk import jumps, redirect, substitute
 from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
 
 
@@ -16,7 +17,7 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
     staging, swizzles = Staging(kernel.body), dict(kernel.swizzles)
 
     def change(loop: Stmt, place: Place) -> Block | None:
-        if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body):
+        if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body) or signals_by_hand(kernel.body):
             return None
         foresight = Foresight(set(), written(loop))
         lets = [stmt for stmt in loop.body if foresight.follows(stmt) and isinstance(stmt, Let)]

@@ -19,6 +19,7 @@ from pytile.ir.statements import (
     If,
     Invoke,
     Let,
+    MoveRegisters,
     ProxyFence,
     Split,
     Stmt,
@@ -30,13 +31,14 @@ from pytile.ir.statements import (
 from pytile.ir.walk import jumps, redirect, statements
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
+from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
 from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
 
 _SPARE_REGISTERS = 48  # for addresses, counters and temporaries
 _PRODUCER_REGISTERS = (40, 24)
-_MOST_REGISTERS, _REGISTER_STEP = 240, 8
+_MOST_REGISTERS = 240
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class _Ring:
     def of(cls, loads: dict[StagedLoad, TensorMap], stages: int) -> "_Ring":
         name = next(iter(loads)).tile.name
 
-        full, empty = (Buffer(f"{name}_{role}", indices(stages), UINT64, "barrier") for role in ("full", "empty"))
+        full, empty = (
+            Buffer(f"{name}_{role}", indices(stages), UINT64, "barrier", internal=True) for role in ("full", "empty")
+        )
         slot, phase = (Buffer(f"{name}_{role}", (), INT32, "local") for role in ("slot", "phase"))
         return cls(loads, stages, full, empty, slot, phase, Var(f"{name}_stage"))
 
@@ -165,7 +169,9 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
     consumers, threads = kernel.threads, kernel.threads + WARPGROUP
     if not setting.options.warp_roles or consumers % WARPGROUP or threads > setting.target.max_threads:
         return kernel
-    if any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
+    if any(
+        isinstance(it, Split) or unit_started_by(it) or signals(it) or _is_wide(it) for it in statements(kernel.body)
+    ):
         return kernel
     splitter = _Splitter(kernel)
     consumer, producer = splitter.split(kernel.body, setting.enter(kernel), stages=0)
@@ -177,18 +183,27 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
         *(Store(counter, (), ZERO) for ring in rings for counter in (ring.slot, ring.phase)),
         If(binary("==", kernel.thread, 0), barriers),
         Sync(),
-        Split(consumers, (*grow, *consumer), (*shrink, If(binary("==", kernel.thread, consumers), producer))),
+        Split(
+            consumers, (*grow, *consumer), (*shrink, If(binary("==", kernel.thread, consumers), producer)), feeds=True
+        ),
     )
     loads = [load for ring in rings for load in ring.loads]
     swizzles = {load.ring: kernel.swizzles[load.tile] for load in loads if load.tile in kernel.swizzles}
     return replace(kernel, threads=threads, body=body, swizzles={**kernel.swizzles, **swizzles})
 
 
+def _is_wide(stmt: Stmt) -> bool:
+    """Whether it may need every thread of the block."""
+    return (isinstance(stmt, Sync) and stmt.reach != "team") or (
+        isinstance(stmt, Invoke) and stmt.foreign and not stmt.args
+    )
+
+
 def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
     """Hands the producer's registers to the consumers, if an even share would not hold their fragments."""
 
     def share(pool: int, threads: int) -> int:
-        return pool // threads // _REGISTER_STEP * _REGISTER_STEP
+        return pool // threads // REGISTER_STEP * REGISTER_STEP
 
     held = sum(buffer.bytes for buffer in touched(*kernel.body) if buffer.scope == "fragment")
     need = held // 4 // kernel.threads + _SPARE_REGISTERS
@@ -199,4 +214,4 @@ def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
     offers = [share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]
     grown = next((offer for offer in offers if offer >= need), offers[-1])
     shrunk = min(at_entry, share(pool - grown * kernel.threads, WARPGROUP))
-    return (Invoke("grow_registers", template=(grown,)),), (Invoke("shrink_registers", template=(shrunk,)),)
+    return (MoveRegisters(grown, grows=True),), (MoveRegisters(shrunk, grows=False),)

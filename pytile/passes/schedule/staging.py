@@ -37,9 +37,9 @@ class Staging:
         tile = copy.dst.buffer
         last = next((at for at in range(index, len(block)) if tile not in self._liveness.after[block[at]]), index)
         first = next((at for at in range(index + 1, last + 1) if tile in touched(block[at])), None)
-        if not copy.dst.is_whole or first is None or tile.root in self._exposed:
+        if not copy.dst.is_whole or first is None or copy.deferred or tile.root in self._exposed:
             return None
-        return StagedLoad(copy, first, last, replace(tile, shape=(as_index(stages), *tile.shape)))
+        return StagedLoad(copy, first, last, replace(tile, shape=(as_index(stages), *tile.shape), internal=True))
 
 
 class Foresight:

@@ -1,86 +1,181 @@
-"""When a copy can go by TMA, and the stores that do."""
+"""When a copy can go by TMA: the stores that do by themselves, and the copies that the author asked for."""
 
 import math
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
+from pytile.errors import CompileError
 from pytile.ir.dtypes import BOOL, INT32
 from pytile.ir.effects import accesses
-from pytile.ir.expressions import ONE, Const, View, static
+from pytile.ir.expressions import (
+    ONE,
+    TRUE,
+    Buffer,
+    Const,
+    Text,
+    Unary,
+    View,
+    all_of,
+    as_index,
+    is_memory,
+    product,
+    static,
+)
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Copy, Stmt, TensorMap, TmaCopy
+from pytile.ir.statements import Block, Copy, If, Invoke, Stmt, TensorMap, TmaCopy
 from pytile.layout import Swizzle
-from pytile.layout.swizzle import SWIZZLE_ROWS
+from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
+from pytile.passes.build import inside
 from pytile.passes.place import Place, Setting, rewrite_kernel
 
 GLOBAL_ALIGNMENT, SHARED_ALIGNMENT = 16, 128
 _LONGEST_BOX, _MOST_AXES = 256, 5
 
 
+class _Obstacle(Exception):
+    """Why TMA would not do just what a copy means."""
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise _Obstacle(otherwise)
+
+
+def _sides(copy: Copy | TmaCopy) -> tuple[View, View]:
+    """The one in global memory, and the one in shared memory."""
+    return (copy.src, copy.dst) if copy.src.buffer.scope == "global" else (copy.dst, copy.src)
+
+
 def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap | None:
-    """The descriptor for a copy between global and shared memory, if TMA does just what the copy means."""
-    tensor, tile = (copy.src, copy.dst) if copy.src.buffer.scope == "global" else (copy.dst, copy.src)
     if not (place.target.has_tma and place.options.tma and place.options.aligned and copy.allow_tma):
         return None
-    if tensor.buffer.dtype != tile.buffer.dtype or tile.buffer.dtype == BOOL or tensor.shape != tile.shape:
+    try:
+        return _describe(copy, swizzle, place)
+    except _Obstacle:
         return None
-    if not all(isinstance(extent, Const) and extent.value > 0 for extent in tile.shape):
-        return None
-    if not _addressable(tensor, place) or not (sides := _box(tile, swizzle, place)):
-        return None
-    along = dict(zip(tensor.axes, sides, strict=True))
+
+
+def _describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> TensorMap:
+    tensor, tile = _sides(copy)
+    _require(tensor.buffer.dtype == tile.buffer.dtype != BOOL, "it cannot convert, nor take bools")
+    is_fixed = all(isinstance(extent, Const) and extent.value > 0 for extent in tile.shape)
+    _require(is_fixed and tensor.shape == tile.shape, "both sides must have one constant shape")
+    _check_tensor(tensor, place)
+    if tensor is copy.dst:
+        # The chip traps on a store that starts before the tensor, and clips rows only in whole chunks.
+        row = place.facts.multiple(tensor.buffer.shape[-1]) * tensor.buffer.dtype.bytes
+        _require(row % GLOBAL_ALIGNMENT == 0, "a store needs rows of a multiple of 16 bytes")
+        is_trusted = isinstance(copy, TmaCopy)
+        _require(
+            is_trusted or all(place.facts.proves(at >= 0) for at in tensor.origin), "it may start before the tensor"
+        )
+    along = dict(zip(tensor.axes, _box(tile, swizzle, place), strict=True))
     box = tuple(along.get(axis, 1) for axis in range(len(tensor.extents)))
     return TensorMap(tensor.buffer, box, swizzle.width if swizzle else 0)
 
 
-def _addressable(tensor: View, place: Place) -> bool:
-    facts, rank = place.facts, len(tensor.extents)
-    if tensor.buffer.base or rank > _MOST_AXES:
-        return False
-    if tensor.axes[-1:] != (rank - 1,) or facts.constant(tensor.buffer.pitches[-1]) != 1:
-        return False
-    pitches = tensor.buffer.pitches[:-1]
-    offsets = math.gcd(*map(facts.multiple, (*pitches, tensor.origin[-1]))) * tensor.buffer.dtype.bytes
-    limits = [abs(end) for value in (*tensor.origin, *tensor.buffer.shape) for end in facts.bounds(value)]
-    forwards = all(facts.bounds(pitch).low >= 0 and facts.constant(pitch) != 0 for pitch in pitches)
-    return offsets % GLOBAL_ALIGNMENT == 0 and max(limits) <= INT32.largest + 1 and forwards
+def _check_tensor(tensor: View, place: Place) -> None:
+    facts, buffer, rank = place.facts, tensor.buffer, len(tensor.extents)
+    _require(not buffer.base and rank <= _MOST_AXES, "a tiled copy needs a parameter of at most five axes")
+    along_rows = tensor.axes[-1:] == (rank - 1,) and facts.constant(buffer.pitches[-1]) == 1
+    _require(along_rows, f"it must walk the last axis of {buffer.name}, whose stride must be 1")
+    pitches = buffer.pitches[:-1]
+    offsets = math.gcd(*map(facts.multiple, (*pitches, tensor.origin[-1]))) * buffer.dtype.bytes
+    _require(offsets % GLOBAL_ALIGNMENT == 0, "strides, and the start in a row, must provably be multiples of 16 bytes")
+    limits = [abs(end) for value in (*tensor.origin, *buffer.shape) for end in facts.bounds(value)]
+    _require(max(limits) <= INT32.largest + 1, "its coordinates must fit in 32 bits")
+    _require(all(facts.bounds(it).low >= 0 and facts.constant(it) != 0 for it in pitches), "strides must be positive")
 
 
-def _box(tile: View, swizzle: Swizzle | None, place: Place) -> tuple[int, ...] | None:
-    """A box must be contiguous in shared memory: whole rows, or those of one panel."""
+def _box(tile: View, swizzle: Swizzle | None, place: Place) -> tuple[int, ...]:
+    """A box must be contiguous in shared memory: whole rows, those of one panel, or a stretch of one row."""
     facts, rank, size = place.facts, len(tile.extents), tile.buffer.dtype.bytes
     shape = tuple(map(static, tile.shape))
-    if tile.axes not in ((rank - 2, rank - 1), (rank - 1,)):
-        return None
+    _require(tile.axes in ((rank - 2, rank - 1), (rank - 1,)), f"it must walk the last axes of {tile.buffer.name}")
     if swizzle:
         panel = swizzle.width // size
-        if len(shape) < 2 or math.gcd(shape[1], facts.multiple(tile.origin[-1])) % panel:
-            return None
-        if math.gcd(shape[0], facts.multiple(tile.origin[-2])) % SWIZZLE_ROWS:
-            return None
-        return max(rows for rows in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if shape[0] % rows == 0), panel
-    starts = (
-        facts.multiple(index) * static(pitch) for index, pitch in zip(tile.origin, tile.buffer.pitches, strict=True)
+        fits = len(shape) == 2 and math.gcd(shape[1], facts.multiple(tile.origin[-1])) % panel == 0
+        fits = fits and math.gcd(shape[0], facts.multiple(tile.origin[-2])) % SWIZZLE_ROWS == 0
+        _require(fits, f"it must take {tile.buffer.name} in multiples of {SWIZZLE_ROWS} rows and {panel} columns")
+        return max(n for n in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if shape[0] % n == 0), panel
+    aligned = math.gcd(tile.buffer.bytes, _start(tile, place)) % SHARED_ALIGNMENT == 0
+    _require(aligned and shape[-1] * size % GLOBAL_ALIGNMENT == 0, f"{tile.buffer.name} must start on 128 bytes")
+    whole_rows = tile.extents[-1] == tile.buffer.shape[-1] != ONE
+    _require(
+        whole_rows and max(shape) <= _LONGEST_BOX, f"it must take whole rows of {tile.buffer.name}, at most 256 by 256"
     )
-    whole_rows = tile.extents[-1] == tile.buffer.shape[-1] != ONE and shape[-1] * size % GLOBAL_ALIGNMENT == 0
-    aligned = math.gcd(tile.buffer.bytes, *(start * size for start in starts)) % SHARED_ALIGNMENT == 0
-    return shape if whole_rows and aligned and max(shape) <= _LONGEST_BOX else None
+    return shape
 
 
-def store_by_tma(kernel: Kernel, setting: Setting) -> Kernel:
-    """Such a store lands late, so nothing else may use its tensor, and no atomic may announce it to other blocks."""
+def _start(view: View, place: Place) -> int:
+    """A number of bytes that divides the view's offset."""
+    terms = zip(view.origin, view.buffer.pitches, strict=True)
+    return (
+        math.gcd(*(place.facts.multiple(at) * place.facts.multiple(by) for at, by in terms)) * view.buffer.dtype.bytes
+    )
+
+
+def _check_bulk(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> None:
+    """A bulk copy moves one run of bytes, and needs no descriptor. It has no bounds, so it must not pass a tensor's."""
+    (tensor, tile), facts = _sides(copy), place.facts
+    _require(tensor.buffer.dtype == tile.buffer.dtype, "it cannot convert")
+    _require(not swizzle and all(_is_one_run(it, place) for it in (tensor, tile)), "both sides must be contiguous")
+    counts = [facts.simplify(product(view.extents)) for view in (tensor, tile)]
+    size = facts.multiple(counts[0]) * tile.buffer.dtype.bytes
+    _require(counts[0] == counts[1] and size % GLOBAL_ALIGNMENT == 0, "it must move a multiple of 16 bytes")
+    starts = [_start(view, place) for view in (tensor, tile) if not is_memory(view.buffer)]
+    _require(math.gcd(*starts) % GLOBAL_ALIGNMENT == 0, "both sides must provably start on 16 bytes")
+
+
+def _is_one_run(view: View, place: Place) -> bool:
+    axes, facts, pitches = view.axes, place.facts, view.buffer.pitches
+    spans = [view.extents[axis] * pitches[axis] for axis in axes[1:]]
+    return all(facts.constant(pitches[axis] - span) == 0 for axis, span in zip(axes, [*spans, ONE], strict=False))
+
+
+def widest_swizzle(copy: TmaCopy, place: Place) -> tuple[Buffer, int]:
+    """The most that the author's copy allows its tile; 0 for none."""
+    tile = _sides(copy)[1]
+    for width in SWIZZLE_WIDTHS:
+        with suppress(_Obstacle):
+            _describe(copy, Swizzle(width), place)
+            return tile.buffer.root, width
+    return tile.buffer.root, 0
+
+
+def _plan_by_hand(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> Block:
+    if not place.target.has_tma:
+        raise CompileError(f"{place.target} has no TMA", "use T.copy, or the target sm_90a")
+    try:
+        return (replace(copy, map=_describe(copy, swizzle, place)),)
+    except _Obstacle as tiled:
+        try:
+            _check_bulk(copy, swizzle, place)
+        except _Obstacle as bulk:
+            cause = f"TMA cannot make this copy. As a tile, {tiled}. As one run of bytes, {bulk}"
+            raise CompileError(cause, "change that, or use T.copy, which takes any operands") from None
+    tensor = _sides(copy)[0]
+    ends = (tensor.origin, tuple(at + extent - 1 for at, extent in zip(tensor.origin, tensor.extents, strict=True)))
+    fits = place.facts.simplify(all_of(*(inside(tensor.buffer, end, place.options) for end in ends)))
+    if fits == TRUE or not copy.location:
+        return (copy,)
+    report = (Text(f"this bulk copy passes the bounds of {tensor.buffer.name}"), Text(Path(copy.location.file).name))
+    return If(Unary("not", fits), (Invoke("fail_assertion", (*report, as_index(copy.location.line))),)), copy
+
+
+def plan_tma(kernel: Kernel, setting: Setting) -> Kernel:
+    """A store lands late, so nothing else may use its tensor, and no atomic may announce it to other blocks."""
     everything = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
-    if any(access.mode == "atomic" for access in everything):
-        return kernel
-    uses = Counter(access.buffer for access in everything)
+    uses = Counter(it.buffer for it in everything if all(other.mode != "atomic" for other in everything))
 
     def change(stmt: Stmt, place: Place) -> Block | None:
+        if isinstance(stmt, TmaCopy) and stmt.by_hand:
+            return _plan_by_hand(stmt, kernel.swizzles.get(_sides(stmt)[1].buffer), place)
         if not isinstance(stmt, Copy) or stmt.src.buffer.scope != "shared" or uses[stmt.dst.buffer] != 1:
             return None
-        tensor, facts = stmt.dst.buffer, place.facts
         found = tensor_map(stmt, kernel.swizzles.get(stmt.src.buffer), place)
-        # The chip traps on a store that starts before the tensor, and clips rows only in whole chunks.
-        if not found or facts.multiple(tensor.shape[-1]) * tensor.dtype.bytes % GLOBAL_ALIGNMENT:
-            return None
-        return (TmaCopy(stmt.src, stmt.dst, found),) if all(facts.proves(at >= 0) for at in stmt.dst.origin) else None
+        return (TmaCopy(stmt.src, stmt.dst, found),) if found else None
 
     return rewrite_kernel(kernel, setting, change)

@@ -1,0 +1,106 @@
+"""Checks and completes what the author scheduled by hand: waits, and the moving of registers."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir.function import Kernel
+from pytile.ir.statements import (
+    Access,
+    Arrive,
+    AsyncCopy,
+    AsyncUnit,
+    AwaitPhase,
+    Block,
+    Copy,
+    Gemm,
+    MoveRegisters,
+    NamedBarrier,
+    Stmt,
+    TmaCopy,
+    Wait,
+)
+from pytile.ir.walk import statements
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.targets.matrices import WARPGROUP
+
+REGISTER_STEP, MOST_REGISTERS = 8, 255
+
+
+def unit_started_by(stmt: Stmt) -> AsyncUnit | None:
+    """For an operation that the author will wait for."""
+    match stmt:
+        case Gemm(by_hand=True):
+            return "wgmma"
+        case TmaCopy(by_hand=True, barrier=None):
+            return "tma_store"
+        case AsyncCopy() | Copy(by_hand=True):
+            return "cp_async"
+    return None
+
+
+def signals(stmt: Stmt) -> bool:
+    """Whether it is one of the author's own arrivals or waits between roles."""
+    return isinstance(stmt, NamedBarrier) or (
+        isinstance(stmt, Arrive | AwaitPhase) and not stmt.barrier.buffer.internal
+    )
+
+
+def signals_by_hand(block: Block) -> bool:
+    return any(map(signals, statements(block)))
+
+
+def complete_waits(kernel: Kernel, setting: Setting) -> Kernel:
+    """A wait is taken to end all that its team starts on that unit. A T.gemm among the author's WGMMA ends in one."""
+    started: dict[tuple[range, AsyncUnit], dict[Access, None]] = defaultdict(dict)
+    for stmt, place in visit(kernel.body, setting.enter(kernel)):
+        if unit := unit_started_by(stmt):
+            on_chip = (it for it in stmt.accesses() if it.buffer.scope != "global")
+            started[place.team, unit].update({replace(it, whole=False, deferred=False): None for it in on_chip})
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        def ended(unit: AsyncUnit) -> tuple[Access, ...]:
+            inner = (team for team, its_unit in started if its_unit == unit and team[0] in place.team)
+            return tuple(access for team in inner for access in started[team, unit])
+
+        match stmt:
+            case Wait(unit):
+                return (replace(stmt, completes=ended(unit)),)
+            case Gemm(by_hand=False, is_wgmma=True) if (place.team, "wgmma") in started:
+                return stmt, Wait("wgmma", 0, ended("wgmma"))
+        return None
+
+    return rewrite_kernel(kernel, setting, change)
+
+
+def registers_at_entry(threads: int, pool: int) -> int:
+    return min(MOST_REGISTERS, pool // threads // REGISTER_STEP * REGISTER_STEP)
+
+
+def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
+    """A warpgroup that asks for more than the others give up would wait for ever."""
+    moves = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, MoveRegisters)]
+    at_entry = registers_at_entry(kernel.threads, setting.target.registers)
+    counts = dict.fromkeys(range(0, kernel.threads, WARPGROUP), at_entry)
+    for move, place in moves:
+        if place.first % WARPGROUP or place.threads % WARPGROUP:
+            hint = "put it directly under `with T.ws(...):`, or a range of a multiple of 128 threads"
+            raise CompileError("only whole warpgroups can move registers", hint, move.location)
+        counts.update(dict.fromkeys(place.team[::WARPGROUP], move.count))
+    most = max(moves, key=lambda pair: pair[0].count, default=None)
+    total, pool = sum(counts.values()) * WARPGROUP, at_entry * kernel.threads
+    if most and most[0].count > at_entry and total > pool:
+        raise CompileError(
+            f"the warpgroups ask for {' + '.join(map(str, counts.values()))} registers a thread, "
+            f"{total:,} in all, but the block has {pool:,}, so it would hang",
+            "ask for fewer, or have another warpgroup give up more",
+            most[0].location,
+        )
+    is_needed = setting.target.has_wgmma and most is not None and most[0].count > at_entry
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        if isinstance(stmt, MoveRegisters):
+            return (replace(stmt, grows=stmt.count >= at_entry),) if is_needed else ()
+        return None
+
+    return rewrite_kernel(kernel, setting, change)

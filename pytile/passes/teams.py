@@ -1,0 +1,146 @@
+"""Thread ranges: under a condition on the thread index, tile operations use only the threads that it leaves."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from pytile.errors import CompileError
+from pytile.ir.effects import own_accesses, touched
+from pytile.ir.expressions import TRUE, Binary, Buffer, Const, Expr, Var, all_of
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, Fill, If, Parallel, Split, Stmt
+from pytile.ir.walk import blocks, jumps, redirect, statements, transform
+from pytile.layout.fragment import Table
+from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
+from pytile.passes.tables import keeps_to_own_elements, tabulate
+from pytile.passes.uniformity import is_scalar, needs_team
+
+Team = range
+
+
+def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
+    kernel = rewrite_kernel(kernel, setting, _split)
+    if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
+        return kernel
+    return _house_fragments(kernel, setting)
+
+
+def _by_thread(expr: Expr, place: Place) -> Table | None:
+    """Its value in each thread of the team, if it depends on nothing else."""
+    threads = {place.thread: np.array(place.team)[:, None]}
+    table = tabulate([place.facts.expand(expr)], threads, replace(place.facts, ranges={}))
+    return None if table is None else table.reshape(-1)
+
+
+def _conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Binary) and condition.op == "and":
+        return [*_conjuncts(condition.left), *_conjuncts(condition.right)]
+    return [condition]
+
+
+def _split(branch: Stmt, place: Place) -> Block | None:
+    if not isinstance(branch, If):
+        return (branch,) if isinstance(branch, Parallel) else None
+    tables = {part: _by_thread(part, place) for part in _conjuncts(branch.condition)}
+    known = [table != 0 for table in tables.values() if table is not None]
+    if not known or jumps(branch):
+        return None
+    taken, rest = np.all(known, axis=0), all_of(*(part for part, table in tables.items() if table is None))
+    then = branch.then if rest == TRUE else (replace(branch, condition=rest),)
+    edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
+    if edges and not any(map(needs_team, statements((branch,)))):
+        # Thread-level code becomes a team only to get barriers, which take whole warps.
+        is_simple = len(edges) <= 2 and not any(edge % place.target.warp_size for edge in edges)
+        has_fragments = any(buffer.scope == "fragment" for buffer in touched(branch))
+        arms = zip(blocks(branch), place.inside(branch), strict=True)
+        if not is_simple or has_fragments or all(keeps_to_own_elements(*arm) for arm in arms):
+            return None
+    teams = [range(*ends) for ends in zip([place.first, *edges], [*edges, place.team.stop], strict=True)]
+    regions = [
+        _region(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams
+    ]
+    _refuse_holes(regions)
+    body = regions[-1]
+    for team, region in zip(teams[-2::-1], regions[-2::-1], strict=True):
+        body = (Split(team.stop, region, body),)
+    return body
+
+
+def _region(body: Block, place: Place) -> Block:
+    def settled(expr: Expr) -> Expr:
+        """Such as the number of a warpgroup, within that warpgroup."""
+        may_settle = isinstance(expr, Var) or (isinstance(expr, Binary) and expr.op in ("//", ">>", "truncdiv"))
+        values = _by_thread(expr, place) if may_settle and expr.dtype.is_integer else None
+        return Const(int(values[0]), expr.dtype) if values is not None and (values == values[0]).all() else expr
+
+    return rewrite(tuple(transform(stmt, settled) for stmt in body), place, _split)
+
+
+def _refuse_holes(regions: list[Block]) -> None:
+    places = [
+        {stmt.location for stmt in statements(region) if needs_team(stmt) and not isinstance(stmt, Split)}
+        for region in regions
+    ]
+    for location, count in Counter(location for found in places for location in found).items():
+        if count > 1:
+            raise CompileError(
+                "all threads must reach this operation, or one unbroken range of them, but these have gaps",
+                "choose the threads by bounds, as in `if 128 <= tx < 256:` or `with T.ws(1):`",
+                location,
+            )
+
+
+def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
+    """A fragment lives in the registers of the team that uses it. Teams apart may each have their own."""
+    homes: dict[Buffer, dict[Team, Buffer]] = defaultdict(dict)
+    filled: dict[Buffer, list[Team]] = defaultdict(list)
+    uses = [(stmt, place.team) for stmt, place in visit(kernel.body, setting.enter(kernel))]
+    for stmt, team in uses:
+        for access in (it for it in own_accesses(stmt) if it.buffer.scope == "fragment"):
+            fragment, known = access.buffer, homes[access.buffer]
+            if isinstance(stmt, Fill) and access.whole and not is_scalar(fragment):
+                filled[fragment].append(team)
+            elif team in known or (
+                is_scalar(fragment) and not access.writes and any(_holds(home, team) for home in known)
+            ):
+                continue
+            elif not known:
+                known[team] = fragment
+            elif _are_apart(team, known) and (access.writes or any(_holds(it, team) for it in filled[fragment])):
+                known[team] = replace(fragment)
+            else:
+                home = next(iter(known))
+                raise CompileError(
+                    f"{fragment.name} is held by threads {home[0]} to {home[-1]}, not {team[0]} to {team[-1]}",
+                    "pass it between thread ranges through shared memory",
+                    stmt.location,
+                )
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        if isinstance(stmt, Fill) and stmt.dst.is_whole and (known := homes.get(stmt.dst.buffer)):
+            inner = {team: own for team, own in known.items() if _holds(place.team, team)}
+            if not inner:
+                raise CompileError(
+                    f"these threads do not hold all of {stmt.dst.buffer.name}", "fill it in the range that uses it"
+                )
+            fills = ((team, redirect(stmt, {stmt.dst.buffer: (own, ())})) for team, own in inner.items())
+            return tuple(_only(team, fill, place.team) for team, fill in fills)
+        if any(isinstance(inner, Split) for inner in statements((stmt,))):
+            return None
+        return (redirect(stmt, {it: (known[place.team], ()) for it, known in homes.items() if place.team in known}),)
+
+    return rewrite_kernel(kernel, setting, change)
+
+
+def _holds(outer: Team, inner: Team) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _are_apart(team: Team, others: dict[Team, Buffer]) -> bool:
+    return all(team.stop <= other.start or other.stop <= team.start for other in others)
+
+
+def _only(team: Team, stmt: Stmt, among: Team) -> Stmt:
+    stmt = Split(team.stop, (stmt,), ()) if team.stop < among.stop else stmt
+    return Split(team.start, (), (stmt,)) if team.start > among.start else stmt
