@@ -23,7 +23,8 @@ template <class T> TL_INLINE T shfl_up(T x, int delta, int width, u32 mask) {
   return from_lane(x, source >= (lane & -width) ? source : lane, mask);
 }
 template <class T> TL_INLINE T shfl_down(T x, int delta, int width, u32 mask) {
-  if (width == warp_size()) return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_down(word, delta, mask); });
+  if (width == warp_size())
+    return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_down(word, delta, mask); });
   const int lane = lane_index(), source = lane + (delta & (warp_size() - 1));
   return from_lane(x, source <= (lane | (width - 1)) ? source : lane, mask);
 }

@@ -8,7 +8,8 @@ template <class Format> struct Narrow {
   Format value;
 
   Narrow() = default;
-  template <class Number, class = decltype(double(Number()))> TL_INLINE Narrow(Number x) : value(cast<Format>(double(x))) {}
+  template <class Number, class = decltype(double(Number()))>
+  TL_INLINE Narrow(Number x) : value(cast<Format>(double(x))) {}
   TL_INLINE operator float() const { return cast<float>(value); }
   TL_INLINE Narrow operator-() const { return -float(*this); }
 

@@ -62,9 +62,21 @@ TL_INLINE int __ffs(int x) { return __builtin_ffs(x); }
 TL_INLINE unsigned __umulhi(unsigned a, unsigned b) { return tl::u64(a) * b >> 32; }
 TL_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= unsigned(tl::u8((low | tl::u64(high) << 32) >> 8 * (selector >> 4 * i & 7))) << 8 * i;
+  const tl::u64 bytes = low | tl::u64(high) << 32;
+  for (int i = 0; i < 4; ++i) result |= unsigned(tl::u8(bytes >> 8 * (selector >> 4 * i & 7))) << 8 * i;
   return result;
 }
+#define TL_BYTEWISE(name, formula)                                                                                     \
+  TL_INLINE unsigned name(unsigned left, unsigned right) {                                                             \
+    unsigned result = 0;                                                                                               \
+    for (int shift = 0; shift < 32; shift += 8) {                                                                      \
+      const int a = tl::i8(left >> shift), b = tl::i8(right >> shift);                                                 \
+      result |= unsigned(tl::u8(formula)) << shift;                                                                    \
+    }                                                                                                                  \
+    return result;                                                                                                     \
+  }
+TL_BYTEWISE(__vadd4, a + b) TL_BYTEWISE(__vsub4, a - b) TL_BYTEWISE(__vsubss4, min(max(a - b, -128), 127))
+#undef TL_BYTEWISE
 
 TL_INLINE int __float_as_int(float x) { return tl::reinterpret<int>(x); }
 TL_INLINE unsigned __float_as_uint(float x) { return tl::reinterpret<unsigned>(x); }

@@ -66,6 +66,21 @@ def test_plain_code(chip):
     assert y[1, :, 2:].tolist() == [[2 * t.bit_count(), 1] for t in range(32)]
 
 
+def test_bytewise_builtins(chip):
+    @T.prim_func
+    def main(X: T.Tensor((2, 32), "int32"), Y: T.Tensor((4, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            for row, name in enumerate(["__vadd4", "__vsub4", "__vsubss4"]):
+                Y[row, tx] = T.call_extern("uint32", name, X[0, tx], X[1, tx])
+            Y[3, tx] = T.call_extern("uint32", "__byte_perm", X[0, tx], X[1, tx], 0x2705)
+
+    x, y = whole(2, 32, 4, dtype="int8", low=-128, high=128), poisoned(4, 32, 4, dtype="int8")
+    chip.run(main, x.view(torch.int32)[..., 0], y.view(torch.int32)[..., 0])
+    a, b = x
+    assert_equal(y, torch.stack([a + b, a - b, (a.int() - b).clamp(-128, 127), torch.cat([a, b], 1)[:, [5, 0, 7, 2]]]))
+
+
 def test_nvrtc_needs_no_cuda_headers(hopper):
     flags = ["--std=c++17", "--gpu-architecture=sm_90a", f"-I{HEADERS}"]
     binary, _ = toolchains.find_nvrtc().compile(hopper.compile(plain).get_kernel_source(), flags)

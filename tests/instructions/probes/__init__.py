@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import matrices, numbers, tensor_copies, threads
+from . import matrices, numbers, tensor_copies, threads, votes
 
 with np.errstate(all="ignore"):
     GROUPS = {
@@ -11,6 +11,7 @@ with np.errstate(all="ignore"):
         "maths": list(numbers.maths()),
         "atomics": list(numbers.atomics()),
         "threads": list(threads.probes()),
+        "votes": list(votes.probes()),
         "mma": list(matrices.mma()),
         "wgmma": list(matrices.wgmma()),
         "tma": list(tensor_copies.probes()),
