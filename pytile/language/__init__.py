@@ -12,7 +12,9 @@ from pytile.language.atomics import (
     atomic_min,
     atomic_store,
 )
+from pytile.language.barriers import *  # noqa: F403
 from pytile.language.branches import And, Else, If, Not, Or, Select, Then, assume, if_then_else
+from pytile.language.clusters import *  # noqa: F403
 from pytile.language.copies import clear, copy, fill
 from pytile.language.dtypes import dtype
 from pytile.language.eager import *  # noqa: F403
@@ -109,7 +111,9 @@ from pytile.language.printing import *  # noqa: F403
 from pytile.language.random_numbers import *  # noqa: F403
 from pytile.language.reducers import *  # noqa: F403
 from pytile.language.reductions import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language.roles import *  # noqa: F403
 from pytile.language.scheduler import *  # noqa: F403
+from pytile.language.transfers import *  # noqa: F403
 from pytile.language.views import *  # noqa: F403
 from pytile.language.warps import *  # noqa: F403
 from pytile.language.workers import Persistent, thread_binding

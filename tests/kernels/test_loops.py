@@ -140,6 +140,38 @@ def test_a_threads_own_loops_take_wide_accesses_only_if_their_trips_are_separate
     assert chip.source.count("tl::copy<8>") == 2
 
 
+def test_wide_load_whose_last_piece_straddles_the_edge(chip):
+    @T.prim_func
+    def main(X: T.Tensor((16, 2, 31), "float16"), Y: T.Tensor((16, 32), "float16")):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_shared((16, 32), "float16")
+            T.copy(X[:, 0, 0:32], x)
+            T.copy(x, Y)
+
+    x, y = whole(16, 2, 31, dtype="float16", low=1), poisoned(16, 32, dtype="float16")
+    chip.run(main, x, y)
+    assert_equal(y, torch.nn.functional.pad(x[:, 0], (0, 1)))
+
+
+def test_threads_update_a_spread_fragment_once_or_each_their_own_element(chip):
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float32"), Y: T.Tensor((2, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            tx, f, g = T.get_thread_binding(), T.alloc_fragment((32,), "float32"), T.alloc_fragment((32,), "float32")
+            T.copy(X, f)
+            T.copy(X, g)
+            f[31] = f[31] + g[3]
+            if tx < 32:
+                g[tx] = tx
+            if g[7] == 7:
+                T.copy(f, Y[0, :])
+            T.copy(g, Y[1, :])
+
+    x, y = whole(32, low=1), poisoned(2, 32)
+    chip.run(main, x, y)
+    assert_equal(y, torch.stack([torch.cat([x[:31], x[31:] + x[3]]), torch.arange(32)]))
+
+
 def test_overlapping_copy_reads_before_it_writes(chip):
     @T.prim_func
     def main(X: Square):
