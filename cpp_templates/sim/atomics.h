@@ -45,7 +45,7 @@ template <Order O = Order::relaxed, class T> TL_INLINE T atomic_min(T *at, T val
   return swap_until_updated<O>(at, [=](T old) { return min(old, value); });
 }
 
-// The race checker follows whole bytes, so it would take a neighbour's read of the other bits for a race. It sees a read.
+// The race checker follows whole bytes, and would take a read of the other bits for a race. So it sees only a read.
 __attribute__((no_sanitize_thread, noinline)) inline void write_unchecked(u8 *at, u8 value) { *at = value; }
 TL_INLINE void store_bits(u8 *at, u32 mask, u32 bits) { write_unchecked(at, (*at & ~mask) | bits); }
 

@@ -75,7 +75,7 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Pointer>(module, "Pointer").def(py::init<Scalar>());
   py::class_<Buffer>(module, "Buffer")
       .def(py::init<size_t, string, string, py::object, vector<std::pair<int, int>>, vector<Expression>,
-                    vector<Expression>, bool, bool>());
+                    vector<Expression>, bool, bool, bool>());
   py::class_<Equation>(module, "Equation").def(py::init<Scalar, size_t, size_t, bool, int64_t, int64_t, Expression>());
   py::class_<Check>(module, "Check").def(py::init<Expression, py::str, py::object>());
   py::class_<Signature>(module, "Signature")

@@ -18,7 +18,7 @@ struct Buffer {
   py::object torch_dtype;
   std::vector<std::pair<int, int>> accepted;  // DLPack's type code and bits
   std::vector<Expression> shape, strides;      // as torch counts them: for 4-bit elements, in bytes
-  bool is_contiguous, is_used;
+  bool is_contiguous, is_used, is_packed;
 };
 
 // A parameter that takes an address: a number, that of a tensor, or None for 0.
@@ -180,7 +180,7 @@ class Call {
     for (int axis = 0; axis < tensor.rank; ++axis)
       if (buffer.shape[axis](values) != tensor.shape[axis])
         throw Refusal{"{} must have shape {}, but has {}"_s.format(buffer.name, evaluate(buffer.shape), shape(input)),
-                      sizes()};
+                      buffer.is_packed ? "torch counts bytes, and 4-bit elements lie two to a byte"_s : sizes()};
     for (int axis = 0; axis < tensor.rank; ++axis)
       if (stride_matters(tensor, axis) && buffer.strides[axis](values) != tensor.strides[axis])
         throw Refusal{"{} must {}have strides {}, but has {}"_s.format(

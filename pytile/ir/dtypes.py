@@ -7,7 +7,7 @@ from typing import Literal
 
 Kind = Literal["bool", "int", "uint", "float", "vector"]
 
-DTYPES: dict[str, DType] = {}
+ALL_DTYPES: dict[str, DType] = {}
 
 
 class DType(str):
@@ -42,7 +42,7 @@ class DType(str):
 
     @property
     def lane(self) -> DType:
-        return DTYPES[self.removesuffix(f"x{self.lanes}")]
+        return ALL_DTYPES[self.removesuffix(f"x{self.lanes}")]
 
     @property
     def is_float(self) -> bool:
@@ -60,37 +60,39 @@ class DType(str):
 
 
 def _named(name: str) -> DType:
-    return DTYPES[name]
+    return ALL_DTYPES[name]
 
 
 def _define(name: str, kind: Kind, bits: int, cpp: str, largest: float | None = None) -> DType:
-    DTYPES[name] = DType(name, kind, bits, cpp, largest or 2 ** (bits - (kind == "int")) - 1)
-    return DTYPES[name]
+    ALL_DTYPES[name] = DType(name, kind, bits, cpp, largest or 2 ** (bits - (kind == "int")) - 1)
+    return ALL_DTYPES[name]
 
 
 BOOL = _define("bool", "bool", 8, "bool", 1)
-INT4 = _define("int4", "int", 4, "tl::i4")
 INT8 = _define("int8", "int", 8, "tl::i8")
 INT16 = _define("int16", "int", 16, "tl::i16")
 INT32 = _define("int32", "int", 32, "int")
 INT64 = _define("int64", "int", 64, "tl::i64")
-UINT4 = _define("uint4", "uint", 4, "tl::u4")
 UINT8 = _define("uint8", "uint", 8, "tl::u8")
 UINT16 = _define("uint16", "uint", 16, "tl::u16")
 UINT32 = _define("uint32", "uint", 32, "tl::u32")
 UINT64 = _define("uint64", "uint", 64, "tl::u64")
-POINTER = _define("handle", "int", 64, "tl::i64")  # an int64 that the launcher also takes from a tensor's address
-FLOAT4_E2M1 = _define("float4_e2m1fn", "float", 4, "tl::float4_e2m1", 6.0)
 FLOAT8_E4M3 = _define("float8_e4m3fn", "float", 8, "tl::float8_e4m3", 448.0)
 FLOAT8_E5M2 = _define("float8_e5m2", "float", 8, "tl::float8_e5m2", 57344.0)
-FLOAT8_E4M3_FNUZ = _define("float8_e4m3fnuz", "float", 8, "tl::float8_e4m3_fnuz", 240.0)
-FLOAT8_E5M2_FNUZ = _define("float8_e5m2fnuz", "float", 8, "tl::float8_e5m2_fnuz", 57344.0)
-FLOAT8_E8M0 = _define("float8_e8m0fnu", "float", 8, "tl::float8_e8m0", 2.0**127)
 FLOAT16 = _define("float16", "float", 16, "tl::half", 65504.0)
 BFLOAT16 = _define("bfloat16", "float", 16, "tl::bfloat16", (2 - 2**-7) * 2.0**127)
 FLOAT32 = _define("float32", "float", 32, "float", (2 - 2**-23) * 2.0**127)
 FLOAT64 = _define("float64", "float", 64, "double", (2 - 2**-52) * 2.0**1023)
-SCALARS = tuple(DTYPES.values())
+DTYPES = dict(ALL_DTYPES)  # the usual ones, which both a torch tensor and a scalar argument can have
+
+INT4 = _define("int4", "int", 4, "tl::i4")
+UINT4 = _define("uint4", "uint", 4, "tl::u4")
+POINTER = _define("handle", "int", 64, "tl::i64")  # an int64 that the launcher also takes from a tensor's address
+FLOAT4_E2M1 = _define("float4_e2m1fn", "float", 4, "tl::float4_e2m1", 6.0)
+FLOAT8_E4M3_FNUZ = _define("float8_e4m3fnuz", "float", 8, "tl::float8_e4m3_fnuz", 240.0)
+FLOAT8_E5M2_FNUZ = _define("float8_e5m2fnuz", "float", 8, "tl::float8_e5m2_fnuz", 57344.0)
+FLOAT8_E8M0 = _define("float8_e8m0fnu", "float", 8, "tl::float8_e8m0", 2.0**127)
+SCALARS = tuple(ALL_DTYPES.values())
 
 
 def _define_vectors(lane: DType) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import DTYPES, SCALARS, DType
+from pytile.ir.dtypes import ALL_DTYPES, SCALARS, DType
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +36,7 @@ class dtype(DType):
 
     def __new__(cls, spelling: DTypeLike) -> dtype:
         name = _name(spelling)
-        if _FORMATS.get(name, name) not in DTYPES:
+        if _FORMATS.get(name, name) not in ALL_DTYPES:
             raise CompileError(
                 f"{spelling!r} is not a dtype that pytile has",
                 f"choose from {', '.join(SCALARS)}, or a vector of up to 128 bits such as float16x2",
@@ -73,15 +73,15 @@ def _name(spelling: object) -> str:
 @cache
 def _interned(kind: type[dtype], name: str) -> dtype:
     result = str.__new__(kind, name)
-    vars(result).update(vars(DTYPES[_FORMATS.get(name, name)]))
+    vars(result).update(vars(ALL_DTYPES[_FORMATS.get(name, name)]))
     return result
 
 
 def is_dtype(spelling: object) -> bool:
     name = _name(spelling)
-    return _FORMATS.get(name, name) in DTYPES
+    return _FORMATS.get(name, name) in ALL_DTYPES
 
 
 def ir_dtype(spelling: DTypeLike) -> DType:
     name = dtype(spelling)
-    return DTYPES[_FORMATS.get(name, name)]
+    return ALL_DTYPES[_FORMATS.get(name, name)]

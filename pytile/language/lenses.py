@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import DTYPES, INT64, UINT8, UINT32, UINT64, DType
+from pytile.ir.dtypes import ALL_DTYPES, INT64, UINT8, UINT32, UINT64, DType
 from pytile.ir.expressions import (
     ONE,
     TRUE,
@@ -22,8 +22,9 @@ from pytile.ir.expressions import (
     memory_of,
 )
 from pytile.ir.statements import Access, If, Invoke, Store
+from pytile.ir.walk import variables
 from pytile.language.promotion import convert, operate, reinterpreted, select
-from pytile.language.trace import current
+from pytile.language.trace import LOOPS, current
 
 Position = tuple[Expr, ...]
 
@@ -154,12 +155,12 @@ def store(buffer: Buffer, at: Position, value: Expr) -> None:
 
 def bits_of(value: Expr, whole: DType) -> Expr:
     """The value's bits, in an unsigned integer that can hold those of `whole`."""
-    bits = reinterpreted(value, DTYPES[f"uint{value.dtype.width}"])
+    bits = reinterpreted(value, ALL_DTYPES[f"uint{value.dtype.width}"])
     return convert(bits, UINT64 if whole.width > UINT32.width else UINT32)
 
 
 def from_bits(bits: Expr, dtype: DType) -> Expr:
-    return reinterpreted(convert(bits, DTYPES[f"uint{dtype.width}"]), dtype)
+    return reinterpreted(convert(bits, ALL_DTYPES[f"uint{dtype.width}"]), dtype)
 
 
 def joined(parts: list[Expr], dtype: DType) -> Expr:
@@ -207,7 +208,21 @@ def _store_recast(buffer: Recast, at: Position, value: Expr) -> None:
         _store_bits(under, holder, mask, bits)
 
 
+def _require_known_writer(fragment: Buffer, at: Position) -> None:
+    """Stores to parts of one element must take turns, which the compiler can arrange only if it sees them meet."""
+    trace = current()
+    counters = {var for scope in trace.scope.outwards() if scope.kind in LOOPS for var in scope.counters}
+    if any(not variables(trace.facts.expand(index)) <= counters for index in at):
+        raise CompileError(
+            f"a narrower view of the fragment `{fragment.name}` is stored to at an index that is not made of loop "
+            "variables, so two threads might change one element at once",
+            "view a shared buffer instead",
+        )
+
+
 def _store_bits(buffer: Buffer, at: Position, mask: Expr, bits: Expr) -> None:
+    if buffer.scope == "fragment":
+        _require_known_writer(buffer, at)
     if buffer.scope in ("fragment", "local"):
         old = bits_of(load(buffer, at), buffer.dtype)
         kept = operate("&", old, operate("^", mask, convert(-1, mask.dtype)))

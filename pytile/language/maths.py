@@ -12,12 +12,14 @@ from pytile.ir.expressions import BinaryOp, Call, Const
 from pytile.language.arrays import Element
 from pytile.language.dtypes import DTypeLike, ir_dtype
 from pytile.language.lenses import bits_of, from_bits
-from pytile.language.promotion import operate, reinterpreted, typed
+from pytile.language.promotion import operate, reinterpreted, select, typed
 from pytile.language.values import Index, Scalar, Value, converted, float_call, is_scalar, single_lane, term
 
 
-def cast(value: Scalar, dtype: DTypeLike) -> Value:
+def cast(value: Scalar, dtype: DTypeLike, round: str = "", sat: bool = True, rbits: Value | None = None) -> Value:
     """Converts a value. Floats round to nearest even, saturate in 8 bits or fewer, and truncate to integers."""
+    if round not in ("", "rn") or not sat or rbits is not None:
+        raise CompileError("T.cast only rounds to nearest, and saturates", "leave out `round`, `sat` and `rbits`")
     return Value(converted(value, ir_dtype(dtype)))
 
 
@@ -222,9 +224,14 @@ def trunc(x: Scalar) -> Any:
     return _whole("trunc", x)
 
 
-def round(x: Scalar) -> Any:
-    """Rounds to the nearest whole number, and a tie to the even one."""
-    return _whole("round", x)
+def round(x: Scalar, rounding_mode: str = "ties-to-even") -> Any:
+    """Rounds to the nearest whole number. The other mode is "ties-away-from-zero"."""
+    if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
+        raise CompileError(f"T.round has no mode {rounding_mode!r}", 'use "ties-to-even" or "ties-away-from-zero"')
+    if rounding_mode == "ties-to-even" or not _is_float(x):
+        return _whole("round", x)
+    is_tie, away = abs(x - trunc(x)) == 0.5, float_call("copysign", ceil(abs(x)), x)
+    return Value(select(is_tie.expr, away.expr, round(x).expr))
 
 
 def isnan(x: Scalar) -> Value:

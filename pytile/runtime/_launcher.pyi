@@ -48,6 +48,7 @@ class Buffer:
         strides: Sequence[Expression],
         is_contiguous: bool,
         is_used: bool,
+        is_packed: bool,
         /,
     ) -> None: ...
 

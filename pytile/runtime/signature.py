@@ -24,7 +24,6 @@ _TYPE_CODES = {
     dtypes.FLOAT8_E4M3: 10, dtypes.FLOAT8_E4M3_FNUZ: 11, dtypes.FLOAT8_E5M2: 12, dtypes.FLOAT8_E5M2_FNUZ: 13,
     dtypes.FLOAT8_E8M0: 14, dtypes.FLOAT4_E2M1: 17,
 }  # fmt: skip
-_ONLY_IN_TENSORS = (dtypes.FLOAT8_E4M3_FNUZ, dtypes.FLOAT8_E5M2_FNUZ, dtypes.FLOAT8_E8M0)
 
 
 @dataclass(frozen=True)
@@ -94,6 +93,7 @@ def describe_buffer(buffer: Buffer, used: Container[Buffer], values: HostValues)
             [values.lower(pitch) for pitch in stored.pitches],
             buffer.strides is None,
             buffer in used,
+            buffer.dtype.is_packed,
         )
 
 
@@ -105,7 +105,7 @@ def _accepted(dtype: DType) -> tuple[DType, ...]:
 
 def _scalar(var: Var, values: HostValues) -> _launcher.Scalar:
     dtype = var.dtype
-    if dtype.is_packed or dtype.lanes > 1 or dtype in _ONLY_IN_TENSORS:
+    if dtype not in dtypes.DTYPES and dtype != POINTER:
         raise CompileError(f"the scalar {var.name} cannot be passed as {dtype}", "convert it inside the kernel")
     return _launcher.Scalar(
         values.slots[var],

@@ -33,6 +33,20 @@ def test_a_view_reads_and_writes_the_bits_of_its_source(chip, scope, shape, dtyp
     assert_equal(x, new.flatten().view(torch.int16).reshape(16, 48))
 
 
+def test_stores_to_parts_of_a_fragments_elements_all_count(chip):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64), "uint8"), Y: T.Tensor((8, 16), "int32")):
+        with T.Kernel(1):
+            words = T.alloc_fragment((8, 16), "int32")
+            for i, j in T.Parallel(8, 64):
+                T.view(words, (8, 64), "uint8")[i, j] = X[i, j]
+            T.copy(words, Y)
+
+    x, y = whole(8, 64, dtype="uint8", high=256), poisoned(8, 16, dtype="int32")
+    chip.run(main, x, y)
+    assert_equal(y, x.view(torch.int32))
+
+
 def test_a_reshaped_accumulator_stays_in_registers(chip):
     @T.prim_func
     def main(
@@ -132,6 +146,7 @@ def test_remap_permutes_a_tensor_and_keeps_its_guards(chip, rows):
         (lambda X, S, f: T.reshape(X[0:2, :], (16,)), "whole buffer"),
         (lambda X, S, f: T.reshape(S, (32,)), "contiguous"),
         (lambda X, S, f: remap(X, lambda i, j: (2 * i, j)), "gaps"),
+        (lambda X, S, f: T.view(f, (4, 32), "int8")[0, T.get_thread_binding() % 32].store(1), "two threads"),
     ],
 )
 def test_mistaken_views_are_refused(mistake, message):
