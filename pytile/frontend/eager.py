@@ -222,7 +222,7 @@ def _returned(result: object, outputs: list[Buffer]) -> list[int]:
     """The position of each returned value among the outputs."""
     order: list[int] = []
     for item in () if result is None else result if isinstance(result, tuple | list) else (result,):
-        if not isinstance(item, Array) or item.is_sliced or item.buffer not in outputs:
+        if not isinstance(item, Array) or not item.is_whole or item.buffer not in outputs:
             raise CompileError(
                 f"an eager function can return only what T.empty gave it, not {item!r}",
                 "allocate the result with T.empty; the caller already has the tensors that it passed",

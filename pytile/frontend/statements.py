@@ -100,7 +100,8 @@ class Interpreter(Evaluator):
                 if self._is_conditional_since(self._entry):
                     raise CompileError(
                         "`return` cannot be under a device branch or loop",
-                        "put the statements after it under `else`, and keep a result in a T.alloc_var",
+                        "put the statements after it under `else`, and keep a result in a T.alloc_var; "
+                        "T.thread_return() ends the kernel for a thread",
                     )
                 return Jump("return", value and self.value(value), node)
             case _:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from pytile.errors import ArgumentError
 from pytile.frontend.eager import Definition, EagerFunc, Place
 from pytile.jit.keys import frozen
 from pytile.language.parameters import Tensor
+from pytile.language.trace import warn
 
 _ABSENT = inspect.Parameter.empty
 
@@ -113,7 +113,7 @@ class Binder:
                 )
         if not takes_any and (unused := [name for name in extra if name not in definition.constant_names]):
             message = f"{definition.function.__name__} has no parameter or T.const named {', '.join(unused)}"
-            warnings.warn_explicit(message, UserWarning, definition.location.file, definition.location.line)
+            warn(message, definition.location)
         if (values := frozen((statics, extra))) not in self._by_values:
             self._by_values.setdefault(values, Template(definition, statics, statics | extra))
         return self._by_values[values]

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from pytile.errors import CompileError
 from pytile.ir import function
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
-from pytile.ir.statements import Sync
+from pytile.ir.statements import NamedBarrier, Sync
 from pytile.language.exits import without_returns
 from pytile.language.trace import KernelDraft, current
 from pytile.language.values import Index, Value, index, plain, static_int
 
-_MOST_THREADS = 1024
+_MOST_THREADS, _WARP, _BARRIERS = 1024, 32, 16
 
 
 class _LoneIndex(Value):
@@ -63,8 +63,8 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
             body,
             draft.block_order,
             trace.location,
-            draft.layouts,
-            draft.swizzles,
+            layouts=draft.layouts,
+            swizzles=draft.swizzles,
         )
     )
 
@@ -134,6 +134,24 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
         current().require_kernel().block_order = function.BlockOrder(panel, orders[order])
 
 
-def sync_threads() -> None:
-    """Waits for all of the block's threads. The barriers that shared memory needs are placed without it."""
-    current().emit(Sync())
+def sync_threads(barrier_id: Index | None = None, arrive_count: int | None = None) -> None:
+    """Waits for all of the block's threads, or until `arrive_count` threads have reached a barrier of this id.
+
+    The barriers that shared memory needs are placed without it, except under a branch that threads take differently.
+    """
+    trace, draft = current(), current().require_kernel()
+    if arrive_count is None or trace.within("parallel"):  # which refuses it
+        trace.emit(Sync())
+        return
+    number, count = (
+        index(0 if barrier_id is None else barrier_id, "`barrier_id`"),
+        static_int(arrive_count, "`arrive_count`"),
+    )
+    if not 0 < count <= draft.threads or count % _WARP:
+        raise CompileError(
+            f"a barrier cannot wait for {count} of {draft.threads} threads",
+            f"count whole warps of {_WARP} threads, and no more than the block has",
+        )
+    if isinstance(number, Const) and not 0 <= number.value < _BARRIERS:
+        raise CompileError(f"there is no barrier {number.value}", f"use an id from 0 to {_BARRIERS - 1}")
+    trace.emit(NamedBarrier(number, count))

@@ -35,10 +35,12 @@ def gemm(
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Scalar = False,
     k_pack: int = 1,
+    wg_wait: int = 0,
 ) -> None:
     """Adds `A @ B` to the fragment `C`, or overwrites it where `clear_accum` holds.
 
     `A` and `B` are shared buffers or fragments. A transpose flag says that one is stored the other way round.
+    `k_pack` and `wg_wait` are hints: the product is always complete when a later statement reads it.
     """
     m, k = _matrix(A, "A", ("shared", "fragment"))[:: -1 if transpose_A else 1]
     depth, n = _matrix(B, "B", ("shared", "fragment"))[:: -1 if transpose_B else 1]

@@ -17,9 +17,17 @@ Shape = Index | Sequence[Index]
 
 
 class Tensor:
-    """Declares a contiguous, row-major tensor: `T.Tensor((M, N), dtype)` or `T.Tensor[[M, N], dtype]`."""
+    """Declares a contiguous, row-major tensor: `T.Tensor((M, N), dtype)` or `T.Tensor[[M, N], dtype]`.
 
-    def __init__(self, shape: Shape, dtype: DTypeLike = "float32") -> None:
+    `T.Tensor(shape, dtype, A.data)` is `T.view(A, shape, dtype)`.
+    """
+
+    def __new__(cls, shape: Shape = (), dtype: Any = "float32", data: Any = None, *_: Any, **__: Any) -> Any:
+        from pytile.language.views import view
+
+        return view(data, shape, dtype) if cls is Tensor and data is not None else super().__new__(cls)
+
+    def __init__(self, shape: Shape, dtype: DTypeLike = "float32", data: Array | None = None) -> None:
         # Nothing is checked until `declare`, when an error can point at the parameter.
         self.shape, self.dtype = shape, dtype
         self.strides: Shape | None = None

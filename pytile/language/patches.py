@@ -63,9 +63,9 @@ def im2col(
         inside = _within((image, y, x, tap), (*img.shape[:3], kernel * kernel))
         origin = map(Value, img.view.origin)
         pixel = tuple(
-            index(start + n if img.is_sliced else n) for start, n in zip(origin, (image, y, x, channel), strict=True)
+            index(n if img.is_whole else start + n) for start, n in zip(origin, (image, y, x, channel), strict=True)
         )
-        col[i, j] = branches.Select(inside, Element(img.buffer, pixel), img.dtype(0))
+        col[i, j] = branches.Select(inside, Element(img.view.buffer, pixel), img.dtype(0))
 
 
 c2d_im2col = im2col

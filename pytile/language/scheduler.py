@@ -61,7 +61,7 @@ class PersistentTileScheduler:
         self._kept("tile").store(worker_id)
         self._kept("wave").store(0)
 
-    def valid(self) -> Value:
+    def valid(self) -> Any:
         """Whether there is a current tile."""
         return self.linear_idx < self._length * self._breadth
 

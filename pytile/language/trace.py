@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import Buffer, Const, Expr, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
-from pytile.ir.statements import Assume, Atomic, Block, Invoke, Let, Parallel, Stmt, TileOp
+from pytile.ir.statements import Assume, Atomic, Block, Invoke, Let, Parallel, Stmt, Store, TileOp
 from pytile.ir.walk import loads, variables
 from pytile.language.indexing import check_indices
 from pytile.language.promotion import negation
@@ -68,6 +69,7 @@ class KernelDraft:
     block_order: BlockOrder | None = None
     layouts: dict[Buffer, Layout] = field(default_factory=dict)  # those that the author fixed
     swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
+    used: set[Buffer] = field(default_factory=set)
 
     @property
     def threads(self) -> int:
@@ -191,7 +193,9 @@ class Trace:
             is_certain = all(scope.is_certain for scope in scopes)
             exhaustive = {var for s in scopes for var, n in s.counters.items() if is_certain and isinstance(n, Const)}
             parallel = {var for scope in scopes if scope.kind == "parallel" for var in scope.counters}
+            self._lengthen_fragment(stmt, kernel, exhaustive & parallel)
             check_indices(stmt, self.facts, exhaustive, parallel)
+        kernel.used.update(access.buffer for access in own_accesses(stmt))
         self.scope.body.append(replace(stmt, location=self.location))
         if isinstance(stmt, Let):
             self.scope.variables.add(stmt.var)
@@ -201,6 +205,15 @@ class Trace:
         elif isinstance(stmt, Atomic | Invoke) and stmt.result is not None:
             self.scope.variables.add(stmt.result)
             self.atomic_results.add(stmt.result)
+
+    def _lengthen_fragment(self, stmt: Stmt, kernel: KernelDraft, parallel: set[Var]) -> None:
+        """TileLang gives a vector the length of the loop that first fills it, and programs rely on that."""
+        match stmt:
+            case Store(Buffer(shape=(Const(declared),), scope="fragment") as buffer, (Var() as var,)):
+                is_new = buffer in kernel.buffers and buffer not in kernel.used and buffer not in kernel.layouts
+                if is_new and var in parallel and (needed := self.facts.bounds(var).high + 1) > declared:
+                    object.__setattr__(buffer, "shape", (Const(needed),))
+                    warn(f"`{buffer.name}` is allocated with {declared} elements, but is given {needed}", self.location)
 
     def _check_variables(self, used: set[Var], scopes: list[Scope]) -> None:
         for var in used:
@@ -233,6 +246,10 @@ def current() -> Trace:
     if (trace := _CURRENT.get(None)) is None:
         raise CompileError("this works only while a kernel is being traced", "call it from a @T.prim_func function")
     return trace
+
+
+def warn(message: str, location: Location | None) -> None:
+    warnings.warn_explicit(message, UserWarning, *((location.file, location.line) if location else ("<kernel>", 0)))
 
 
 def is_tracing() -> bool:

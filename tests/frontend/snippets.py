@@ -24,5 +24,9 @@ def execute(text, **names):
     return names
 
 
+def indented(body, depth):
+    return textwrap.indent(textwrap.dedent(body).strip("\n"), "    " * depth) + "\n"
+
+
 def kernel(body, **names):
-    return execute(HEADER + textwrap.indent(textwrap.dedent(body).strip("\n"), " " * 8) + "\n", **names)["main"]
+    return execute(HEADER + indented(body, 2), **names)["main"]

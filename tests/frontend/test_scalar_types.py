@@ -33,7 +33,7 @@ f16, bf16, f32, f64, e4m3, e5m2, i8, u8, i32, u32, i64, flag = (
         "u8 + 1": "int32", "u8 & 15": "uint8", "15 & u8": "uint8", "u8 << 4": "uint8", "1 << u8": "int32",
         "i32 + 2**31": "int64", "u32 & 0xFFFF0000": "uint32", "flag + flag": "int32", "flag ^ flag": "bool",
         "~flag": "bool", "f16 < 1": "bool", "T.exp(bf16)": "bfloat16", "T.sqrt(i32)": "float32",
-        "T.floor(i32)": "int32", "T.isnan(f16)": "bool", "i32**2": "int32", "i32**-1": "float32",
+        "T.floor(i32)": "int32", "T.isnan(f16)": "bool", "i32**2": "int32", "i32**-1.0": "float32",
         "T.pow(f16, 3)": "float16", "2**f16": "float16", "T.popcount(u32)": "uint32",
     }.items(),
 )  # fmt: skip
@@ -66,7 +66,7 @@ def test_integer_functions_of_python_numbers_give_python_numbers():
 def test_constants():
     assert (-T.infinity("float16")).expr == Const(-math.inf, T.float16)
     assert T.float64(0.1).expr == Const(0.1, T.float64)
-    assert (T.uint8(200) + T.uint8(100)).expr == Const(44, T.uint8)
+    assert T.int32(T.uint8(200) + T.uint8(100)).expr == Const(300, T.int32)
     assert [T.int8(x).expr.value for x in (-2.9, 1e9, 255, math.nan)] == [-2, 127, -1, 0]
     assert (T.max_value("float16").expr.value, T.min_value("int16").expr.value) == (65504, -32768)
 

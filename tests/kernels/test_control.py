@@ -208,6 +208,41 @@ def test_vectorized_loops(chip):
     assert_equal(y, x + torch.arange(250) % 4)
 
 
+def test_some_warps_meet_at_a_barrier_of_their_own(chip):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=128):
+            thread, sums = T.get_thread_binding(), T.alloc_shared((64,), "int32")
+            T.copy(X, sums)
+            if thread < 64:
+                for step in range(6):
+                    before = sums[thread - (1 << step)] if thread >= 1 << step else 0
+                    T.sync_threads(1, 64)
+                    sums[thread] += before
+                    T.sync_threads(1, 64)
+            T.copy(sums, X)
+
+    x = whole(64, dtype="int32")
+    expected = x.cumsum(0)
+    chip.run(main, x)
+    assert_equal(x, expected)
+
+
+def test_a_vector_takes_the_length_of_the_loop_that_first_fills_it(chip):
+    def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
+        with T.Kernel(1):
+            short = T.alloc_fragment((8,), "float32")
+            for i in T.Parallel(64):
+                short[i] = X[i]
+            for i in T.Parallel(64):
+                Y[i] = short[i] + 1
+
+    with pytest.warns(UserWarning, match="`short` is allocated with 8 elements, but is given 64"):
+        function = T.prim_func(main)
+    chip.run(function, x := whole(64), y := poisoned(64))
+    assert_equal(y, x + 1)
+
+
 IN_IPYTHON = '''
 from IPython.core.interactiveshell import InteractiveShell
 

@@ -149,6 +149,35 @@ def test_annotations_in_the_signature_and_no_output(hopper):
     assert y.tolist() == [0, 1, 9, 9]
 
 
+def test_pointers_and_reshaped_tensors(chip):
+    @pytile.jit
+    def flatten(source, n: T.int32):
+        source: T.ptr
+        Y = T.empty(2, 4)
+        with T.Kernel(1):
+            X, flat = T.make_tensor(source, (n,)), T.Tensor((8,), Y.dtype, Y)
+            for i in T.Parallel(8):
+                flat[i] = X[i]
+        return Y
+
+    assert on(chip, flatten)(torch.arange(1.0, 7.0), 6).tolist() == [[1, 2, 3, 4], [5, 6, 0, 0]]
+
+
+def test_constants_count_elements_narrower_than_a_byte(hopper):
+    @pytile.jit
+    def swapped(X):
+        rows, columns = T.const("rows, columns")
+        X: T.Tensor((rows, columns), "uint4")
+        Y = T.empty((rows, columns), X.dtype)
+        with T.Kernel(1):
+            for i, j in T.Parallel(rows, columns):
+                Y[i, j] = X[i, j ^ 1]
+        return Y
+
+    x = torch.tensor([[0x12, 0x34]], dtype=torch.uint8)
+    assert on(hopper, swapped)(x).view(torch.uint8).tolist() == [[0x21, 0x43]]
+
+
 def test_postponed_annotations_see_the_enclosing_function():
     text = """from __future__ import annotations
 def make(size, kind):
