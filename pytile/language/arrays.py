@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pytile.errors import CompileError
 from pytile.ir.arithmetic import Facts
@@ -13,6 +14,9 @@ from pytile.language.lenses import Lens, load, store, unpacked
 from pytile.language.promotion import operate
 from pytile.language.trace import current
 from pytile.language.values import Index, Value, converted, index, plain
+
+if TYPE_CHECKING:
+    from pytile.language.foreign import RawPointer
 
 Key = Index | slice | tuple[Index | slice, ...]
 
@@ -86,6 +90,19 @@ class Array:
     @property
     def dtype(self) -> dtypes.dtype:
         return dtypes.dtype(self.buffer.dtype)
+
+    @property
+    def data(self) -> Array:
+        """What names the storage in a call: the buffer itself."""
+        return self
+
+    def access_ptr(self, access_mask: str | int = "r", *, offset: Index = 0, extent: Index | None = None) -> RawPointer:
+        """T.access_ptr of the element that is `offset` places into the buffer's memory."""
+        from pytile.language.foreign import access_ptr
+        from pytile.language.views import reshape
+
+        is_flat = len(self.axes) == 1 or index(offset) == ZERO
+        return access_ptr(self if is_flat else reshape(self, (math.prod(self.shape),)), access_mask, offset=offset)
 
     def __getitem__(self, key: Key) -> Any:
         keys = tuple(key) if isinstance(key, tuple | list) else (key,)
