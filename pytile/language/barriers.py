@@ -8,7 +8,7 @@ from dataclasses import replace
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.expressions import ONE, Address, Buffer, Const, View, cast, indices
-from pytile.ir.statements import Access, Arrive, AwaitPhase, If, Invoke, ProxyFence, Stmt, Sync
+from pytile.ir.statements import Access, Arrive, AwaitPhase, If, Invoke, NamedBarrier, ProxyFence, Stmt, Sync
 from pytile.language.arrays import Array, Element
 from pytile.language.clusters import cluster_size
 from pytile.language.intrinsics import thread_number
@@ -141,7 +141,8 @@ def named_barrier_arrive(barrier_id: Index, thread_count: int) -> None:
     """Counts towards a T.sync_threads(barrier_id, thread_count) of other threads, without waiting for them."""
     sync_threads(barrier_id, static_int(thread_count, "`thread_count`"))
     body = current().scope.body
-    body[-1] = replace(body[-1], waits=False)  # type: ignore[call-arg]
+    assert isinstance(body[-1], NamedBarrier)
+    body[-1] = replace(body[-1], waits=False)
 
 
 def fence_proxy_async() -> None:

@@ -15,18 +15,7 @@ from pytile.language.promotion import check_convertible, operate
 from pytile.language.trace import current
 from pytile.language.values import Scalar, converted, plain
 
-__all__ = [
-    "Operand",
-    "assign_slice",
-    "async_copy",
-    "clear",
-    "copy",
-    "each_position",
-    "fill",
-    "paired",
-    "ptx_commit_group",
-    "ptx_wait_group",
-]
+__all__ = ["Operand", "assign_slice", "clear", "copy", "each_position", "fill", "paired"]
 
 Operand = Array | Element
 
@@ -60,26 +49,6 @@ def copy(
     elif ZERO not in target.extents:
         for step in _steps(source, target, "local.fragment"):
             copy_together(*step, allow_tma=not disable_tma)
-
-
-def async_copy(
-    src: Operand,
-    dst: Operand,
-    *,
-    coalesced_width: int | None = None,
-    annotations: Hints = None,
-    loop_layout: LoopLayout | None = None,
-) -> None:
-    """T.copy. The compiler itself waits for it, as late as it can."""
-    copy(src, dst)
-
-
-def ptx_commit_group() -> None:
-    """Does nothing: the compiler groups the copies that are in flight."""
-
-
-def ptx_wait_group(num: int = 0) -> None:
-    """Does nothing: the compiler waits for each copy before its data is used."""
 
 
 def _steps(source: View, target: View, scope: str) -> list[tuple[View, View]]:

@@ -30,10 +30,11 @@ _FUNCTION_NAME = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<.*>)?")
 
 @dataclass(frozen=True)
 class RawPointer:
-    """An argument for T.call_extern. It is not guarded."""
+    """An argument for T.call_extern, which does not guard it, or for T.ptx_cp_async."""
 
     address: Address
     touches: tuple[Access, ...]
+    inside: Expr  # the bounds that the address no longer shows, such as those of a tensor opened from a pointer
 
 
 def import_source(source: str | None = None) -> None:
@@ -73,10 +74,8 @@ def access_ptr(
     seen, given = (base.view.buffer, base.view.origin) if isinstance(base, Array) else (base.buffer, base.indices)
     at = [ZERO if axis >= len(given) - ignore_last_ndim else start for axis, start in enumerate(given)]
     if index(offset) != ZERO:
-        if len(at) != 1:
-            raise CompileError("`offset` needs a buffer of one axis", "point at the element instead, as in `A[i, j]`")
-        at = [operate("+", at[0], index(offset))]
-    buffer, position, _ = located(seen, tuple(at))
+        at = _further_on(at, seen.shape, index(offset))
+    buffer, position, inside = located(seen, tuple(at))
     if isinstance(buffer, Recast) and buffer.parts:  # a packed element lies in the one below
         buffer, position, _ = located(buffer.under, (*position[:-1], position[-1] // buffer.parts))
     if isinstance(buffer, Lens):
@@ -84,7 +83,18 @@ def access_ptr(
     expose(buffer)
     mask = _ACCESS_TYPES[access_type]
     touches = (*[Access(buffer, "read")] * bool(mask & _READ), *[Access(buffer, "write")] * bool(mask & _WRITE))
-    return RawPointer(Address(buffer, tuple(current().pin(start, "index") for start in position)), touches)
+    return RawPointer(Address(buffer, tuple(current().pin(start, "index") for start in position)), touches, inside)
+
+
+def _further_on(at: list[Expr], shape: tuple[Expr, ...], offset: Expr) -> list[Expr]:
+    """Counts in row-major order, so that an offset carries across rows whatever the layout."""
+    if not at:
+        raise CompileError("a scalar has no elements further on", "leave `offset` out")
+    last = operate("+", at[-1], offset)
+    if len(at) == 1:
+        return [last]
+    carry, rest = map(current().facts.simplify, (operate("//", last, shape[-1]), operate("%", last, shape[-1])))
+    return [*_further_on(at[:-1], shape[:-1], carry), rest]
 
 
 def call_extern(*args: Any, dtype: DTypeLike | None = None) -> Any:

@@ -121,7 +121,8 @@ def ptx_cp_async(
         raise CompileError("cp.async copies only from global to shared memory", "give the destination first")
     if source.buffer.dtype.bytes != target.buffer.dtype.bytes:
         raise CompileError(f"cp.async cannot convert {source.buffer.dtype} to {target.buffer.dtype}", "use T.copy")
-    current().emit(AsyncCopy(source, target, TRUE if predicate is None else condition(predicate)))
+    wanted = all_of(TRUE if predicate is None else condition(predicate), src_access_ptr.inside)
+    current().emit(AsyncCopy(source, target, wanted))
 
 
 def _run_at(pointer: object, num_elems: int) -> View:
@@ -182,8 +183,8 @@ def wgmma_gemm(
     """Starts a T.gemm as one group of WGMMA. Until T.wait_wgmma, only another such call may use `C`."""
     gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum)
     body = current().scope.body
-    assert isinstance(started := body[-1], Gemm)
-    body[-1] = replace(started, by_hand=True)
+    assert isinstance(body[-1], Gemm)
+    body[-1] = replace(body[-1], by_hand=True)
 
 
 def wait_wgmma(id: int) -> None:

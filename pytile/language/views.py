@@ -10,7 +10,6 @@ from pytile.ir.dtypes import INT32, INT64, UINT8, DType
 from pytile.ir.expressions import Buffer, Const, Expr, Var, View, product, static
 from pytile.ir.walk import substitute
 from pytile.language.arrays import Array, as_array
-from pytile.language.copies import async_copy, ptx_commit_group, ptx_wait_group
 from pytile.language.dtypes import DTypeLike, ir_dtype
 from pytile.language.lenses import Lens, Pointed, Position, Recast, in_bytes, moved, offset, recast
 from pytile.language.parameters import Shape, extents
@@ -20,7 +19,7 @@ from pytile.language.staging import cummax, cumsum, gemm
 from pytile.language.trace import current
 from pytile.language.values import Index, Value, index, plain, static_int
 
-__all__ = ["async_copy", "cummax", "cumsum", "gemm", "ptx_commit_group", "ptx_wait_group", "reshape", "view"]
+__all__ = ["cummax", "cumsum", "gemm", "reshape", "view"]
 
 _LONGEST_PERIOD = 1 << 16  # a part of an index that can pass this is taken to grow with a run-time size
 

@@ -1,9 +1,12 @@
-"""Checks and completes what the author scheduled by hand: waits, and the moving of registers."""
+"""Checks and completes what the author scheduled by hand: what it needs of the chip, waits, and registers."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
-from pytile.errors import CompileError
+from pytile.errors import CompileError, located
+from pytile.ir.dtypes import INT32
+from pytile.ir.expressions import Address, Call, Const, binary, cast, product, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
@@ -14,13 +17,17 @@ from pytile.ir.statements import (
     Block,
     Copy,
     Gemm,
+    If,
+    Invoke,
     MoveRegisters,
     NamedBarrier,
+    ProxyFence,
     Stmt,
     TmaCopy,
     Wait,
 )
 from pytile.ir.walk import statements
+from pytile.passes.build import when
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.targets.matrices import WARPGROUP
 
@@ -48,6 +55,47 @@ def signals(stmt: Stmt) -> bool:
 
 def signals_by_hand(block: Block) -> bool:
     return any(map(signals, statements(block)))
+
+
+def check_target(kernel: Kernel, setting: Setting) -> Kernel:
+    """Refuses what came with TMA on a chip without it, where a proxy fence has nothing to order."""
+    if setting.target.has_tma:
+        return kernel
+
+    def lacks(feature: str, instead: str) -> CompileError:
+        return CompileError(f"{setting.target} has no {feature}", f"use {instead}, or the target sm_90a")
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        match stmt:
+            case Invoke("barrier_init"):
+                raise lacks("mbarriers of this kind", "T.sync_threads and T.named_barrier_arrive")
+            case Invoke("pdl_sync" | "pdl_trigger"):
+                raise lacks("dependent launch", "plain launches, which run in order")
+        return () if isinstance(stmt, ProxyFence) else None
+
+    if kernel.cluster != (1, 1, 1):
+        with located(kernel.location):
+            raise lacks("clusters", "T.Kernel")
+    return rewrite_kernel(kernel, setting, change)
+
+
+def share_multicasts(kernel: Kernel, setting: Setting) -> Kernel:
+    """The first block of the mask starts the load, the rest of it expect the bytes, and other blocks load their own."""
+
+    def change(copy: Stmt, place: Place) -> Block | None:
+        if not isinstance(copy, TmaCopy) or not copy.barrier or copy.multicast is None:
+            return None
+        rank, mask, tile = Call("cluster_rank", ()), static(copy.multicast), copy.dst
+        size = cast(product(tile.extents) * tile.buffer.dtype.bytes, INT32)
+        address, touches = Address(copy.barrier.buffer, copy.barrier.origin), (Access(copy.barrier.buffer, "atomic"),)
+        leads = binary("==", place.thread % copy.leader_step, 0) if copy.leader_step else place.is_first
+        others = when(leads, Invoke("barrier_expect", (address, size), touches=touches, location=copy.location))
+        if mask.bit_count() < math.prod(kernel.cluster):
+            is_outside = binary("==", binary(">>", Const(mask), rank) % 2, 0)
+            others = (If(is_outside, (replace(copy, multicast=None),), others),)
+        return (If(binary("==", rank, (mask & -mask).bit_length() - 1), (copy,), others),)
+
+    return rewrite_kernel(kernel, setting, change)
 
 
 def complete_waits(kernel: Kernel, setting: Setting) -> Kernel:
@@ -79,6 +127,7 @@ def registers_at_entry(threads: int, pool: int) -> int:
 
 def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
     """A warpgroup that asks for more than the others give up would wait for ever."""
+    kernel = share_multicasts(check_target(kernel, setting), setting)
     moves = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, MoveRegisters)]
     at_entry = registers_at_entry(kernel.threads, setting.target.registers)
     counts = dict.fromkeys(range(0, kernel.threads, WARPGROUP), at_entry)
