@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,12 @@ class Sum:
         def constant(value: int) -> Expr:
             return cast(Const(value, INT64), dtype) if dtype != INT64 else Const(value, INT64)
 
+        if self.constant > 0 and self.terms and max(self.terms.values()) < 0:
+            return reduce(
+                partial(Binary, "-"),
+                (Sum({term: -c}).build(dtype) for term, c in self.terms.items()),
+                constant(self.constant),
+            )
         result: Expr | None = None
         for term, coefficient in sorted(self.terms.items(), key=lambda item: item[1] < 0):
             scale = coefficient if result is None else abs(coefficient)

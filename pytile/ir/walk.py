@@ -176,7 +176,8 @@ def redirect(stmt: Stmt, targets: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]
                     changes[name] = tuple(map(moved, value))
                 case Buffer() if name != "buffer" and value in targets:
                     changes[name], leading = targets[value]
-                    assert not leading, "an operation on whole buffers cannot take a stage"
+                    assert name == "overwrites" or not leading, "an operation on whole buffers cannot take a stage"
+                    changes[name] = None if leading else changes[name]
         return map_blocks(moved(replace(stmt, **changes)), lambda block: tuple(map(rebuilt, block)))
 
     return rebuilt(transform(stmt, lambda expr: moved(expr) if isinstance(expr, Load | Address) else expr))

@@ -17,7 +17,7 @@ from pytile.passes.order.barriers import place_barriers
 from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
 from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
-from pytile.passes.schedule.by_hand import check_registers, complete_waits
+from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
 from pytile.passes.schedule.roles import split_roles
@@ -29,6 +29,8 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     localise_fragments,
     form_teams,
     check_convergence,
+    check_target,
+    share_multicasts,
     check_registers,
     place_operands,
     plan_gemms,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pytile.ir.effects import touched
-from pytile.ir.expressions import Binary, Const, Expr, Load, Var, View
+from pytile.ir.expressions import ONE, Binary, Const, Expr, Load, Var, View
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, ReduceOp, Scan, Stmt, Store, TileOp
 from pytile.ir.walk import redirect, statements
@@ -41,6 +41,8 @@ def place_operands(kernel: Kernel, setting: Setting) -> Kernel:
 
 def _change(stmt: Stmt, place: Place) -> Block | None:
     match stmt:
+        case Parallel(body=(*_, Store(buffer) as store), overwrites=None) if _is_covered(stmt, store):
+            return (replace(stmt, overwrites=buffer),)
         case Reduce(src=src) if src.scope != "fragment":
             held = temporary(src, "fragment", src.shape)
             rest = replace(stmt, src=held)
@@ -61,6 +63,14 @@ def _change(stmt: Stmt, place: Place) -> Block | None:
             part = replace(whole, extents=src.shape)
             return Copy(src, part), Copy(part, dst)
     return None
+
+
+def _is_covered(loop: Parallel, store: Store) -> bool:
+    """Whether the loop's last statement stores every element of a tile."""
+    extents = dict(zip(loop.vars, loop.extents, strict=True))
+    sides = [(index, side) for index, side in zip(store.indices, store.buffer.shape, strict=True) if side != ONE]
+    walks = all(isinstance(index, Var) and extents.pop(index, None) == side for index, side in sides)
+    return store.buffer.scope in ("shared", "fragment") and walks and all(it == ONE for it in extents.values())
 
 
 def _overlap(src: View, dst: View) -> bool:

@@ -68,6 +68,40 @@ def test_tile_is_chosen_by_data_changed_in_place_and_loaded_twice(chip):
     assert runs_ahead(chip)
 
 
+def test_a_loop_that_gathers_rows_runs_ahead(chip):
+    @T.prim_func
+    def main(X: Tile, Rows: T.Tensor((5, 16), "int32"), Y: Tile):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(5, num_stages=3):
+                for i, j in T.Parallel(16, 32):
+                    row = Rows[k, i]
+                    tile[i, j] = X[row, j] if row != 3 else 0
+                gather(total, tile)
+            T.copy(total, Y)
+
+    x, rows, y = whole(16, 32), whole(5, 16, dtype="int32", low=0, high=16), poisoned(16, 32)
+    chip.run(main, x, rows, y)
+    assert_equal(y, gathered(x[rows] * (rows != 3)[..., None]))
+    assert runs_ahead(chip) and "cp_async<16>" in chip.source
+
+
+def test_shared_tiles_are_added_into_a_tensor(chip):
+    @T.prim_func
+    def main(X: Tiles, Y: T.Tensor((20, 32), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            tile = T.alloc_shared((16, 32), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[block * 4 + k, :, :], tile)
+                T.atomic_add(Y[k * 2, 0], tile)
+
+    x, y = whole(8, 16, 32), torch.zeros(20, 32)
+    chip.run(main, x, y)
+    assert_equal(y, sum(torch.nn.functional.pad(x[n], (0, 0, n % 4 * 2, 6))[:20] for n in range(8)))
+    assert ("tma_add" in chip.source) == (chip.target == "sm_90a")
+
+
 @pytest.mark.parametrize("obstacle", ["read afterwards", "source is written", "break", "index is computed"])
 def test_loads_that_may_not_run_ahead(chip, obstacle):
     @T.prim_func

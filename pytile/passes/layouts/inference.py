@@ -60,12 +60,18 @@ class Site:
     def coalesced(self, like: list["Site"]) -> Layout:
         """For the memory accesses of this loop and of others that may come to share its layout."""
         memory = [(site, use) for site in (self, *like) for use in site.memory if site.walked_by(use) is not None]
+        # Tables and scales, which few of the loop's variables index, have no say.
+        most = max((site.reach(use) for site, use in memory), default=0)
+        memory = [(site, use) for site, use in memory if site.reach(use) == most]
         memory.sort(key=lambda pair: pair[1].buffer.scope != "global")
         fastest = memory[0][0].walked_by(memory[0][1]) if memory else None
         order = sorted(range(len(self.shape)), key=lambda axis: axis == fastest)
         narrowest = min((use.buffer.dtype.bytes for _, use in memory), default=4)
         layout = coalesced(tuple(self.shape[axis] for axis in order), self.place.threads, WIDEST_ACCESS // narrowest)
         return layout.renumbered(dict(enumerate(order)), self.shape)
+
+    def reach(self, use: Use) -> int:
+        return len({var for index in use.plain_indices for var in variables(index)} & set(self.loop.vars))
 
     def walked_by(self, use: Use) -> int | None:
         """The loop's axis that runs along the rows of an array in memory."""

@@ -44,7 +44,7 @@ class _Repair:
             case Reduce():
                 return self._reduce(stmt, place)
             case If(condition) if loads(condition) and self._is_open(stmt):
-                taken = Let(Var("taken", condition.dtype), condition)
+                taken = Let(Var("taken", condition.dtype), condition, location=stmt.location)
                 return *self._bare(taken, place), replace(rewrite_inside(stmt, place, self.change), condition=taken.var)  # type: ignore[call-arg]
         return None if self._is_open(stmt) else self._bare(stmt, place)
 

@@ -80,7 +80,9 @@ class _Lowering:
                 return when(place.facts.simplify(leads), *_tma(stmt))
             case AsyncCopy(src, dst, wanted):
                 ends = (src.origin, src.at(tuple(extent - 1 for extent in src.shape)))
-                present = all_of(wanted, *(inside(src.buffer, end, place.options) for end in ends))
+                present = all_of(
+                    wanted, *(place.facts.simplify(inside(src.buffer, end, place.options)) for end in ends)
+                )
                 size = static(product(src.extents)) * src.buffer.dtype.bytes
                 return (Invoke("cp_async", (_start(dst), _start(src), present), (size,)),)
             case Wait():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pytile.ir.arithmetic import EXACT, Facts, Sum, evaluate
-from pytile.ir.dtypes import FLOAT32
+from pytile.ir.dtypes import FLOAT32, INT32
 from pytile.ir.effects import accesses, written
 from pytile.ir.expressions import (
     TRUE,
@@ -149,7 +149,7 @@ class Vectoriser:
         width = math.gcd(alignment(buffer, start, swizzled, place) // buffer.dtype.bytes, count)
         if width == 1 or steps.max() - first + 1 != count:
             return None
-        return _Run(buffer, start, axis, count, width, (offset - Sum({}, first)).build(at[axis].dtype))
+        return _Run(buffer, start, axis, count, width, (offset - Sum({}, first)).build(INT32))
 
 
 def _depends(node: Expr | Stmt, varying: set[Var], changing: set[Buffer]) -> bool:
@@ -217,7 +217,11 @@ class _Staging:
         match expr:
             case Select(condition, then, otherwise):
                 arms = zip((then, otherwise), self._branch(condition, path), strict=True)
-                return Select(self._expression(condition, path), *(self._expression(*arm) for arm in arms))
+                shared = self._lanes.shared_by_lanes(condition, self._place.facts)
+                return Select(
+                    self._expression(condition if shared is None else shared, path),
+                    *(self._expression(*arm) for arm in arms),
+                )
             case Binary("and" | "or" as op, left, right):
                 return Binary(op, self._expression(left, path), self._expression(right, replace(path, exact=False)))
             case Load(buffer, at) if buffer.scope != "local" and buffer.root not in self._stored:

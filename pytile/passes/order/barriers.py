@@ -23,7 +23,7 @@ from pytile.ir.statements import (
     TmaCopy,
     Wait,
 )
-from pytile.ir.walk import blocks, is_collective, jumps, map_blocks
+from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
 from pytile.passes.place import Place, Setting
 from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.tables import keeps_to_own_elements
@@ -85,7 +85,8 @@ class _Placer:
     def place(self, block: Block, place: Place, pending: Pending) -> tuple[Block, Pending]:
         result: list[Stmt] = []
         for stmt in block:
-            needed = self._meet(pending, stmt, place.team)
+            is_open = self._is_open(stmt, place)
+            needed = self._meet(pending, stmt, place.team) and not (is_open and self._has_its_own(stmt, place, pending))
             is_barrier = isinstance(stmt, Sync) or (isinstance(stmt, NamedBarrier) and stmt.count >= place.threads)
             publishes = needed or is_barrier or (isinstance(stmt, Arrive) and not stmt.releases)
             if isinstance(stmt, ProxyFence) or (publishes and self._unfenced(pending, place.team)):
@@ -94,7 +95,7 @@ class _Placer:
             result += [Sync(location=stmt.location)] if needed else []
             if needed or (is_barrier and getattr(stmt, "waits", True)):
                 pending = frozenset(touch for touch in pending if not _within(touch, place.team))
-            if self._is_open(stmt, place):
+            if is_open:
                 placed, pending = self._place_inside(stmt, place, pending)
                 result.append(placed)
             else:
@@ -119,6 +120,13 @@ class _Placer:
             pending = left
         bodies = (arm[0] for arm in arms)
         return map_blocks(stmt, lambda _: next(bodies)), left
+
+    def _has_its_own(self, stmt: Stmt, place: Place, pending: Pending) -> bool:
+        """Whether the barriers that it needs anyway also order what came before."""
+        if any(isinstance(inner, Split) for inner in statements((stmt,))):
+            return False
+        placed = (self._place_inside(stmt, place, start)[0] for start in (pending, frozenset()))
+        return len({sum(isinstance(it, Sync | ProxyFence) for it in statements((one,))) for one in placed}) == 1
 
     def _is_open(self, stmt: Stmt, place: Place) -> bool:
         """Whether barriers can go inside it, and may be needed there."""

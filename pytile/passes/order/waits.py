@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytile.ir.effects import accesses, conflict
-from pytile.ir.expressions import Load, Select
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
@@ -18,7 +17,6 @@ from pytile.ir.statements import (
     Loop,
     Parallel,
     Stmt,
-    Store,
     Sync,
     TmaCopy,
     Wait,
@@ -26,6 +24,7 @@ from pytile.ir.statements import (
 from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
 from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import signals
+from pytile.passes.schedule.staging import loaded_tile
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _defer(block: Block, in_loop: bool) -> Block:
                 unit = "wgmma"
             case TmaCopy(barrier=None, by_hand=False):
                 unit = "tma_store"
-            case Parallel(deferred=False) if _is_plain_load(stmt):
+            case Parallel(deferred=False) if loaded_tile(stmt):
                 unit, stmt = "cp_async", replace(stmt, deferred=True)
             case Parallel():
                 pass
@@ -76,7 +75,8 @@ def _defer(block: Block, in_loop: bool) -> Block:
         result.append(stmt)
         if unit:
             # Only a later trip can see a TMA store's tensor, as nothing else uses it.
-            seen = (it for it in accesses(stmt) if in_loop or not (it.writes and it.buffer.scope == "global"))
+            unseen = ("atomic",) if in_loop else ("atomic", "write")
+            seen = (it for it in accesses(stmt) if it.buffer.scope != "global" or it.mode not in unseen)
             kept = (it for it in seen if unit != "cp_async" or it.buffer.scope != "local")
             flying.append(_Group(unit, stmt, tuple(replace(it, whole=False, deferred=False) for it in kept)))
             result += [Invoke("cp_async_commit", location=stmt.location)] if unit == "cp_async" else []
@@ -108,10 +108,3 @@ def _may_publish(stmt: Stmt) -> bool:
         case Atomic():
             return stmt.order != "relaxed"
     return isinstance(stmt, Sync) or signals(stmt)
-
-
-def _is_plain_load(loop: Parallel) -> bool:
-    match loop.body:
-        case (Store(tile, _, Load(tensor) | Select(_, Load(tensor), _)),):
-            return tile.scope == "shared" and tensor.scope == "global"
-    return False

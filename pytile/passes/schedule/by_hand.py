@@ -127,7 +127,6 @@ def registers_at_entry(threads: int, pool: int) -> int:
 
 def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
     """A warpgroup that asks for more than the others give up would wait for ever."""
-    kernel = share_multicasts(check_target(kernel, setting), setting)
     moves = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, MoveRegisters)]
     at_entry = registers_at_entry(kernel.threads, setting.target.registers)
     counts = dict.fromkeys(range(0, kernel.threads, WARPGROUP), at_entry)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytile.ir.effects import written
+from pytile.ir.effects import touched, written
 from pytile.ir.expressions import Expr, Var, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Stmt, Wait
@@ -40,7 +40,8 @@ def _pipelined(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
         values = {**renamed, loop.var: trip}
         body: list[Stmt] = [substitute(replace(let, var=renamed[let.var]), values) for let in lets]  # type: ignore[arg-type]
         for load in loads:
-            body.append(replace(substitute(load.copy, values), dst=load.slot(trip % loop.stages), deferred=True))
+            early = replace(load, copy=replace(substitute(load.copy, values), deferred=True))
+            body.append(early.into(trip % loop.stages))
         return If(trip < loop.extent, tuple(body)), Invoke("cp_async_commit")
 
     stage = Var("stage", loop.var.dtype)
@@ -50,7 +51,7 @@ def _pipelined(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
             body[at] = redirect(body[at], {load.tile: (load.ring, (stage,))})
     early = {loop.body.index(load.copy) for load in loads}
     arrived = tuple(Access(load.ring, "write") for load in loads)
-    arrived += tuple(Access(load.copy.src.buffer, "read") for load in loads)
+    arrived += tuple(Access(it, "read") for load in loads for it in touched(load.copy) if it.scope == "global")
     steady = (
         Wait("cp_async", lead - 1, arrived, location=loop.location),
         *start(loop.var + lead),

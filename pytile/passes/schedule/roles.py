@@ -15,6 +15,7 @@ from pytile.ir.statements import (
     Arrive,
     AwaitPhase,
     Block,
+    Copy,
     For,
     If,
     Invoke,
@@ -78,8 +79,9 @@ class _Ring:
             AwaitPhase(self._at(self.empty), binary("^", Load(self.phase, ()), 1)),
             Arrive(full, expected_bytes=sum(load.tile.bytes for load in self.loads)),
             *(
-                TmaCopy(load.copy.src, load.slot(self.stage), found, full, location=load.copy.location)
+                TmaCopy(copy.src, copy.dst, found, full, location=copy.location)
                 for load, found in self.loads.items()
+                if isinstance(copy := load.into(self.stage), Copy)
             ),
             self._advance(),
         )
@@ -123,7 +125,7 @@ class _Splitter:
             elif self._foresight.follows(stmt):
                 parts = (stmt,), (stmt,)
             elif stages and (load := self._staging.find(block, index, stages)):
-                found = tensor_map(load.copy, self._swizzles.get(load.tile), place)
+                found = tensor_map(stmt, self._swizzles.get(load.tile), place) if isinstance(stmt, Copy) else None
                 if found and self._foresight.knows(stmt):
                     groups[load.first_use, load.last_use][load] = found
                     parts = (), ()

@@ -3,27 +3,35 @@
 from dataclasses import dataclass, replace
 
 from pytile.ir.effects import exposed, own_accesses, touched
-from pytile.ir.expressions import ONE, Buffer, Expr, Var, View, as_index
+from pytile.ir.expressions import Buffer, Expr, Load, Select, Var, as_index
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, Copy, Let, Stmt
-from pytile.ir.walk import bound_by, variables
+from pytile.ir.statements import Block, Copy, Let, Parallel, Stmt, Store
+from pytile.ir.walk import bound_by, redirect, statements, variables
+
+
+def loaded_tile(stmt: Stmt) -> Buffer | None:
+    """The shared tile that a statement fills from a tensor, if it does no more than that."""
+    match stmt:
+        case Copy(src, dst) if (src.buffer.scope, dst.buffer.scope) == ("global", "shared"):
+            return dst.buffer
+        case Parallel(body=(*lets, Store(tile, _, Load(tensor) | Select(_, Load(tensor), _)))):
+            is_plain = all(isinstance(let, Let) for let in lets)
+            return tile if is_plain and (tensor.scope, tile.scope) == ("global", "shared") else None
+    return None
 
 
 @dataclass(frozen=True)
 class StagedLoad:
     """A copy that fills a shared tile. Only its block's statements from `first_use` to `last_use` see the result."""
 
-    copy: Copy
+    copy: Copy | Parallel
+    tile: Buffer
     first_use: int
     last_use: int
     ring: Buffer
 
-    @property
-    def tile(self) -> Buffer:
-        return self.copy.dst.buffer
-
-    def slot(self, stage: Expr) -> View:
-        return View(self.ring, (stage, *self.copy.dst.origin), (ONE, *self.copy.dst.extents))
+    def into(self, stage: Expr) -> Stmt:
+        return redirect(self.copy, {self.tile: (self.ring, (stage,))})
 
 
 class Staging:
@@ -32,14 +40,14 @@ class Staging:
 
     def find(self, block: Block, index: int, stages: int) -> StagedLoad | None:
         copy = block[index]
-        if not isinstance(copy, Copy) or (copy.src.buffer.scope, copy.dst.buffer.scope) != ("global", "shared"):
+        if not isinstance(copy, Copy | Parallel) or copy.deferred or not (tile := loaded_tile(copy)):
             return None
-        tile = copy.dst.buffer
         last = next((at for at in range(index, len(block)) if tile not in self._liveness.after[block[at]]), index)
         first = next((at for at in range(index + 1, last + 1) if tile in touched(block[at])), None)
-        if not copy.dst.is_whole or first is None or copy.deferred or tile.root in self._exposed:
+        if tile in self._liveness.before[copy] or first is None or tile.root in self._exposed:
             return None
-        return StagedLoad(copy, first, last, replace(tile, shape=(as_index(stages), *tile.shape), internal=True))
+        ring = replace(tile, shape=(as_index(stages), *tile.shape), internal=True)
+        return StagedLoad(copy, tile, first, last, ring)
 
 
 class Foresight:
@@ -49,12 +57,14 @@ class Foresight:
         self._unknown, self._changing = unknown, changing
 
     def knows(self, stmt: Stmt) -> bool:
-        sources = {access.buffer for access in own_accesses(stmt) if not access.writes}
-        return not (variables(stmt) & self._unknown or sources & self._changing)
+        """Whether it knows the statement's own operands or, for a parallel loop, all that it reads."""
+        parts = list(statements((stmt,))) if isinstance(stmt, Parallel) else [stmt]
+        sources = {access.buffer for part in parts for access in own_accesses(part) if not access.writes}
+        return not (any(variables(part) & self._unknown for part in parts) or sources & self._changing)
 
     def follows(self, stmt: Stmt) -> bool:
         """Whether this is a Let that can be repeated early. Anything else that it binds is unknown from here on."""
         if isinstance(stmt, Let) and self.knows(stmt):
             return True
-        self._unknown.update(bound_by(stmt))
+        self._unknown.update(() if isinstance(stmt, Parallel) else bound_by(stmt))
         return False

@@ -7,13 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import BOOL, INT32
+from pytile.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from pytile.ir.effects import accesses
 from pytile.ir.expressions import (
     ONE,
     TRUE,
+    ZERO,
     Buffer,
     Const,
+    Expr,
+    Load,
     Text,
     Unary,
     View,
@@ -24,14 +27,16 @@ from pytile.ir.expressions import (
     static,
 )
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Copy, If, Invoke, Stmt, TensorMap, TmaCopy
+from pytile.ir.statements import Atomic, Block, Copy, If, Invoke, Parallel, Stmt, TensorMap, TmaCopy
+from pytile.ir.walk import loads, variables
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.build import inside
-from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 
 GLOBAL_ALIGNMENT, SHARED_ALIGNMENT = 16, 128
 _LONGEST_BOX, _MOST_AXES = 256, 5
+_ADDED_DTYPES = (FLOAT16, BFLOAT16, FLOAT32)
 
 
 class _Obstacle(Exception):
@@ -165,17 +170,42 @@ def _plan_by_hand(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> Block
     return If(Unary("not", fits), (Invoke("fail_assertion", (*report, as_index(copy.location.line))),)), copy
 
 
+def _as_added_tile(loop: Stmt, place: Place) -> Copy | None:
+    """The two sides of a loop that adds a shared tile into a tensor, element for element."""
+    match loop:
+        case Parallel(body=(Atomic("add", tensor, at, Load(tile, source), None, "relaxed"),)):
+            src, dst = (_walked(*side, loop, place) for side in ((tile, source), (tensor, at)))
+            is_float = (tile.scope, tensor.scope) == ("shared", "global") and tensor.dtype in _ADDED_DTYPES
+            return Copy(src, dst) if src and dst and is_float else None
+    return None
+
+
+def _walked(buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place) -> View | None:
+    ahead = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if extent != ONE]
+    facts, origin, extents = place.inside(loop)[0].facts, [], []
+    for index in map(facts.simplify, at):
+        var, extent = ahead.pop(0) if ahead and ahead[0][0] in variables(index) else (ZERO, ONE)
+        origin.append(facts.simplify(index - var))
+        extents.append(extent)
+    view = View(buffer, tuple(origin), tuple(extents))
+    return None if ahead or loads(view) or variables(view) & {*loop.vars, place.thread} else view
+
+
 def plan_tma(kernel: Kernel, setting: Setting) -> Kernel:
     """A store lands late, so nothing else may use its tensor, and no atomic may announce it to other blocks."""
-    everything = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
-    uses = Counter(it.buffer for it in everything if all(other.mode != "atomic" for other in everything))
+    everything = list(visit(kernel.body, setting.enter(kernel)))
+    added = {stmt: copy for stmt, place in everything if (copy := _as_added_tile(stmt, place))}
+    global_accesses = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
+    is_quiet = sum(access.mode == "atomic" for access in global_accesses) == len(added)
+    uses = Counter(access.buffer for access in global_accesses if is_quiet)
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, TmaCopy) and stmt.by_hand:
             return _plan_by_hand(stmt, kernel.swizzles.get(_sides(stmt)[1].buffer), place)
-        if not isinstance(stmt, Copy) or stmt.src.buffer.scope != "shared" or uses[stmt.dst.buffer] != 1:
+        copy = added.get(stmt, stmt)
+        if not isinstance(copy, Copy) or copy.src.buffer.scope != "shared" or uses[copy.dst.buffer] != 1:
             return None
-        found = tensor_map(stmt, kernel.swizzles.get(stmt.src.buffer), place)
-        return (TmaCopy(stmt.src, stmt.dst, found),) if found else None
+        found = tensor_map(copy, kernel.swizzles.get(copy.src.buffer), place)
+        return (TmaCopy(copy.src, copy.dst, found, adds=stmt in added),) if found else None
 
     return rewrite_kernel(kernel, setting, change)
