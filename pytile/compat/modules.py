@@ -6,7 +6,7 @@ from pytile import autotuner
 from pytile.compat import hardware, utilities
 from pytile.ir.function import PrimFunc
 from pytile.jit.params import KernelParam
-from pytile.language.values import Value
+from pytile.language.core.values import Value
 from pytile.profiler import Profiler, TensorSupplyType
 from pytile.runtime import cache
 

@@ -10,7 +10,7 @@ import pytile.language as T
 from pytile import profiler
 from pytile.compat.hardware import get_current_device
 from pytile.jit.params import KernelParam
-from pytile.language.values import Value
+from pytile.language.core.values import Value
 from pytile.profiler import TensorSupplyType
 from pytile.profiler.comparison import Tolerance
 from pytile.profiler.inputs import generate

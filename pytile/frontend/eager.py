@@ -19,12 +19,12 @@ from pytile.frontend.source import read
 from pytile.frontend.statements import Interpreter
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import PrimFunc
-from pytile.language.arrays import Array
-from pytile.language.eager import const, empty
-from pytile.language.kernels import Kernel
-from pytile.language.parameters import Tensor, declare, is_declarator, split_names
-from pytile.language.trace import EagerDraft, Trace
-from pytile.language.values import Value
+from pytile.language.control.kernels import Kernel
+from pytile.language.core.arrays import Array
+from pytile.language.core.trace import EagerDraft, Trace
+from pytile.language.core.values import Value
+from pytile.language.storage.eager import const, empty
+from pytile.language.storage.parameters import Tensor, declare, is_declarator, split_names
 
 _UNKNOWN = object()
 

@@ -18,8 +18,8 @@ from pytile.frontend.source import Source
 from pytile.ir.effects import written
 from pytile.ir.statements import Let
 from pytile.ir.walk import loads
-from pytile.language.trace import current
-from pytile.language.values import Value
+from pytile.language.core.trace import current
+from pytile.language.core.values import Value
 
 BINARY = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",

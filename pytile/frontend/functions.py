@@ -19,10 +19,10 @@ from pytile.frontend.source import Source, read
 from pytile.frontend.statements import Interpreter, NestedFunction
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
-from pytile.language.arrays import Array
-from pytile.language.parameters import declare
-from pytile.language.trace import Trace, current
-from pytile.language.values import Value
+from pytile.language.core.arrays import Array
+from pytile.language.core.trace import Trace, current
+from pytile.language.core.values import Value
+from pytile.language.storage.parameters import declare
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")

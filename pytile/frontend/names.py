@@ -12,9 +12,9 @@ from typing import Any
 from pytile.errors import CompileError, Location
 from pytile.ir.dtypes import BOOL, INT32
 from pytile.ir.expressions import Const
-from pytile.language.arrays import Array, Ref
-from pytile.language.trace import LOOPS, Scope, current
-from pytile.language.values import Value, is_scalar
+from pytile.language.core.arrays import Array, Ref
+from pytile.language.core.trace import LOOPS, Scope, current
+from pytile.language.core.values import Value, is_scalar
 
 USE_A_VARIABLE = "keep a value that changes on the device in a variable: `{} = T.alloc_var(dtype, init)`"
 

@@ -11,9 +11,11 @@ from pytile.ir.dtypes import BOOL
 from pytile.ir.expressions import Const, Expr
 from pytile.ir.statements import Let
 from pytile.ir.walk import substitute
-from pytile.language import branches, loops, maths, promotion
-from pytile.language.trace import current
-from pytile.language.values import Value, condition, term
+from pytile.language.control import branches, loops
+from pytile.language.core import promotion
+from pytile.language.core.trace import current
+from pytile.language.core.values import Value, condition, term
+from pytile.language.scalars import maths
 
 Lazy = Callable[[], Any]
 

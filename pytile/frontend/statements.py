@@ -18,11 +18,11 @@ from pytile.frontend.operators import is_dynamic
 from pytile.frontend.source import Source
 from pytile.ir.function import LaunchCheck
 from pytile.ir.statements import If
-from pytile.language import loops
-from pytile.language.arrays import Array, Element, Ref
-from pytile.language.promotion import negation
-from pytile.language.trace import Scope
-from pytile.language.values import Value, condition
+from pytile.language.control import loops
+from pytile.language.core.arrays import Array, Element, Ref
+from pytile.language.core.promotion import negation
+from pytile.language.core.trace import Scope
+from pytile.language.core.values import Value, condition
 
 _MISSING = object()
 

@@ -9,8 +9,8 @@ from typing import Any
 from pytile.errors import ArgumentError
 from pytile.frontend.eager import Definition, EagerFunc, Place
 from pytile.jit.keys import frozen
-from pytile.language.parameters import Tensor
-from pytile.language.trace import warn
+from pytile.language.core.trace import warn
+from pytile.language.storage.parameters import Tensor
 
 _ABSENT = inspect.Parameter.empty
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pytile.ir.expressions import Buffer, Var
-from pytile.language import dtypes
-from pytile.language.values import Index, plain
+from pytile.language.core import dtypes
+from pytile.language.core.values import Index, plain
 
 if TYPE_CHECKING:
     import torch

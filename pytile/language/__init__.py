@@ -1,161 +1,163 @@
-"""The kernel language: `import pytile.language as T`."""
+"""The kernel language: `import pytile.language as T`. Every public name is listed here, and nowhere else."""
+
+# ruff: noqa: I001, RUF022
+# fmt: off
 
 from pytile.frontend.functions import macro, prim_func
-from pytile.language.allocation import alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var
-from pytile.language.arrays import Ref
-from pytile.language.atomics import (
-    atomic_add,
-    atomic_addx2,
-    atomic_addx4,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_store,
+from pytile.language.control.branches import And, Else, If, Not, Or, Select, Then, assume, if_then_else
+from pytile.language.control.exits import thread_return
+from pytile.language.control.kernels import (
+    Kernel, get_block_binding, get_block_bindings, get_block_extent, get_thread_binding, get_thread_bindings,
+    get_thread_extent, sync_threads, use_swizzle,
 )
-from pytile.language.barriers import *  # noqa: F403
-from pytile.language.branches import And, Else, If, Not, Or, Select, Then, assume, if_then_else
-from pytile.language.clusters import *  # noqa: F403
-from pytile.language.copies import clear, copy, fill
-from pytile.language.dtypes import dtype
-from pytile.language.eager import *  # noqa: F403
-from pytile.language.elementary import (
-    acos,
-    asin,
-    atan,
-    atan2,
-    copysign,
-    cos,
-    cosh,
-    erf,
-    exp,
-    exp2,
-    exp10,
-    expm1,
-    fma,
-    fmod,
-    log,
-    log1p,
-    log2,
-    log10,
-    rsqrt,
-    sigmoid,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
+from pytile.language.control.loops import (
+    Parallel, Pipelined, grid, loop_break, serial, static_range, unroll, vectorized,
 )
-from pytile.language.foreign import *  # noqa: F403
-from pytile.language.kernels import (
-    Kernel,
-    get_block_binding,
-    get_block_bindings,
-    get_block_extent,
-    get_thread_binding,
-    get_thread_bindings,
-    get_thread_extent,
-    sync_threads,
-    use_swizzle,
+from pytile.language.control.scheduler import PersistentTileScheduler
+from pytile.language.control.workers import Persistent, thread_binding
+from pytile.language.core.arrays import Ref
+from pytile.language.core.dtypes import dtype
+from pytile.language.explicit.barriers import (
+    alloc_barrier, alloc_cluster_barrier, barrier_arrive, barrier_wait, cp_async_barrier_noinc, fence_proxy_async,
+    mbarrier_arrive, mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, named_barrier_arrive,
 )
-from pytile.language.layouts import *  # noqa: F403
-from pytile.language.loops import (
-    Parallel,
-    Pipelined,
-    grid,
-    loop_break,
-    serial,
-    static_range,
-    unroll,
-    vectorized,
+from pytile.language.explicit.clusters import (
+    ClusterKernel, block_rank_in_cluster, cluster_sync, pdl_sync, pdl_trigger, sync_grid,
 )
-from pytile.language.maths import (
-    Cast,
-    abs,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    bitwise_xor,
-    cast,
-    ceil,
-    ceildiv,
-    clamp,
-    dp4a,
-    evaluate,
-    floor,
-    floordiv,
-    floormod,
-    infinity,
-    isfinite,
-    isinf,
-    isnan,
-    max,
-    max_value,
-    min,
-    min_value,
-    popcount,
-    pow,
-    reinterpret,
-    round,
-    shift_left,
-    shift_right,
-    trunc,
-    truncdiv,
-    truncmod,
+from pytile.language.explicit.roles import (
+    annotate_consumer_reg_alloc, annotate_producer_reg_dealloc, dec_max_nreg, disable_warp_group_reg_alloc,
+    inc_max_nreg, no_set_max_nreg, set_max_nreg, ws,
 )
-from pytile.language.matmul import GemmWarpPolicy, gemm
-from pytile.language.narrow import *  # noqa: F403
-from pytile.language.parameters import FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, dynamic
-from pytile.language.patches import *  # noqa: F403
-from pytile.language.pointers import *  # noqa: F403
-from pytile.language.printing import *  # noqa: F403
-from pytile.language.random_numbers import *  # noqa: F403
-from pytile.language.reducers import *  # noqa: F403
-from pytile.language.reductions import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
-from pytile.language.roles import *  # noqa: F403
-from pytile.language.scheduler import *  # noqa: F403
-from pytile.language.transfers import *  # noqa: F403
-from pytile.language.views import *  # noqa: F403
-from pytile.language.warps import *  # noqa: F403
-from pytile.language.workers import Persistent, thread_binding
+from pytile.language.explicit.transfers import (
+    async_copy, ptx_commit_group, ptx_cp_async, ptx_wait_group, tma_copy, tma_store_wait, wait_wgmma,
+    warpgroup_fence_operand, warpgroup_wait, wgmma_gemm,
+)
+from pytile.language.scalars.elementary import (
+    acos, acosh, asin, asinh, atan, atan2, atanh, copysign, cos, cosh, erf, exp, exp10, exp2, expm1, fma, fmod, hypot,
+    ldexp, log, log10, log1p, log2, nextafter, rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh,
+)
+from pytile.language.scalars.maths import (
+    Cast, abs, align_up, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceil, ceildiv, clamp, clz, dp4a,
+    evaluate, floor, floordiv, floormod, index_to_coordinates, infinity, isfinite, isinf, isnan, likely, max, max_value,
+    min, min_value, popcount, pow, reinterpret, round, shift_left, shift_right, trunc, truncdiv, truncmod,
+)
+from pytile.language.scalars.precision import (
+    __cos, __exp, __exp10, __log, __log10, __log2, __sin, __tan, fast_rcp, ieee_add, ieee_fdiv, ieee_fmaf, ieee_frcp,
+    ieee_frsqrt, ieee_fsqrt, ieee_mul, ieee_sub,
+)
+from pytile.language.scalars.vectors import abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
+from pytile.language.storage.allocation import (
+    alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var,
+)
+from pytile.language.storage.eager import const, empty
+from pytile.language.storage.layout_maps import Fragment, Layout
+from pytile.language.storage.layouts import (
+    annotate_l2_hit_ratio, annotate_layout, annotate_min_blocks_per_sm, annotate_safe_value,
+    make_full_bank_swizzled_layout, make_fully_replicated_layout_fragment, make_half_bank_swizzled_layout,
+    make_linear_layout, make_quarter_bank_swizzled_layout, make_swizzled_layout, make_wgmma_swizzled_layout,
+)
+from pytile.language.storage.parameters import FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, dynamic
+from pytile.language.storage.pointers import handle, make_tensor, make_tensor_from_addr, ptr
+from pytile.language.storage.views import reshape, view
+from pytile.language.threads.allreduce import (
+    attr, comm_reducer, syncthreads_and, syncthreads_count, syncthreads_or, tvm_thread_allreduce,
+)
+from pytile.language.threads.foreign import access_ptr, address_of, call_extern, call_pure_extern, import_source
+from pytile.language.threads.printing import device_assert, print
+from pytile.language.threads.random_numbers import rng_init, rng_rand, rng_rand_float
+from pytile.language.threads.shuffles import (
+    all_sync, any_sync, ballot, ballot_sync, match_all_sync, match_any_sync, shfl_down, shfl_sync, shfl_up, shfl_xor,
+    sync_warp, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor, warp_reduce_bitand,
+    warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+)
+from pytile.language.threads.warps import (
+    get_lane_idx, get_warp_group_idx, get_warp_idx, get_warp_idx_sync, shuffle_elect,
+)
+from pytile.language.tiles.atomics import (
+    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store,
+)
+from pytile.language.tiles.copies import clear, copy, fill
+from pytile.language.tiles.matmul import GemmWarpPolicy, gemm
+from pytile.language.tiles.patches import c2d_im2col, im2col
+from pytile.language.tiles.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from pytile.language.tiles.reductions import (
+    cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum,
+)
 
-bool = dtype("bool")
-int8, int16, int32, int64 = dtype("int8"), dtype("int16"), dtype("int32"), dtype("int64")
-uint8, uint16, uint32, uint64 = dtype("uint8"), dtype("uint16"), dtype("uint32"), dtype("uint64")
-float8_e4m3, float8_e4m3fn, float8_e5m2 = dtype("float8_e4m3"), dtype("float8_e4m3fn"), dtype("float8_e5m2")
-float16, bfloat16, float32, float64 = dtype("float16"), dtype("bfloat16"), dtype("float32"), dtype("float64")
+bool, int4, int8, int16, int32, int64 = map(dtype, ("bool", "int4", "int8", "int16", "int32", "int64"))
+uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "uint32", "uint64"))
+float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float32", "float64"))
+tfloat32, float4_e2m1fn, float8_e8m0fnu = map(dtype, ("tfloat32", "float4_e2m1fn", "float8_e8m0fnu"))
+float8_e4m3, float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3", "float8_e4m3fn", "float8_e5m2"))
+float8_e4m3fnuz, float8_e5m2fnuz = map(dtype, ("float8_e4m3fnuz", "float8_e5m2fnuz"))
+float4_e2m1fnx2, float4_e2m1fn_x2 = map(dtype, ("float4_e2m1fnx2", "float4_e2m1fn_x2"))
+float8_e4m3fnx2, float8_e4m3fnx4 = map(dtype, ("float8_e4m3fnx2", "float8_e4m3fnx4"))
+float8_e5m2x2, float8_e5m2x4 = map(dtype, ("float8_e5m2x2", "float8_e5m2x4"))
+float16x2, float16x4, float16x8 = map(dtype, ("float16x2", "float16x4", "float16x8"))
+bfloat16x2, bfloat16x4, bfloat16x8 = map(dtype, ("bfloat16x2", "bfloat16x4", "bfloat16x8"))
+float32x2, float32x4, float64x2 = map(dtype, ("float32x2", "float32x4", "float64x2"))
+int8x2, int8x4, int16x2, int32x2, int32x4 = map(dtype, ("int8x2", "int8x4", "int16x2", "int32x2", "int32x4"))
+uint8x2, uint8x4, uint16x2, uint32x2, uint32x4 = map(dtype, ("uint8x2", "uint8x4", "uint16x2", "uint32x2", "uint32x4"))
 
 # Other spellings that programs use.
-short, int, long, uint, half, float, double = int16, int32, int64, uint32, float16, float32, float64
-Buffer, symbolic = Tensor, dynamic
+short, int, long, uint, ulong, half, float, double = int16, int32, int64, uint32, uint64, float16, float32, float64
+Buffer, symbolic, cdiv, nearbyint = Tensor, dynamic, ceildiv, round
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, serial
 
-__all__ = [  # noqa: RUF022
-    # Functions and parameters
-    "prim_func", "macro", "Tensor", "StridedTensor", "Buffer", "SharedBuffer", "FragmentBuffer", "LocalBuffer", "Ref",
-    "dynamic", "symbolic",
-    # Kernels
-    "Kernel", "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_block_binding",
-    "get_block_bindings", "get_block_extent", "use_swizzle", "sync_threads",
-    # Storage
-    "alloc_shared", "alloc_fragment", "alloc_local", "alloc_global", "alloc_buffer", "alloc_var",
-    # Loops and branches
-    "Parallel", "Pipelined", "Persistent", "serial", "Serial", "parallel", "unroll", "Unroll", "vectorized",
-    "Vectorized", "grid", "thread_binding", "static_range", "loop_break",
-    "If", "Then", "Else", "if_then_else", "Select", "And", "Or", "Not", "assume", "evaluate",
-    # Tile operations
-    "copy", "fill", "clear", "gemm", "GemmWarpPolicy", "cumsum", "cummax",
-    "reduce_sum", "reduce_max", "reduce_min", "reduce_absmax", "reduce_abssum",
-    # Atomics
-    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min", "atomic_load", "atomic_store",
+__all__ = [
+    # Functions
+    "prim_func", "macro", "Ref",
     # Dtypes
-    "dtype", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
-    "short", "int", "long", "uint", "half", "float", "double",
-    "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value",
-    # Arithmetic
-    "min", "max", "clamp", "abs", "pow", "ceildiv", "floordiv", "floormod", "truncdiv", "truncmod",
-    "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "popcount", "dp4a",
-    "floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite",
-    "exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "erf",
-    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "fmod", "copysign", "fma",
-]  # fmt: skip
+    "dtype", "int4", "uint4", "ulong", "tfloat32", "float4_e2m1fn", "float4_e2m1fnx2", "float4_e2m1fn_x2",
+    "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float8_e4m3fnx2", "float8_e4m3fnx4", "float8_e5m2x2",
+    "float8_e5m2x4", "float16x2", "float16x4", "float16x8", "bfloat16x2", "bfloat16x4", "bfloat16x8", "float32x2",
+    "float32x4", "float64x2", "int8x2", "int8x4", "int16x2", "int32x2", "int32x4", "uint8x2", "uint8x4", "uint16x2",
+    "uint32x2", "uint32x4", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64", "short", "int", "long",
+    "uint", "half", "float", "double",
+    # Storage
+    "alloc_buffer", "alloc_shared", "alloc_fragment", "alloc_local", "alloc_global", "alloc_var", "Tensor",
+    "StridedTensor", "SharedBuffer", "FragmentBuffer", "LocalBuffer", "dynamic", "const", "empty", "ptr", "handle",
+    "make_tensor", "make_tensor_from_addr", "reshape", "view", "make_linear_layout", "make_swizzled_layout",
+    "make_wgmma_swizzled_layout", "make_full_bank_swizzled_layout", "make_half_bank_swizzled_layout",
+    "make_quarter_bank_swizzled_layout", "make_fully_replicated_layout_fragment", "annotate_layout",
+    "annotate_safe_value", "annotate_l2_hit_ratio", "annotate_min_blocks_per_sm", "Layout", "Fragment", "Buffer",
+    "symbolic",
+    # Launches, loops and branches
+    "Kernel", "get_thread_binding", "get_block_binding", "get_thread_bindings", "get_block_bindings",
+    "get_thread_extent", "get_block_extent", "use_swizzle", "sync_threads", "serial", "unroll", "vectorized",
+    "static_range", "Pipelined", "grid", "Parallel", "loop_break", "if_then_else", "Select", "And", "Or", "Not",
+    "assume", "If", "Then", "Else", "thread_return", "Persistent", "thread_binding", "PersistentTileScheduler",
+    "Serial", "Unroll", "Vectorized", "parallel",
+    # Tile operations
+    "copy", "fill", "clear", "GemmWarpPolicy", "gemm", "reduce_sum", "reduce_max", "reduce_min", "reduce_absmax",
+    "reduce_abssum", "cumsum", "cummax", "alloc_reducer", "reducer_init", "reducer_update", "finalize_reducer",
+    "im2col", "c2d_im2col", "atomic_add", "atomic_max", "atomic_min", "atomic_addx2", "atomic_addx4", "atomic_load",
+    "atomic_store",
+    # Scalars
+    "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value", "min", "max", "floordiv", "floormod",
+    "truncdiv", "truncmod", "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
+    "popcount", "clz", "dp4a", "evaluate", "ceildiv", "align_up", "index_to_coordinates", "likely", "clamp", "abs",
+    "pow", "floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite", "exp", "exp2", "exp10", "expm1", "log",
+    "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh",
+    "asinh", "acosh", "atanh", "sigmoid", "erf", "atan2", "fmod", "copysign", "hypot", "ldexp", "nextafter", "fma",
+    "ieee_add", "ieee_sub", "ieee_mul", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_fsqrt", "ieee_frsqrt", "__exp",
+    "__exp10", "__log", "__log2", "__log10", "__sin", "__cos", "__tan", "fast_rcp", "extract_lane", "add2", "sub2",
+    "mul2", "fma2", "max2", "min2", "abs2", "cdiv", "nearbyint",
+    # Threads and warps
+    "get_lane_idx", "get_warp_idx", "get_warp_idx_sync", "get_warp_group_idx", "shuffle_elect", "shfl_sync", "shfl_xor",
+    "shfl_up", "shfl_down", "tvm_warp_shuffle", "tvm_warp_shuffle_xor", "tvm_warp_shuffle_up", "tvm_warp_shuffle_down",
+    "sync_warp", "ballot_sync", "ballot", "any_sync", "all_sync", "match_any_sync", "match_all_sync", "warp_reduce_sum",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_bitand", "warp_reduce_bitor", "comm_reducer", "attr",
+    "tvm_thread_allreduce", "syncthreads_count", "syncthreads_and", "syncthreads_or", "print", "device_assert",
+    "rng_init", "rng_rand", "rng_rand_float", "import_source", "address_of", "access_ptr", "call_extern",
+    "call_pure_extern",
+    # The explicit level
+    "ws", "set_max_nreg", "inc_max_nreg", "dec_max_nreg", "annotate_producer_reg_dealloc",
+    "annotate_consumer_reg_alloc", "no_set_max_nreg", "disable_warp_group_reg_alloc", "alloc_barrier",
+    "alloc_cluster_barrier", "mbarrier_arrive", "mbarrier_wait_parity", "barrier_arrive", "barrier_wait",
+    "mbarrier_expect_tx", "mbarrier_arrive_expect_tx", "cp_async_barrier_noinc", "named_barrier_arrive",
+    "fence_proxy_async", "tma_copy", "tma_store_wait", "ptx_cp_async", "async_copy", "ptx_commit_group",
+    "ptx_wait_group", "wgmma_gemm", "wait_wgmma", "warpgroup_wait", "warpgroup_fence_operand", "ClusterKernel",
+    "block_rank_in_cluster", "cluster_sync", "sync_grid", "pdl_sync", "pdl_trigger",
+]

@@ -12,7 +12,7 @@ from pytile.ir.arithmetic import evaluate
 from pytile.ir.walk import variables
 from pytile.jit.kernel import JITKernel
 from pytile.jit.params import KernelParam
-from pytile.language.values import Index, Value
+from pytile.language.core.values import Index, Value
 from pytile.runtime import devices
 from pytile.targets import Target
 

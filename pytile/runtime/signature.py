@@ -13,8 +13,8 @@ from pytile.ir.arithmetic import Facts, Sum
 from pytile.ir.dtypes import BOOL, INT8, INT64, POINTER, UINT8, DType
 from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
 from pytile.ir.walk import variables
-from pytile.language.dtypes import dtype as named
-from pytile.language.lenses import in_bytes
+from pytile.language.core.dtypes import dtype as named
+from pytile.language.core.lenses import in_bytes
 from pytile.runtime import _launcher
 from pytile.runtime.host_values import HostValues
 

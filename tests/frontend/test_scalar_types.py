@@ -12,7 +12,7 @@ from sequential_ir import run
 import pytile.language as T
 from pytile.ir.dtypes import DTYPES
 from pytile.ir.expressions import Call, Const, Var
-from pytile.language.values import Value
+from pytile.language.core.values import Value
 
 f16, bf16, f32, f64, e4m3, e5m2, i8, u8, i32, u32, i64, flag = (
     Value(Var("x", DTYPES[name]))

@@ -5,7 +5,7 @@ import torch
 
 import pytile
 import pytile.language as T
-from pytile.language.views import remap
+from pytile.language.storage.views import remap
 from tests.kernels.data import assert_equal, poisoned, whole
 
 ALLOCATE = {"shared": T.alloc_shared, "fragment": T.alloc_fragment}

@@ -91,7 +91,7 @@ def test_the_language_module_is_writable_and_its_own():
     T.mine = 1
     importlib.import_module("tilelang.language.dtypes")
     assert T.mine == 1 and not hasattr(pytile.language, "mine")
-    assert pytile.language.dtypes.__name__ == "pytile.language.dtypes"
+    assert pytile.language.core.dtypes.__name__ == "pytile.language.core.dtypes"
 
 
 def test_what_is_unsupported_says_so_when_used():

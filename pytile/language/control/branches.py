@@ -1,0 +1,115 @@
+"""Device conditions that are written as calls, for functions that are not traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir import statements as ir
+from pytile.ir.expressions import Const
+from pytile.ir.function import LaunchCheck
+from pytile.ir.walk import variables
+from pytile.language.core import values
+from pytile.language.core.promotion import negation, operate, select
+from pytile.language.core.trace import current, is_tracing
+from pytile.language.core.values import Scalar, Value, term
+
+_FORM = "write `with T.If(c):` around one `with T.Then():` and at most one `with T.Else():`"
+
+
+def if_then_else(cond: Scalar, t: Scalar, f: Scalar) -> Any:
+    """`t` where `cond` holds and `f` elsewhere, in their common dtype. Only the chosen side is evaluated."""
+    _refuse_atomics(t, f)
+    return Select(cond, t, f)
+
+
+def Select(condition: Scalar, true_value: Scalar, false_value: Scalar) -> Any:
+    """Like T.if_then_else, but both sides may be evaluated."""
+    holds = values.condition(condition)
+    if isinstance(holds, Const) and not isinstance(true_value, Value) and not isinstance(false_value, Value):
+        return true_value if holds.value else false_value
+    return Value(select(holds, term(true_value), term(false_value)))
+
+
+def _refuse_atomics(*lazy: Scalar) -> None:
+    """Python has evaluated these arguments already, so an atomic written in one would run whatever the condition."""
+    used = {var for value in lazy if isinstance(value, Value) for var in variables(value.expr)}
+    if is_tracing() and used & current().atomic_results & current().unnamed:
+        raise CompileError(
+            "an atomic cannot be in an operand that may be skipped",
+            "put it under an `if`, or give its result a name first",
+        )
+
+
+def And(a: Scalar, b: Scalar) -> Value:
+    """Whether both hold. `b` is evaluated only where `a` holds."""
+    _refuse_atomics(b)
+    return Value(operate("and", values.condition(a), values.condition(b)))
+
+
+def Or(a: Scalar, b: Scalar) -> Value:
+    """Whether either holds. `b` is evaluated only where `a` does not."""
+    _refuse_atomics(b)
+    return Value(operate("or", values.condition(a), values.condition(b)))
+
+
+def Not(a: Scalar) -> Value:
+    """Whether `a` does not hold."""
+    return Value(negation(values.condition(a)))
+
+
+def assume(cond: Scalar) -> None:
+    """Promises that a condition holds for the rest of the block, so that guards which it makes needless can go.
+
+    Outside the kernels it is checked at each launch, and holds in those that follow.
+    """
+    trace, holds = current(), values.condition(cond)
+    if isinstance(holds, Const):
+        if not holds.value and not trace.scope.is_dead:
+            raise CompileError("this assumption is false", "check the sizes that it is computed from")
+    elif trace.draft is not None:
+        trace.emit(ir.Assume(holds))
+    else:
+        holds, location = trace.at_launch(holds, "an assumption outside the kernels"), trace.location
+        trace.checks.append(LaunchCheck(holds, location.text.strip() if location else "T.assume", location))
+        trace.assumptions.append(ir.Assume(holds, location=location))
+        trace.scope.facts = trace.facts.assuming(holds)
+
+
+@contextmanager
+def If(condition: Scalar) -> Iterator[None]:
+    """A device branch, whose arms are `with T.Then():` and `with T.Else():`."""
+    trace = current()
+    with trace.block("branch") as scope:
+        scope.condition = values.condition(condition)
+        yield
+    if len(scope.body) != 1 or not isinstance(scope.body[0], ir.If) or scope.body[0].condition is not scope.condition:
+        raise CompileError("T.If holds something other than its arms", _FORM)
+    trace.emit(scope.body[0])
+
+
+@contextmanager
+def Then() -> Iterator[None]:
+    """The arm of a T.If that runs where its condition holds."""
+    trace = current()
+    holds = trace.scope.condition
+    if holds is None or trace.scope.body:
+        raise CompileError("T.Then must come first in a T.If", _FORM)
+    with trace.branch(holds) as arm:
+        yield
+    trace.emit(ir.If(holds, arm.block))
+
+
+@contextmanager
+def Else() -> Iterator[None]:
+    """The arm of a T.If that runs where its condition does not hold."""
+    trace = current()
+    body = trace.scope.body
+    if trace.scope.condition is None or not body or not isinstance(first := body[-1], ir.If) or first.otherwise:
+        raise CompileError("T.Else must follow T.Then in a T.If", _FORM)
+    with trace.branch(negation(first.condition)) as arm:
+        yield
+    body[-1] = replace(first, otherwise=arm.block)

@@ -1,0 +1,157 @@
+"""Kernel launches, and the indices of their blocks and threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from pytile.errors import CompileError
+from pytile.ir import function
+from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
+from pytile.ir.statements import NamedBarrier, Sync
+from pytile.language.control.exits import without_returns
+from pytile.language.core.trace import KernelDraft, current
+from pytile.language.core.values import Index, Value, index, plain, static_int
+
+_MOST_THREADS, _WARP, _BARRIERS = 1024, 32, 16
+
+
+class _LoneIndex(Value):
+    """Binds as `bx` or as `(bx,)`."""
+
+    def __iter__(self) -> Iterator[Value]:
+        yield Value(self.expr)
+
+
+@contextmanager
+def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: str | None = None) -> Iterator[Any]:
+    """Launches a grid of up to three extents, and yields a block's indices in x, y, z order.
+
+    `threads` is 128 by default, and may be a tuple of up to three. A function's kernels run in order.
+    `prelude` is C++ that goes before the kernel.
+    """
+    trace = current()
+    if trace.draft is not None:
+        raise CompileError("a kernel cannot be launched from inside another", "close the first `with T.Kernel` block")
+    if trace.eager and trace.eager.is_survey:
+        raise CompileError("a kernel is not traced until the constants are known")
+    if len(blocks) > 3:
+        raise CompileError(
+            f"a grid has at most three extents, not {len(blocks)}", "fold two axes into one with // and %"
+        )
+    x, y, z = [trace.at_launch(index(n, "a grid extent"), "a grid extent") for n in blocks] + [ONE] * (3 - len(blocks))
+    bx, by, bz, thread = (trace.variable(name, ZERO) for name in ("bx", "by", "bz", "tx"))
+    trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), _thread_extents(threads))
+    if prelude and prelude not in trace.preludes:
+        trace.preludes.append(prelude)
+    with trace.block("kernel") as scope:
+        for var, extent in zip((*draft.blocks, thread), (*draft.grid, Const(draft.threads)), strict=True):
+            trace.count(var, extent)
+        scope.is_certain = True  # a run-time grid may be empty, but no kernel is written for that case alone
+        draft.thread_indices = _thread_indices(thread, draft.thread_extents)
+        yield _LoneIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
+    trace.draft = None
+    body = (*trace.assumptions, *draft.prologue, *without_returns(scope.block))
+    trace.kernels.append(
+        function.Kernel(
+            draft.grid,
+            draft.blocks,
+            draft.threads,
+            thread,
+            body,
+            draft.block_order,
+            trace.location,
+            layouts=draft.layouts,
+            swizzles=draft.swizzles,
+        )
+    )
+
+
+def _thread_extents(threads: int | Sequence[int] | None) -> tuple[int, ...]:
+    given = threads if isinstance(threads, Sequence) else [128 if threads is None else threads]
+    counts = tuple(static_int(count, "the number of threads") for count in given)
+    if not 1 <= len(counts) <= 3 or min(counts) < 1 or math.prod(counts) > _MOST_THREADS:
+        raise CompileError(
+            f"a block cannot have threads={threads}", f"give up to three counts, with a product of 1 to {_MOST_THREADS}"
+        )
+    return counts + (1,) * (3 - len(counts))
+
+
+def _thread_indices(thread: Var, extents: tuple[int, ...]) -> list[Expr]:
+    trace = current()
+    if math.prod(extents) == extents[0]:
+        return [thread, ZERO, ZERO]
+    trace.name(thread, "thread")
+    x, y, _ = extents
+    parts = {"tx": thread % x, "ty": thread // x % y, "tz": thread // (x * y)}
+    return [trace.let(trace.facts.simplify(part), name) for name, part in parts.items()]
+
+
+def _axis(dim: int) -> int:
+    if static_int(dim, "`dim`") not in range(3):
+        raise CompileError(f"there is no axis {dim} of blocks or threads", "use 0, 1 or 2, for x, y or z")
+    return dim
+
+
+def get_thread_binding(dim: int = 0) -> Value:
+    """This thread's index along an axis of its block."""
+    return Value(current().require_kernel().thread_indices[_axis(dim)])
+
+
+def get_block_binding(dim: int = 0) -> Value:
+    """This block's index along an axis of the grid."""
+    return Value(current().require_kernel().blocks[_axis(dim)])
+
+
+def get_thread_bindings() -> list[Value]:
+    """This thread's x, y and z."""
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_block_bindings() -> list[Value]:
+    """This block's x, y and z."""
+    return [get_block_binding(dim) for dim in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    """The number of threads along an axis of the block."""
+    return current().require_kernel().thread_extents[_axis(dim)]
+
+
+def get_block_extent(dim: int = 0) -> Index:
+    """The number of blocks along an axis of the grid."""
+    return plain(current().require_kernel().grid[_axis(dim)])
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Starts blocks in panels of `panel_size` rows or columns of the grid, so that neighbours share data in L2."""
+    orders: dict[str, Literal["row", "column"]] = {"row": "row", "column": "column", "col": "column"}
+    if order not in orders:
+        raise CompileError(f"there is no block order {order!r}", 'use "row" or "column"')
+    if enable and (panel := static_int(panel_size, "`panel_size`")) > 0:
+        current().require_kernel().block_order = function.BlockOrder(panel, orders[order])
+
+
+def sync_threads(barrier_id: Index | None = None, arrive_count: int | None = None) -> None:
+    """Waits for all of the block's threads, or until `arrive_count` threads have reached a barrier of this id.
+
+    The barriers that shared memory needs are placed without it, except under a branch that threads take differently.
+    """
+    trace, draft = current(), current().require_kernel()
+    if arrive_count is None or trace.within("parallel"):  # which refuses it
+        trace.emit(Sync())
+        return
+    number, count = (
+        index(0 if barrier_id is None else barrier_id, "`barrier_id`"),
+        static_int(arrive_count, "`arrive_count`"),
+    )
+    if not 0 < count <= draft.threads or count % _WARP:
+        raise CompileError(
+            f"a barrier cannot wait for {count} of {draft.threads} threads",
+            f"count whole warps of {_WARP} threads, and no more than the block has",
+        )
+    if isinstance(number, Const) and not 0 <= number.value < _BARRIERS:
+        raise CompileError(f"there is no barrier {number.value}", f"use an id from 0 to {_BARRIERS - 1}")
+    trace.emit(NamedBarrier(number, count))

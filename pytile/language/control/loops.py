@@ -1,0 +1,254 @@
+"""Device loops. The body of each is traced once, with a variable in place of the count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal, Protocol
+
+from pytile.errors import CompileError
+from pytile.ir import statements as ir
+from pytile.ir.effects import read, written
+from pytile.ir.expressions import ONE, ZERO, Const, Expr
+from pytile.ir.walk import bound_by, statements, variables
+from pytile.language.core.arrays import length
+from pytile.language.core.promotion import negation, operate, select
+from pytile.language.core.trace import LOOPS, ScopeKind, current
+from pytile.language.core.values import Index, Value, index, static_int
+from pytile.layout import Layout
+
+Hints = Mapping[str, object] | None
+
+
+class LoopLayout(Protocol):
+    def for_loop(self, extents: tuple[Expr, ...], threads: int) -> Layout | None:
+        """Which thread runs which iteration, or None to leave that to the compiler."""
+
+
+class DeviceLoop:
+    """What a `for` statement in a traced function turns into a loop on the device."""
+
+    def __init__(self, trip: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.trip = trip  # the body is traced inside this context, which yields the loop's variables
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(
+            "a device loop works only in a `for` statement of a @T.prim_func or @T.macro function",
+            "decorate this function with @T.macro; in a comprehension, use `range`",
+        )
+
+
+def one_or_all(values: Sequence[Index]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _extent(value: Expr) -> Expr:
+    return current().pin(length(value), "trips")
+
+
+@contextmanager
+def counted(
+    extent: Expr, unroll: int | None = None, stages: int = 0, kind: ScopeKind = "loop", independent: bool = False
+) -> Iterator[Expr]:
+    """A sequential loop from 0."""
+    trace, extent = current(), _extent(extent)
+    with trace.block(kind) as scope:
+        yield (var := trace.count(trace.variable("i", extent), extent))
+    if extent != ZERO:
+        unroll = unroll if unroll or isinstance(extent, Const) else None
+        trace.emit(ir.For(var, extent, scope.block, unroll, stages, independent))
+
+
+@contextmanager
+def nested(extents: Sequence[Expr], unroll: int | None = None) -> Iterator[tuple[Expr, ...]]:
+    """Sequential loops, one inside the other."""
+    kind: ScopeKind = "grid" if len(extents) > 1 else "loop"
+    with ExitStack() as stack:
+        yield tuple(stack.enter_context(counted(n, unroll, kind=kind)) for n in list(map(_extent, extents)))
+
+
+@contextmanager
+def distributed(extents: Sequence[Expr], loop_layout: LoopLayout | None = None) -> Iterator[tuple[Expr, ...]]:
+    """A parallel loop."""
+    trace, extents = current(), tuple(map(_extent, extents))
+    with trace.block("parallel") as scope:
+        counters = tuple(trace.count(trace.variable("ijk"[axis % 3], n), n) for axis, n in enumerate(extents))
+        yield counters
+    body = scope.block
+    if scope.jumps:  # `continue` has become a Break out of this
+        body = (ir.Loop((*body, ir.Break(location=trace.location)), location=trace.location),)
+    if ZERO not in extents:
+        layout = None if loop_layout is None else loop_layout.for_loop(extents, trace.require_kernel().threads)
+        trace.emit(_merged(ir.Parallel(counters, extents, body, layout)))
+
+
+def _merged(outer: ir.Parallel) -> ir.Parallel:
+    inner = next((stmt for stmt in statements(outer.body) if isinstance(stmt, ir.Parallel)), None)
+    if inner is None:
+        return outer
+    *before, last = outer.body
+    outer_values = {*outer.vars, *(var for stmt in before for var in bound_by(stmt))}
+    if (
+        last is not inner
+        or not all(isinstance(stmt, ir.Let | ir.Assume) for stmt in before)
+        or read(*before) & written(inner)
+    ):
+        cause = "a T.Parallel loop inside another must be the whole of its body"
+    elif any(variables(extent) & outer_values for extent in inner.extents):
+        cause = "the extent of a T.Parallel loop cannot depend on the one around it"
+    elif outer.layout or inner.layout:
+        cause = "a T.Parallel loop with a `loop_layout` cannot be nested with another"
+    else:
+        return ir.Parallel(outer.vars + inner.vars, outer.extents + inner.extents, (*before, *inner.body))
+    raise CompileError(cause, "write one loop over both axes, or make one of them T.serial", inner.location)
+
+
+def _range(
+    start: Index,
+    stop: Index | None,
+    step: Index | None,
+    unroll: int | None = None,
+    stages: int = 0,
+    independent: bool = False,
+) -> DeviceLoop:
+    bounds = (0, start) if stop is None else (start, stop)
+    first, end, stride = (index(n, "a loop's bound") for n in (*bounds, 1 if step is None else step))
+    if stride == ZERO:
+        raise CompileError("a loop's step cannot be zero", "for a loop with no fixed count, use `while`")
+
+    @contextmanager
+    def trip() -> Iterator[Value]:
+        trace = current()
+        span, origin, pace = operate("-", end, first), trace.pin(first, "start"), trace.pin(stride, "step")
+        upwards, downwards = (span + pace - 1) // pace, (span + pace + 1) // pace
+        with counted(
+            select(operate("<", 0, pace), upwards, downwards), unroll, stages, independent=independent
+        ) as count:
+            offset = count if pace == ONE else count * pace
+            yield Value(trace.let(offset if origin == ZERO else origin + offset, "i"))
+
+    return DeviceLoop(trip)
+
+
+def serial(
+    start: Index, stop: Index | None = None, step: Index | None = None, *, annotations: Hints = None
+) -> DeviceLoop:
+    """A sequential loop, with the arguments of `range`. Every thread runs all of it."""
+    return _range(start, stop, step)
+
+
+def unroll(
+    start: Index,
+    stop: Index | None = None,
+    step: Index | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Hints = None,
+) -> DeviceLoop:
+    """A sequential loop that is unrolled, in full or by `unroll_factor`. Its variable is still a device value."""
+    if unroll_factor is None:
+        return _range(start, stop, step, unroll=0)
+    if explicit:
+        raise CompileError("`explicit` and `unroll_factor` exclude each other", "pass only one of them")
+    return _range(start, stop, step, unroll=max(1, static_int(unroll_factor, "`unroll_factor`")))
+
+
+def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop:
+    """A short loop over adjacent elements, whose trips must not depend on each other, so that its accesses merge."""
+    return _range(start, stop, None, unroll=0, independent=True)
+
+
+def static_range(start: int, stop: int | None = None, step: int = 1) -> tuple[int, ...]:
+    """Like `range`, but the body is traced once for each number, so the variable can index a Python list."""
+    bounds = (0, start) if stop is None else (start, stop)
+    return tuple(range(*(static_int(n, "a bound of T.static_range") for n in (*bounds, step))))
+
+
+def Pipelined(
+    start: Index,
+    stop: Index | None = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: Sequence[Sequence[int]] | None = None,
+    group: Sequence[Sequence[int]] | None = None,
+    annotations: Hints = None,
+) -> DeviceLoop:
+    """A sequential loop whose loads may run up to `num_stages` trips ahead. The other options are hints."""
+    if current().within("parallel"):
+        raise CompileError("T.Pipelined cannot be inside T.Parallel", "use T.serial here, or swap the two loops")
+    return _range(start, stop, None, stages=max(0, static_int(num_stages, "`num_stages`")))
+
+
+def _several(
+    name: str, extents: Sequence[Index], loop: Callable[[list[Expr]], AbstractContextManager[Any]]
+) -> DeviceLoop:
+    if not extents:
+        raise CompileError(f"{name} needs at least one extent", f"write {name}(rows, columns)")
+
+    @contextmanager
+    def trip() -> Iterator[Any]:
+        with loop([index(extent, "a loop's extent") for extent in extents]) as counters:
+            yield one_or_all([Value(counter) for counter in counters])
+
+    return DeviceLoop(trip)
+
+
+def grid(*extents: Index) -> DeviceLoop:
+    """Nested sequential loops, the last one fastest."""
+    return _several("T.grid", extents, nested)
+
+
+def Parallel(
+    *extents: Index,
+    coalesced_width: int | None = None,
+    loop_layout: LoopLayout | None = None,
+    prefer_async: bool | None = None,
+    annotations: Hints = None,
+) -> DeviceLoop:
+    """A loop whose iterations the threads share, in no order. `loop_layout` says which; the rest are hints."""
+    return _several("T.Parallel", extents, partial(distributed, loop_layout=loop_layout))
+
+
+@contextmanager
+def repeated(condition: Callable[[], Expr]) -> Iterator[bool]:
+    """A `while` loop. Yields whether the body can run at all."""
+    trace = current()
+    location = trace.location
+    with trace.block("loop") as scope:
+        holds = condition()
+        trace.location, scope.is_certain = location, False
+        if not isinstance(holds, Const):
+            trace.emit(ir.If(negation(holds), (ir.Break(location=location),)))
+            scope.facts = scope.facts.assuming(holds)
+        can_run = not isinstance(holds, Const) or bool(holds.value)
+        yield can_run
+    if not can_run:
+        trace.scope.body += scope.body
+    elif isinstance(holds, Const) and "break" not in scope.jumps:
+        raise CompileError("this loop never ends", "keep what its condition tests in a T.alloc_var, or add a `break`")
+    else:
+        trace.emit(ir.Loop(scope.block))
+
+
+def jump(kind: Literal["break", "continue"]) -> None:
+    trace = current()
+    loop = next((scope for scope in trace.scope.outwards() if scope.kind in LOOPS), None)
+    if loop is None:
+        raise CompileError(f"`{kind}` is outside any device loop", "guard the statements after it with an `if`")
+    if kind == "break" and loop.kind == "parallel":
+        raise CompileError(
+            "T.Parallel runs its iterations in no order, so it has no `break`", "use `continue`, or a T.serial loop"
+        )
+    if kind == "break" and loop.kind == "grid":
+        raise CompileError("it is not clear which loop of a T.grid this `break` leaves", "nest T.serial loops instead")
+    loop.jumps.add(kind)
+    loop.is_certain = False
+    trace.emit(ir.Continue() if kind == "continue" and loop.kind != "parallel" else ir.Break())
+
+
+def loop_break() -> None:
+    """Leaves the innermost device loop, as `break` does."""
+    jump("break")

@@ -1,0 +1,96 @@
+"""Hands out the tiles of a matrix to blocks that stay resident."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.language.control.kernels import get_block_extent
+from pytile.language.control.workers import held
+from pytile.language.core.arrays import Ref
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Value
+from pytile.language.scalars import maths
+from pytile.language.storage.allocation import alloc_var
+
+
+class PersistentTileScheduler:
+    """Numbers the tiles, and gives each worker every `num_workers`-th of them.
+
+    Tiles are numbered panel by panel. A panel is `swizzle_size` columns (rows, unless `column_major`), and is walked
+    across first. With a `cluster_size`, that many rows count as one. By default each block along x is a worker.
+    """
+
+    def __init__(
+        self,
+        num_m_tiles: Index,
+        num_n_tiles: Index,
+        num_workers: Index | None = None,
+        swizzle_size: int = 1,
+        column_major: bool = True,
+        cluster_size: int = 1,
+        stateful: bool = True,
+        name: str | None = None,
+    ) -> None:
+        if min(swizzle_size, cluster_size) < 1:
+            raise CompileError("`swizzle_size` and `cluster_size` must be at least 1", "pass 1 to turn either off")
+        rows, columns = held(maths.ceildiv(num_m_tiles, cluster_size)), held(num_n_tiles)
+        self._length, self._breadth = (rows, columns) if column_major else (columns, rows)
+        self._workers = None if num_workers is None else held(num_workers)
+        self.swizzle_size, self.cluster_size, self._column_major = swizzle_size, cluster_size, column_major
+        self._state = {role: _variable(f"{name}_{role}" if name else role) for role in ("tile", "wave") if stateful}
+
+    @property
+    def num_workers(self) -> Index:
+        return get_block_extent() // self.cluster_size if self._workers is None else self._workers
+
+    def coord(self, tile_id: Index) -> tuple[Any, Any]:
+        """The row and the column of a tile."""
+        panel, place = divmod(tile_id, self._length * self.swizzle_size)
+        first, width = panel * self.swizzle_size, self.swizzle_size
+        if not isinstance(self._breadth, int) or self._breadth % width:
+            width = maths.max(1, maths.min(width, self._breadth - first))  # the last panel is narrower
+        along, across = place // width, first + place % width
+        return (along, across) if self._column_major else (across, along)
+
+    def init(self, worker_id: Index) -> None:
+        """Goes to the worker's first tile."""
+        self._kept("tile").store(worker_id)
+        self._kept("wave").store(0)
+
+    def valid(self) -> Any:
+        """Whether there is a current tile."""
+        return self.linear_idx < self._length * self._breadth
+
+    def next_tile(self) -> None:
+        self._kept("tile").store(self.linear_idx + self.num_workers)
+        self._kept("wave").store(self.current_iter + 1)
+
+    @property
+    def m_idx(self) -> Any:
+        return self.coord(self.linear_idx)[0]
+
+    @property
+    def n_idx(self) -> Any:
+        return self.coord(self.linear_idx)[1]
+
+    @property
+    def linear_idx(self) -> Value:
+        """The number of the current tile."""
+        return +self._kept("tile")
+
+    @property
+    def current_iter(self) -> Value:
+        """How many tiles this worker has finished."""
+        return +self._kept("wave")
+
+    def _kept(self, role: str) -> Ref:
+        if not self._state:
+            raise CompileError("a scheduler with `stateful=False` has no current tile", "use `coord(tile_id)`")
+        return self._state[role]
+
+
+def _variable(name: str) -> Ref:
+    variable = alloc_var("int32")
+    current().name(variable.buffer, name)
+    return variable

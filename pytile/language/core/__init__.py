@@ -1,0 +1,1 @@
+"""What every other part builds on: the trace, dtypes, device values and buffers."""

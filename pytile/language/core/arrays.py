@@ -1,0 +1,201 @@
+"""Buffers as a program sees them: whole, sliced, or one element at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pytile.errors import CompileError
+from pytile.ir.arithmetic import Facts
+from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, View, as_index
+from pytile.language.core import dtypes
+from pytile.language.core.lenses import Lens, load, store, unpacked
+from pytile.language.core.promotion import operate
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Value, converted, index, plain
+
+if TYPE_CHECKING:
+    from pytile.language.threads.foreign import RawPointer
+
+Key = Index | slice | tuple[Index | slice, ...]
+
+
+class Element(Value):
+    """One element of a buffer. As a value it is read where it is used; to a tile operation it is an origin."""
+
+    def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], origin: tuple[Expr, ...] | None = None) -> None:
+        super().__init__(load(buffer, indices))
+        self.buffer, self.indices = buffer, indices
+        self.origin = indices if origin is None else origin
+
+    def store(self, value: object) -> None:
+        store(self.buffer, self.indices, converted(value, self.buffer.dtype))
+
+    def after(self, step: int) -> Element:
+        """A neighbour along the last axis."""
+        return Element(self.buffer, (*self.indices[:-1], operate("+", self.indices[-1], step)))
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}[{', '.join(repr(plain(i)) for i in self.indices)}]"
+
+
+class Ref(Element):
+    """A mutable scalar: assigning to a name that holds one stores into it.
+
+    As a macro parameter's annotation, it makes the parameter an alias of the caller's variable or element.
+    """
+
+    def __getitem__(self, key: Key) -> Element:
+        if key != () and index(key) != ZERO:
+            raise CompileError(
+                f"`{self.buffer.name}` is a scalar, so its only index is 0", "for an array, use T.alloc_local"
+            )
+        return Element(self.buffer, self.indices)
+
+    def __setitem__(self, key: Key, value: object) -> None:
+        self[key].store(value)
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a scalar cannot be iterated over", "loop over T.serial(n)")
+
+
+class Array:
+    """A buffer, or a slice of one. Indexing gives an element, and slicing an alias."""
+
+    def __init__(self, view: View, axes: tuple[int, ...] | None = None) -> None:
+        self.buffer = view.buffer  # as it was declared; accesses go through the view's, which may be a lens on it
+        is_packed = self.buffer.dtype.is_packed and self.buffer.scope == "global" and not isinstance(self.buffer, Lens)
+        self.view = replace(view, buffer=unpacked(self.buffer)) if is_packed else view
+        self.is_whole = axes is None
+        self.axes = tuple(range(len(view.extents))) if axes is None else axes  # those that no index has fixed
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether an operation on whole buffers must be given a copy of it."""
+        return not self.is_whole or isinstance(self.view.buffer, Lens)
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(plain(self.view.extents[axis]) for axis in self.axes)
+
+    @property
+    def strides(self) -> tuple[Index, ...]:
+        return tuple(plain(self.buffer.pitches[axis]) for axis in self.axes)
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype)
+
+    @property
+    def data(self) -> Array:
+        """What names the storage in a call: the buffer itself."""
+        return self
+
+    def access_ptr(self, access_mask: str | int = "r", *, offset: Index = 0, extent: Index | None = None) -> RawPointer:
+        """T.access_ptr of the element that is `offset` places into the buffer's memory."""
+        from pytile.language.storage.views import reshape
+        from pytile.language.threads.foreign import access_ptr
+
+        is_flat = len(self.axes) == 1 or index(offset) == ZERO
+        return access_ptr(self if is_flat else reshape(self, (math.prod(self.shape),)), access_mask, offset=offset)
+
+    def __getitem__(self, key: Key) -> Any:
+        keys = tuple(key) if isinstance(key, tuple | list) else (key,)
+        if len(keys) != len(self.axes):
+            raise CompileError(
+                f"`{self.name}` has shape {self.shape}, so it needs {len(self.axes)} indices, not {len(keys)}",
+                "give each axis an index or a slice; `:` takes all of one",
+            )
+        by_axis = dict(zip(self.axes, keys, strict=True))
+        return self._sliced(by_axis) if any(isinstance(item, slice) for item in keys) else self._element(by_axis)
+
+    def __setitem__(self, key: Key, value: object) -> None:
+        from pytile.language.tiles.copies import assign_slice
+
+        target = self[key]
+        if isinstance(target, Element):
+            target.store(value)
+        else:
+            assign_slice(target, value)
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            f"`{self.name}` cannot be iterated over", "loop over its indices with T.Parallel or T.serial"
+        )
+
+    def __repr__(self) -> str:
+        return f"{'the buffer' if self.is_whole else 'a slice of'} `{self.name}`"
+
+    def _element(self, keys: dict[int, Index | slice]) -> Element:
+        facts = current().facts
+        indices, origin = list(self.view.origin), list(self.view.origin)
+        for axis, key in keys.items():
+            position = self._position(axis, key)
+            indices[axis] = origin[axis] = self._offset(axis, position)
+            # An origin is never moved like this, or a halo would wrap round whenever the grid had one block.
+            if not isinstance(position, Const) and facts.bounds(position).high < 0:
+                indices[axis] = self._offset(axis, operate("+", position, self.view.extents[axis]))
+        return Element(self.view.buffer, tuple(indices), tuple(origin))
+
+    def _sliced(self, keys: dict[int, Index | slice]) -> Array:
+        trace = current()
+        origin, extents = list(self.view.origin), list(self.view.extents)
+        for axis, key in keys.items():
+            if isinstance(key, slice):
+                start, extent = self._span(axis, key)
+            else:
+                start, extent = self._position(axis, key), ONE
+            origin[axis], extents[axis] = trace.pin(self._offset(axis, start), "start"), trace.pin(extent, "length")
+        kept = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
+        return Array(View(self.view.buffer, tuple(origin), tuple(extents)), kept)
+
+    def _span(self, axis: int, key: slice) -> tuple[Expr, Expr]:
+        if key.step is not None and index(key.step) != ONE:
+            raise CompileError("a slice cannot have a step", "gather the elements in a T.Parallel loop")
+        start = ZERO if key.start is None else self._position(axis, key.start)
+        stop = self.view.extents[axis] if key.stop is None else self._position(axis, key.stop)
+        # Names are looked through, but not the ranges of loops: a mask must stay one when the grid has a single block.
+        extent = operate("-", stop, start)
+        known = Facts().constant(current().facts.expand(extent))
+        return start, Facts().simplify(extent) if known is None else as_index(max(known, 0))
+
+    def _position(self, axis: int, key: object) -> Expr:
+        position = index(key)
+        if isinstance(position, Const) and position.value < 0:
+            return operate("+", self.view.extents[axis], position)
+        return position
+
+    def _offset(self, axis: int, position: Expr) -> Expr:
+        start = self.view.origin[axis]
+        return position if start == ZERO else operate("+", start, position)
+
+
+def length(extent: Expr) -> Expr:
+    """A count of elements or trips: a constant wherever it can be proved to be one."""
+    facts = current().facts
+    known = facts.constant(extent)
+    return facts.simplify(extent) if known is None else as_index(max(known, 0))
+
+
+def as_array(value: object, role: str) -> Array:
+    if not isinstance(value, Array):
+        raise CompileError(
+            f"{role} must be a buffer or a slice, not {value!r}",
+            "pass the buffer itself, or slice it as in `A[k, :, :]`",
+        )
+    return value
+
+
+def static_shape(array: Array, role: str) -> tuple[int, ...]:
+    sizes = tuple(size for size in array.shape if isinstance(size, int))
+    if len(sizes) != len(array.shape):
+        raise CompileError(
+            f"{role} has shape {array.shape}, which is not known while compiling",
+            "use a slice of constant length, and pad it with a value that changes nothing",
+        )
+    return sizes

@@ -1,0 +1,234 @@
+"""Buffers that exist only while tracing. Each access to one becomes accesses to the buffer under it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import ALL_DTYPES, INT64, UINT8, UINT32, UINT64, DType
+from pytile.ir.expressions import (
+    ONE,
+    TRUE,
+    Address,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    all_of,
+    cast,
+    memory_of,
+)
+from pytile.ir.statements import Access, If, Invoke, Store
+from pytile.ir.walk import variables
+from pytile.language.core.promotion import convert, operate, reinterpreted, select
+from pytile.language.core.trace import LOOPS, current
+
+Position = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lens(Buffer):
+    under: Buffer
+
+    @property
+    def root(self) -> Buffer:
+        """Every statement asks this of the buffers that it touches, so none can take a lens by mistake."""
+        raise CompileError(
+            f"`{self.name}` is a view, a packed array or a tensor opened from a pointer, which this cannot take",
+            "use its elements, or T.copy it to an ordinary buffer",
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Moved(Lens):
+    """The same elements at other indices. A global one is guarded by its own shape."""
+
+    place: Callable[[Position], Position]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointed(Moved):
+    """A tensor at an address."""
+
+    address: Expr
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recast(Lens):
+    """The same bits as another dtype, the lowest first. Only the length of the last axis changes."""
+
+    @property
+    def parts(self) -> int:
+        """How many of its elements share one below; 0 if they are the wider."""
+        return self.under.dtype.width // self.dtype.width
+
+
+def moved(under: Buffer, shape: Position, place: Callable[[Position], Position]) -> Moved:
+    return Moved(under.name, shape, under.dtype, under.scope, location=under.location, under=under, place=place)
+
+
+def recast(under: Buffer, shape: Position, dtype: DType) -> Recast:
+    return Recast(under.name, shape, dtype, under.scope, location=under.location, under=under)
+
+
+def pointed(address: Expr, shape: Position, dtype: DType, strides: Position | None, alignment: int) -> Pointed:
+    """`alignment` is a number of bytes that is known to divide the address."""
+    first = address // alignment * (alignment // dtype.bytes)
+
+    def place(at: Position) -> Position:
+        return (first + offset(at, tensor.pitches, INT64),)
+
+    tensor = Pointed("tensor", shape, dtype, "global", strides, under=memory_of(dtype), place=place, address=address)
+    return tensor
+
+
+def in_bytes(shape: Position, strides: Position | None) -> tuple[Position, Position | None]:
+    """The shape and strides of the bytes that hold a tensor of 4-bit elements."""
+    counts = (*shape[-1:], *(strides or ())[:-1])
+    if not shape or any(isinstance(n, Const) and n.value % 2 for n in counts) or (strides and strides[-1] != ONE):
+        raise CompileError(
+            "4-bit elements lie two to a byte, so their rows must be contiguous, and whole bytes long",
+            "make the last axis and the other strides even, and the last stride 1",
+        )
+    halved = None if strides is None else (*(operate("//", n, 2) for n in strides[:-1]), ONE)
+    return (*shape[:-1], operate("//", shape[-1], 2)), halved
+
+
+def unpacked(tensor: Buffer) -> Recast:
+    """A tensor of 4-bit elements, reached through its bytes."""
+    shape, strides = in_bytes(tensor.shape, tensor.strides)
+    stored = Buffer(f"{tensor.name}_bytes", shape, UINT8, "global", strides, tensor.location, base=tensor)
+    return Recast(tensor.name, tensor.shape, tensor.dtype, "global", tensor.strides, under=stored)
+
+
+def owner(buffer: Buffer) -> Buffer:
+    """Two buffers share elements only if they have one owner. Tensors at two addresses are taken to be apart."""
+    if isinstance(buffer, Lens):
+        return buffer if isinstance(buffer, Pointed) else owner(buffer.under)
+    return buffer.root
+
+
+def offset(at: Position, pitches: Position, dtype: DType) -> Expr:
+    return sum((cast(i, dtype) * pitch for i, pitch in zip(at, pitches, strict=True)), Const(0, dtype))
+
+
+def located(buffer: Buffer, at: Position) -> tuple[Buffer, Position, Expr]:
+    """Where an element has been moved to, and the guard that its new place no longer implies."""
+    if not isinstance(buffer, Moved):
+        return buffer, at, TRUE
+    under, position, guard = located(buffer.under, tuple(map(current().facts.simplify, buffer.place(at))))
+    return under, position, all_of(_inside(buffer, at), guard)
+
+
+def _inside(buffer: Buffer, at: Position) -> Expr:
+    tests = [test for i, n in zip(at, buffer.shape, strict=True) for test in (i >= 0, i < n)]
+    return all_of(*(test for test in tests if buffer.scope == "global" and not current().facts.proves(test)))
+
+
+@contextmanager
+def guarded(guard: Expr) -> Iterator[None]:
+    if guard == TRUE:
+        yield
+        return
+    with current().branch(guard) as scope:
+        yield
+    current().emit(If(guard, scope.block))
+
+
+def load(buffer: Buffer, at: Position) -> Expr:
+    buffer, at, guard = located(buffer, at)
+    value = _load_recast(buffer, at) if isinstance(buffer, Recast) else Load(buffer, at)
+    return value if guard == TRUE else select(guard, value, convert(0, value.dtype))
+
+
+def store(buffer: Buffer, at: Position, value: Expr) -> None:
+    buffer, at, guard = located(buffer, at)
+    with guarded(guard):
+        if isinstance(buffer, Recast):
+            _store_recast(buffer, at, value)
+        else:
+            current().emit(Store(buffer, at, value))
+
+
+def bits_of(value: Expr, whole: DType) -> Expr:
+    """The value's bits, in an unsigned integer that can hold those of `whole`."""
+    bits = reinterpreted(value, ALL_DTYPES[f"uint{value.dtype.width}"])
+    return convert(bits, UINT64 if whole.width > UINT32.width else UINT32)
+
+
+def from_bits(bits: Expr, dtype: DType) -> Expr:
+    return reinterpreted(convert(bits, ALL_DTYPES[f"uint{dtype.width}"]), dtype)
+
+
+def joined(parts: list[Expr], dtype: DType) -> Expr:
+    """The value that is made of these, the lowest first."""
+    shifted = [operate("<<", bits_of(part, dtype), n * part.dtype.width) for n, part in enumerate(parts) if n]
+    return from_bits(reduce(lambda a, b: operate("|", a, b), shifted, bits_of(parts[0], dtype)), dtype)
+
+
+def _holder(buffer: Recast, at: Position) -> tuple[Position, Expr]:
+    """The element below that holds a narrower one, and the first of its bits there."""
+    return (*at[:-1], at[-1] // buffer.parts), at[-1] % buffer.parts * buffer.dtype.width
+
+
+def _pieces(buffer: Recast, at: Position) -> list[Position]:
+    """The elements below that one at least as wide is made of."""
+    count = buffer.dtype.width // buffer.under.dtype.width
+    return [at] if count == 1 else [(*at[:-1], at[-1] * count + n) for n in range(count)]
+
+
+def _load_recast(buffer: Recast, at: Position) -> Expr:
+    under = buffer.under
+    if buffer.parts == 1:
+        return reinterpreted(load(under, at), buffer.dtype)
+    if not buffer.parts:
+        return joined([load(under, piece) for piece in _pieces(buffer, at)], buffer.dtype)
+    holder, shift = _holder(buffer, at)
+    bits = bits_of(load(under, holder), under.dtype)
+    return from_bits(operate(">>", bits, convert(shift, bits.dtype)), buffer.dtype)
+
+
+def _store_recast(buffer: Recast, at: Position, value: Expr) -> None:
+    trace, under = current(), buffer.under
+    at = tuple(trace.pin(index, "index") for index in at)
+    if buffer.parts == 1:
+        store(under, at, reinterpreted(value, under.dtype))
+    elif not buffer.parts:
+        bits = trace.let(bits_of(value, buffer.dtype), "bits")
+        for n, piece in enumerate(_pieces(buffer, at)):
+            store(under, piece, from_bits(operate(">>", bits, n * under.dtype.width), under.dtype))
+    else:
+        holder, shift = _holder(buffer, at)
+        bits = bits_of(value, under.dtype)
+        ones = convert((1 << buffer.dtype.width) - 1, bits.dtype)
+        mask, bits = (operate("<<", it, convert(shift, bits.dtype)) for it in (ones, bits))
+        _store_bits(under, holder, mask, bits)
+
+
+def _require_known_writer(fragment: Buffer, at: Position) -> None:
+    """Stores to parts of one element must take turns, which the compiler can arrange only if it sees them meet."""
+    trace = current()
+    counters = {var for scope in trace.scope.outwards() if scope.kind in LOOPS for var in scope.counters}
+    if any(not variables(trace.facts.expand(index)) <= counters for index in at):
+        raise CompileError(
+            f"a narrower view of the fragment `{fragment.name}` is stored to at an index that is not made of loop "
+            "variables, so two threads might change one element at once",
+            "view a shared buffer instead",
+        )
+
+
+def _store_bits(buffer: Buffer, at: Position, mask: Expr, bits: Expr) -> None:
+    if buffer.scope == "fragment":
+        _require_known_writer(buffer, at)
+    if buffer.scope in ("fragment", "local"):
+        old = bits_of(load(buffer, at), buffer.dtype)
+        kept = operate("&", old, operate("^", mask, convert(-1, mask.dtype)))
+        store(buffer, at, from_bits(operate("|", kept, bits), buffer.dtype))
+        return
+    # Another thread may be storing the rest of the byte.
+    buffer, at, guard = located(buffer, at)
+    with guarded(guard if guard != TRUE else _inside(buffer, at)):
+        current().emit(Invoke("store_bits", (Address(buffer, at), mask, bits), touches=(Access(buffer, "write"),)))

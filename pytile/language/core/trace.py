@@ -1,0 +1,256 @@
+"""The function being built: its open blocks, and the checks that every statement passes on its way in."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pytile.errors import CompileError, Location
+from pytile.ir.arithmetic import Facts
+from pytile.ir.effects import own_accesses
+from pytile.ir.expressions import Buffer, Const, Expr, Var, is_memory
+from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
+from pytile.ir.statements import Assume, Atomic, Block, Invoke, Let, Parallel, Stmt, Store, TileOp
+from pytile.ir.walk import loads, variables
+from pytile.language.core.indexing import check_indices
+from pytile.language.core.promotion import negation
+from pytile.layout import Layout, Swizzle
+
+ScopeKind = Literal["function", "kernel", "branch", "loop", "grid", "parallel"]
+LOOPS = ("loop", "grid", "parallel")
+
+
+@dataclass(eq=False)
+class Scope:
+    """A device block."""
+
+    kind: ScopeKind
+    parent: Scope | None = None
+    facts: Facts = field(default_factory=Facts)
+    body: list[Stmt] = field(default_factory=list)
+    variables: set[Var] = field(default_factory=set)
+    counters: dict[Var, Expr] = field(default_factory=dict)  # those that run from 0, with their extents
+    condition: Expr | None = None  # of a `with T.If`, for the arms inside it
+    is_open: bool = True
+    is_certain: bool = True  # whether it runs whenever its parent does, and to its end
+    is_dead: bool = False  # whether it provably never runs
+    jumps: set[str] = field(default_factory=set)  # the `break` and `continue` statements that belong to this loop
+
+    @property
+    def block(self) -> Block:
+        return tuple(self.body)
+
+    @property
+    def is_control_flow(self) -> bool:
+        return self.kind not in ("function", "kernel")
+
+    def outwards(self) -> list[Scope]:
+        return [self, *self.parent.outwards()] if self.parent else [self]
+
+    def since(self, other: Scope) -> list[Scope]:
+        """The blocks that hold this one, but not `other`."""
+        shared = other.outwards()
+        return [scope for scope in self.outwards() if scope not in shared]
+
+
+@dataclass(eq=False)
+class KernelDraft:
+    grid: tuple[Expr, Expr, Expr]
+    blocks: tuple[Var, Var, Var]
+    thread_extents: tuple[int, ...]
+    thread_indices: list[Expr] = field(default_factory=list)
+    prologue: list[Stmt] = field(default_factory=list)
+    buffers: set[Buffer] = field(default_factory=set)
+    block_order: BlockOrder | None = None
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # those that the author fixed
+    swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
+    used: set[Buffer] = field(default_factory=set)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.thread_extents)
+
+
+@dataclass(eq=False)
+class EagerDraft:
+    constants: dict[str, Any]
+    is_survey: bool = False  # a first run, with symbols for the constants, to see which arguments give them
+    outputs: list[Buffer] = field(default_factory=list)
+
+
+class Trace:
+    """What the T functions add to. Each Python thread has its own."""
+
+    def __init__(self, eager: EagerDraft | None = None) -> None:
+        self.eager = eager
+        self.location: Location | None = None
+        self.root = self.scope = Scope("function")
+        self.draft: KernelDraft | None = None
+        self.kernels: list[Kernel] = []
+        self.tensors: list[Buffer] = []
+        self.workspaces: list[Buffer] = []
+        self.checks: list[LaunchCheck] = []
+        self.assumptions: list[Assume] = []  # checked at launch, so they hold in every kernel
+        self.preludes: list[str] = []
+        self.unnamed: set[Var | Buffer] = set()
+        self.declarations: set[Buffer] = set()  # the T.alloc_var calls of the statement being traced
+        self.atomic_results: set[Var] = set()  # and those of other calls with effects
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+    @property
+    def facts(self) -> Facts:
+        return self.scope.facts
+
+    def require_kernel(self) -> KernelDraft:
+        if self.draft is None:
+            raise CompileError(
+                "this runs on the device, but is outside any kernel", "move it into `with T.Kernel(...):`"
+            )
+        return self.draft
+
+    def within(self, kind: ScopeKind) -> bool:
+        return any(scope.kind == kind for scope in self.scope.outwards())
+
+    @contextmanager
+    def block(self, kind: ScopeKind) -> Iterator[Scope]:
+        self.require_kernel()
+        outer, location = self.scope, self.location
+        self.scope = scope = Scope(kind, outer, outer.facts, is_dead=outer.is_dead)
+        try:
+            yield scope
+        finally:
+            scope.is_open = False
+            self.scope, self.location = outer, location
+
+    @contextmanager
+    def branch(self, condition: Expr) -> Iterator[Scope]:
+        with self.block("branch") as scope:
+            scope.is_certain = False
+            scope.is_dead |= scope.facts.proves(negation(condition))
+            scope.facts = scope.facts.assuming(condition)
+            yield scope
+
+    def variable(self, default_name: str, like: Expr) -> Var:
+        """A variable that will take the first name that the program gives it."""
+        var = Var(default_name, like.dtype)
+        self.unnamed.add(var)
+        return var
+
+    def name(self, node: Expr | Buffer, name: str) -> None:
+        if isinstance(node, Var | Buffer) and node in self.unnamed and name != "_":
+            self.unnamed.remove(node)
+            object.__setattr__(node, "name", name)  # safe, as these nodes compare by identity
+
+    def count(self, var: Var, extent: Expr) -> Var:
+        """Brings a variable that runs from 0 up to `extent` into the open block."""
+        scope, extent_bounds = self.scope, self.facts.bounds(extent)
+        scope.variables.add(var)
+        scope.counters[var] = extent
+        scope.is_certain &= extent_bounds.low > 0
+        scope.is_dead |= extent_bounds.high <= 0
+        scope.facts = scope.facts.counting(var, extent)
+        return var
+
+    def let(self, value: Expr, default_name: str = "value") -> Expr:
+        """The expression's value as of now."""
+        if isinstance(value, Const | Var) or (self.draft is None and not loads(value)):
+            return value
+        var = self.variable(default_name, value)
+        self.emit(Let(var, value))
+        return var
+
+    def pin(self, value: Expr, default_name: str) -> Expr:
+        """An equal expression that reads no memory."""
+        return self.let(value, default_name) if loads(value) else value
+
+    def emit(self, stmt: Stmt) -> None:
+        kernel, scopes = self.require_kernel(), self.scope.outwards()
+        if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel) and self.within("parallel"):
+            raise CompileError(
+                "an operation that all threads do together cannot be inside T.Parallel",
+                "move it out of the loop, or make the loop T.serial",
+            )
+        self._check_variables(variables(stmt), scopes)
+        for buffer in (access.buffer for access in own_accesses(stmt)):
+            if not (buffer in kernel.buffers or buffer in (*self.tensors, *self.workspaces) or is_memory(buffer)):
+                raise CompileError(
+                    f"`{buffer.name}` belongs to another kernel",
+                    "kernels share only global memory: pass the data through T.alloc_global",
+                )
+        if not self.scope.is_dead:
+            is_certain = all(scope.is_certain for scope in scopes)
+            exhaustive = {var for s in scopes for var, n in s.counters.items() if is_certain and isinstance(n, Const)}
+            parallel = {var for scope in scopes if scope.kind == "parallel" for var in scope.counters}
+            self._lengthen_fragment(stmt, kernel, exhaustive & parallel)
+            check_indices(stmt, self.facts, exhaustive, parallel)
+        kernel.used.update(access.buffer for access in own_accesses(stmt))
+        self.scope.body.append(replace(stmt, location=self.location))
+        if isinstance(stmt, Let):
+            self.scope.variables.add(stmt.var)
+            self.scope.facts = self.facts.binding(stmt.var, stmt.value)
+        elif isinstance(stmt, Assume):
+            self.scope.facts = self.facts.assuming(stmt.condition)
+        elif isinstance(stmt, Atomic | Invoke) and stmt.result is not None:
+            self.scope.variables.add(stmt.result)
+            self.atomic_results.add(stmt.result)
+
+    def _lengthen_fragment(self, stmt: Stmt, kernel: KernelDraft, parallel: set[Var]) -> None:
+        """TileLang gives a vector the length of the loop that first fills it, and programs rely on that."""
+        match stmt:
+            case Store(Buffer(shape=(Const(declared),), scope="fragment") as buffer, (Var() as var,)):
+                is_new = buffer in kernel.buffers and buffer not in kernel.used and buffer not in kernel.layouts
+                if is_new and var in parallel and (needed := self.facts.bounds(var).high + 1) > declared:
+                    object.__setattr__(buffer, "shape", (Const(needed),))
+                    warn(f"`{buffer.name}` is allocated with {declared} elements, but is given {needed}", self.location)
+
+    def _check_variables(self, used: set[Var], scopes: list[Scope]) -> None:
+        for var in used:
+            if not any(var in scope.variables for scope in scopes):
+                raise CompileError(
+                    f"`{var.name}` has no value here",
+                    "a value ends with its device block, so carry it out in a T.alloc_var; "
+                    "a T.dynamic size must appear in a parameter's shape or strides",
+                )
+
+    def is_known_at_launch(self, value: Expr) -> bool:
+        # An eager function may use a T.dynamic size above the annotation that gives it, so that waits for the end.
+        is_early = self.eager is not None and self.draft is None and not self.kernels
+        return not loads(value) and (is_early or variables(value) <= self.root.variables)
+
+    def at_launch(self, value: Expr, role: str) -> Expr:
+        value = self.facts.expand(value)
+        if not self.is_known_at_launch(value):
+            raise CompileError(
+                f"{role} must be known at launch",
+                "compute it from Python numbers, scalar parameters and the T.dynamic sizes of the parameters",
+            )
+        return value
+
+
+_CURRENT: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    if (trace := _CURRENT.get(None)) is None:
+        raise CompileError("this works only while a kernel is being traced", "call it from a @T.prim_func function")
+    return trace
+
+
+def warn(message: str, location: Location | None) -> None:
+    warnings.warn_explicit(message, UserWarning, *((location.file, location.line) if location else ("<kernel>", 0)))
+
+
+def is_tracing() -> bool:
+    return _CURRENT.get(None) is not None

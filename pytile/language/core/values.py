@@ -1,0 +1,204 @@
+"""Scalars that are known only when the kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral, Real
+
+import numpy as np
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import FLOAT32, DType
+from pytile.ir.expressions import BinaryOp, Call, Const, Expr, Var
+from pytile.language.core import dtypes, promotion
+from pytile.language.core.promotion import Term, convert, operate
+
+_LONGEST_PRODUCT = 16  # a constant power up to this one is multiplied out
+
+
+def _operator(op: BinaryOp, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
+    def method(self: Value, other: Scalar) -> Value:
+        left, right = (term(other), self.expr) if swapped else (self.expr, term(other))
+        return Value(operate(op, left, right))
+
+    return method
+
+
+class Value:
+    """A device value. Python's operators work on it, and build the expression that the kernel will evaluate."""
+
+    __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the operators below
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.expr.dtype)
+
+    def astype(self, dtype: dtypes.DTypeLike) -> Value:
+        """The value converted to another dtype."""
+        return dtypes.dtype(dtype)(self)
+
+    __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
+    __and__, __rand__ = _operator("&"), _operator("&", swapped=True)
+    __or__, __ror__ = _operator("|"), _operator("|", swapped=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", swapped=True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", swapped=True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", swapped=True)
+    __lt__, __gt__ = _operator("<"), _operator("<", swapped=True)
+    __le__, __ge__ = _operator("<="), _operator("<=", swapped=True)
+
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+        return Value(operate("==", self.expr, term(other))) if is_scalar(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+        return Value(operate("!=", self.expr, term(other))) if is_scalar(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Value:
+        return Value(self.expr)
+
+    def __neg__(self) -> Value:
+        return Value(promotion.negative(self.expr))
+
+    def __invert__(self) -> Value:
+        return Value(promotion.inverse(self.expr))
+
+    def __abs__(self) -> Value:
+        dtype = promotion.dtype_of(self.expr)
+        if dtype.lane.smallest >= 0:
+            return +self
+        operand = promotion.promoted(self.expr, dtype)
+        return Value(promotion.nominally(Call("abs", (operand,), operand.dtype), dtype))
+
+    def __pow__(self, exponent: Scalar) -> Value:
+        return _power(self, exponent)
+
+    def __rpow__(self, base: Scalar) -> Value:
+        return float_call("pow", base, self)
+
+    def __divmod__(self, divisor: Scalar) -> tuple[Value, Value]:
+        return self // divisor, self % divisor
+
+    def __bool__(self) -> bool:
+        if not isinstance(self.expr, Const):
+            raise CompileError(
+                "Python cannot branch on a value that is known only when the kernel runs",
+                "use T.if_then_else, T.min or T.max, or decorate the function that branches with @T.macro",
+            )
+        return bool(self.expr.value)
+
+    def __index__(self) -> int:
+        return static_int(self, "a number that Python uses")
+
+    def __float__(self) -> float:
+        if not isinstance(self.expr, Const):
+            raise CompileError(
+                "Python cannot compute with a value that is known only when the kernel runs",
+                "use the T function, such as T.exp in place of math.exp",
+            )
+        return float(self.expr.value)
+
+    def __repr__(self) -> str:
+        match self.expr:
+            case Const(value):
+                return repr(value)
+            case Var(name):
+                return name
+        return f"<run-time {self.expr.dtype}>"
+
+
+Scalar = Value | int | float
+Index = Value | int
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Value | Real | np.bool_)
+
+
+def term(value: object) -> Term:
+    if isinstance(value, Value):
+        return value.expr
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    raise CompileError(
+        f"a scalar is needed here, not {value!r}",
+        "give a number, a device value or one element of a buffer; a T.Parallel loop works through a whole buffer",
+    )
+
+
+def converted(value: object, dtype: DType) -> Expr:
+    return convert(term(value), dtype)
+
+
+def condition(value: object) -> Expr:
+    return promotion.truth(value.expr if isinstance(value, Value) else bool(value))
+
+
+def index(value: object, role: str = "an index") -> Expr:
+    return promotion.to_index(term(value), role)
+
+
+def static_int(value: object, role: str) -> int:
+    expr = index(value, role)
+    if not isinstance(expr, Const):
+        raise CompileError(
+            f"{role} must be known while compiling, but {value!r} is known only when the kernel runs",
+            "compute it from Python numbers; the variable of a loop over T.static_range is one",
+        )
+    return int(expr.value)
+
+
+def plain(expr: Expr) -> Index:
+    """A size or an index, as a Python int where it is a constant."""
+    return int(expr.value) if isinstance(expr, Const) else Value(expr)
+
+
+def float_call(name: str, *args: Scalar) -> Value:
+    """`tl::name`, in the operands' common dtype, or in float32 for integers."""
+    operands = floats(*args)
+    return Value(Call(name, operands, operands[0].dtype))
+
+
+def floats(*args: Scalar) -> tuple[Expr, ...]:
+    terms = [term(arg) for arg in args]
+    dtype = single_lane(promotion.common_dtype(*terms))
+    return tuple(convert(item, dtype if dtype.is_float else FLOAT32) for item in terms)
+
+
+def single_lane(dtype: DType) -> DType:
+    if dtype.lanes > 1:
+        raise CompileError(f"this function does not work on {dtype}", "take single lanes with T.extract_lane")
+    return dtype
+
+
+def _power(base: Value, exponent: Scalar) -> Value:
+    count = term(exponent)
+    if isinstance(count, Const) and count.dtype.is_integer:
+        count = count.value
+    if isinstance(count, Expr) or not float(count).is_integer():
+        return float_call("pow", base, exponent)
+    if not single_lane(base.dtype).is_float:
+        if isinstance(count, float):
+            base = base.astype(FLOAT32)
+        elif count < 0:
+            raise CompileError(f"an integer has no power {count}", "convert it to a float first, with T.cast")
+    count = int(count)
+    if count < 0:
+        return 1 / _power(base, -count)
+    if count < 2:
+        return +base if count else base.dtype(1)
+    if count > _LONGEST_PRODUCT and base.dtype.is_float:
+        # Under fast math, pow has no result for a negative base.
+        size = float_call("pow", abs(base), count)
+        return float_call("copysign", size, base) if count % 2 else size
+    return _power(base, count // 2) * _power(base, count - count // 2)

@@ -1,0 +1,1 @@
+"""The explicit level, for kernels that are scheduled by hand."""

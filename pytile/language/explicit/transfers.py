@@ -1,0 +1,193 @@
+"""Work that runs beside the threads until the author waits for it: TMA, cp.async and WGMMA."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT32
+from pytile.ir.expressions import ONE, TRUE, ZERO, Const, View, all_of, cast, product
+from pytile.ir.statements import AsyncCopy, AsyncUnit, Copy, Invoke, Parallel, Stmt, TmaCopy, Wait
+from pytile.ir.walk import map_blocks
+from pytile.language.control.loops import Hints, LoopLayout
+from pytile.language.core.arrays import Array
+from pytile.language.core.lenses import Pointed, located
+from pytile.language.core.trace import current
+from pytile.language.core.values import Scalar, condition, static_int
+from pytile.language.explicit.barriers import Barrier, barrier_view, emit_per_thread
+from pytile.language.explicit.clusters import cluster_size
+from pytile.language.storage.pointers import require
+from pytile.language.threads.foreign import RawPointer
+from pytile.language.tiles.copies import Operand, copy, paired
+from pytile.language.tiles.matmul import GemmWarpPolicy, product_of
+
+_CP_ASYNC_BYTES = (4, 8, 16)
+
+
+def tma_copy(
+    src: Operand,
+    dst: Operand,
+    *,
+    barrier: Barrier | None = None,
+    cluster_mask: int | None = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Hints = None,
+) -> None:
+    """The first thread of the range starts a copy between global and shared memory, with the operands of T.copy.
+
+    A load announces its bytes to `barrier`, but neither arrives nor waits. T.tma_store_wait completes a store.
+    The blocks in `cluster_mask` share one load, which the first of them starts; any other block makes its own.
+    With `leader_scope_threads`, the first of every so many threads starts a copy.
+    """
+    source, target = _between_memories(src, dst, "T.tma_copy")
+    if (source.buffer.scope == "global") != (barrier is not None):
+        raise CompileError(
+            "a TMA load needs a barrier, and a store takes none",
+            "pass `barrier=` and wait on it for a load, and call T.tma_store_wait after a store",
+        )
+    step = 0 if leader_scope_threads is None else static_int(leader_scope_threads, "`leader_scope_threads`")
+    if step < 0:
+        raise CompileError(f"one of {step} threads cannot be elected", "pass a count of threads, such as 32")
+    mask = None if cluster_mask is None else static_int(cluster_mask, "`cluster_mask`")
+    if mask is not None and (barrier is None or not 0 < mask < 1 << cluster_size()):
+        raise CompileError(
+            f"this copy cannot have cluster_mask={mask:#b} in a cluster of {cluster_size()}",
+            "only a load in a T.ClusterKernel takes one, with a bit for each block that gets the data",
+        )
+    multicast = Const(mask) if mask and mask.bit_count() > 1 else None
+    signal = None if barrier is None else barrier_view(barrier)
+    if ZERO not in target.extents:
+        sides = _in_memory(source), _in_memory(target)
+        emit_per_thread(TmaCopy(*sides, barrier=signal, by_hand=True, leader_step=step, multicast=multicast))
+
+
+def _between_memories(src: Operand, dst: Operand, name: str) -> tuple[View, View]:
+    if not isinstance(src, Array) and not isinstance(dst, Array):
+        raise CompileError(f"{name} cannot tell how much to copy", "make one side a buffer or a slice")
+    source, target = paired(src, dst)
+    if {source.buffer.scope, target.buffer.scope} != {"global", "shared"}:
+        raise CompileError(
+            f"{name} cannot copy from {source.buffer.scope} to {target.buffer.scope} memory",
+            "one side must be global and the other shared; T.copy takes any",
+        )
+    return source, target
+
+
+def _in_memory(view: View) -> View:
+    """A box of a tensor at an address has no descriptor, so it must be one run of bytes."""
+    tensor, facts = view.buffer, current().facts
+    if not isinstance(tensor, Pointed):
+        return view
+    spans = [*(view.extents[axis] * tensor.pitches[axis] for axis in view.axes[1:]), ONE]
+    if any(facts.constant(tensor.pitches[axis] - span) != 0 for axis, span in zip(view.axes, spans, strict=False)):
+        raise CompileError(
+            f"`{tensor.name}` is opened from a pointer, so TMA can copy only a contiguous slice of it",
+            "copy whole rows, or one row at a time, or pass the tensor as a parameter",
+        )
+    memory, start, starts_inside = located(tensor, view.origin)
+    ends_inside = located(tensor, view.at(tuple(extent - 1 for extent in view.shape)))[2]
+    require(all_of(starts_inside, ends_inside), f"a bulk copy must stay within the bounds of {tensor.name}")
+    return View(memory, start, (facts.simplify(cast(product(view.extents), INT32)),))
+
+
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
+    """Waits until all but this thread's `count` newest stores have read their tiles or, unless `read`, have landed."""
+    _wait("tma_store", count, written=not read)
+
+
+def ptx_cp_async(
+    dst_access_ptr: RawPointer, src_access_ptr: RawPointer, num_elems: int, predicate: Scalar | None = None
+) -> None:
+    """Each thread starts a copy of 4, 8 or 16 aligned bytes, counted in elements, between two T.access_ptr.
+
+    Where the predicate fails, or outside the tensor, it writes zeros.
+    """
+    target, source = (_run_at(pointer, num_elems) for pointer in (dst_access_ptr, src_access_ptr))
+    if (source.buffer.scope, target.buffer.scope) != ("global", "shared"):
+        raise CompileError("cp.async copies only from global to shared memory", "give the destination first")
+    if source.buffer.dtype.bytes != target.buffer.dtype.bytes:
+        raise CompileError(f"cp.async cannot convert {source.buffer.dtype} to {target.buffer.dtype}", "use T.copy")
+    wanted = all_of(TRUE if predicate is None else condition(predicate), src_access_ptr.inside)
+    current().emit(AsyncCopy(source, target, wanted))
+
+
+def _run_at(pointer: object, num_elems: int) -> View:
+    if not isinstance(pointer, RawPointer) or not pointer.address.indices:
+        raise CompileError(f"a pointer is needed here, not {pointer!r}", 'write T.access_ptr(A[i, j], "r")')
+    buffer, origin, count = pointer.address.buffer, pointer.address.indices, static_int(num_elems, "`num_elems`")
+    if count * buffer.dtype.bytes not in _CP_ASYNC_BYTES:
+        raise CompileError(
+            f"cp.async moves 4, 8 or 16 bytes, not {count} of {buffer.dtype}", "count elements, not bytes"
+        )
+    return View(buffer, origin, (*[ONE] * (len(origin) - 1), Const(count)))
+
+
+def async_copy(
+    src: Operand,
+    dst: Operand,
+    *,
+    coalesced_width: int | None = None,
+    annotations: Hints = None,
+    loop_layout: LoopLayout | None = None,
+) -> None:
+    """Starts a T.copy from global to shared memory as one group of cp.async, which T.ptx_wait_group completes."""
+    if _between_memories(src, dst, "T.async_copy")[0].buffer.scope != "global":
+        raise CompileError("cp.async copies only from global to shared memory", "use T.tma_copy or T.copy")
+    body = current().scope.body
+    before = len(body)
+    copy(src, dst, disable_tma=True)
+    body[before:] = map(_left_running, body[before:])
+    ptx_commit_group()
+
+
+def _left_running(stmt: Stmt) -> Stmt:
+    if isinstance(stmt, Copy | Parallel):
+        return replace(stmt, deferred=True, by_hand=True)
+    return map_blocks(stmt, lambda block: tuple(map(_left_running, block)))
+
+
+def ptx_commit_group() -> None:
+    """Makes one group of the cp.async that this thread has started since the last."""
+    emit_per_thread(Invoke("cp_async_commit"))
+
+
+def ptx_wait_group(num: int = 0) -> None:
+    """Waits until all but this thread's `num` newest groups of cp.async have landed."""
+    _wait("cp_async", num)
+
+
+def wgmma_gemm(
+    A: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    annotations: Hints = None,
+) -> None:
+    """Starts a T.gemm as one group of WGMMA. Until T.wait_wgmma, only another such call may use `C`."""
+    current().emit(replace(product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum), by_hand=True))
+
+
+def wait_wgmma(id: int) -> None:
+    """Waits until all but the `id` newest T.wgmma_gemm have ended."""
+    _wait("wgmma", id)
+
+
+def warpgroup_wait(num_mma: int) -> None:
+    """The same as T.wait_wgmma."""
+    wait_wgmma(num_mma)
+
+
+def warpgroup_fence_operand(
+    buffer_or_ptr: object, offset: object = 0, num_regs: object = None, dtype: object = None
+) -> None:
+    """Changes nothing: T.wgmma_gemm and T.wait_wgmma keep uses of their registers in place by themselves."""
+
+
+def _wait(unit: AsyncUnit, count: int, written: bool = False) -> None:
+    if (pending := static_int(count, "the number of groups left running")) < 0:
+        raise CompileError(f"{pending} groups cannot be left running", "pass 0 to wait for all of them")
+    emit_per_thread(Wait(unit, pending, written=written))

@@ -1,0 +1,1 @@
+"""Parameters, allocations, views and layouts."""

@@ -1,0 +1,153 @@
+"""Layouts as an author writes them: functions of an element's indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pytile import layout as digits
+from pytile.errors import CompileError
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.expressions import Expr, Var
+from pytile.language.core.values import Index, Value, index, plain, static_int
+from pytile.language.storage.parameters import Shape, extents
+from pytile.layout.fragment import Table, fit, numbered, size
+
+IndexFunction = Callable[..., Any]
+
+
+class Layout:
+    """Sends each element of `shape` to a place: `forward_fn(*indices)` gives one index or several."""
+
+    def __init__(self, shape: Shape, forward_fn: IndexFunction) -> None:
+        self.shape: tuple[Index, ...] = tuple(map(plain, extents(shape)))
+        self._forward = forward_fn
+
+    def __call__(self, *indices: Index) -> list[Index]:
+        return _listed(self._forward(*indices))
+
+    def map_forward_index(self, indices: Sequence[Index]) -> list[Index]:
+        return self(*indices)
+
+    def get_input_shape(self) -> list[Index]:
+        return list(self.shape)
+
+    def get_output_shape(self) -> list[int]:
+        return [int(column.max()) + 1 for column in _tabulated(self, self.static_shape)]
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        return tuple(static_int(extent, "the shape of this layout") for extent in self.shape)
+
+    def offsets(self) -> Table | None:
+        """Where each element goes, in the smallest row-major box that holds all the places. None if it is not known."""
+        return _offsets(_tabulated(self, self.static_shape))
+
+
+class Fragment(Layout):
+    """Which thread holds each element, and in which of its registers.
+
+    `forward_fn` gives both, or else `forward_thread_fn` and `forward_index_fn` one each. With `replicate` copies of
+    each element, the function that gives the thread also takes the copy's number.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        forward_fn: IndexFunction | None = None,
+        forward_thread_fn: IndexFunction | None = None,
+        replicate: int = 1,
+        forward_index_fn: IndexFunction | None = None,
+    ) -> None:
+        self.replicate_size = static_int(replicate, "`replicate`")
+        if self.replicate_size < 1 or not (function := forward_fn or forward_thread_fn):
+            raise CompileError(
+                "a T.Fragment must put each element in at least one thread",
+                "give it `forward_fn` or `forward_thread_fn`, and a positive `replicate`",
+            )
+
+        def given(*at_and_copy: Index) -> Any:
+            return function(*(at_and_copy if self.replicate_size > 1 else at_and_copy[:-1]))
+
+        def register(*at: Index) -> Any:
+            return given(*at, 0)[1] if forward_fn else forward_index_fn(*at) if forward_index_fn else at
+
+        self._thread: IndexFunction = (lambda *at: given(*at)[0]) if forward_fn else given
+        super().__init__(shape, register)
+
+    def get_thread_size(self) -> int:
+        return int(self._holders().max()) + 1
+
+    def for_loop(self, extents: tuple[Expr, ...], threads: int) -> digits.Layout:
+        return self.as_digits(tuple(map(plain, extents)), threads)
+
+    def as_digits(self, shape: Sequence[Index], threads: int) -> digits.Layout:
+        require_shape(self, shape)
+        holders = self._holders()
+        if holders.min() < 0 or holders.max() >= threads:
+            raise CompileError(
+                f"this T.Fragment uses threads {holders.min()} to {holders.max()}, but the block has {threads}",
+                "change its thread function, or `threads` in T.Kernel",
+            )
+        elements = np.arange(len(holders)) // self.replicate_size
+        wanted = np.unique(holders * len(holders) + elements)
+        for layout in self._candidates(holders, elements, threads):
+            held = (np.arange(threads)[:, None] * len(holders) + layout.elements)[layout.live]
+            if np.array_equal(np.sort(held), wanted):
+                return layout
+        raise CompileError(
+            "this T.Fragment cannot be honoured: the threads do not hold shifted copies of one regular pattern",
+            "build its thread and register numbers from `//`, `%`, `*` and `+` of the indices, or leave it out",
+        )
+
+    def _holders(self) -> Table:
+        """The thread of each copy of each element."""
+        return _tabulated(self._thread, (*self.static_shape, self.replicate_size)).reshape(-1)
+
+    def _candidates(self, holders: Table, elements: Table, threads: int) -> Iterator[digits.Layout]:
+        """Thread 0 shows the registers, and each thread's first element the threads. The others must be padding."""
+        shape, registers = self.static_shape, _offsets(_tabulated(self, self.static_shape))
+        order = np.lexsort((registers[elements], holders))
+        positions = np.stack(np.unravel_index(elements[order], shape), axis=-1)
+        used, firsts = np.unique(holders[order], return_index=True)
+        own = positions[holders[order] == used[0]]
+        found = fit(positions[firsts, None] + own, shape)
+        if found is None:
+            return
+        *lower, top = found.threads or (digits.Digit(1),)
+        if threads % len(used) == 0:
+            yield replace(found, threads=(*found.threads, digits.Digit(threads // len(used), 0, shape[0])))
+        elif threads % size(lower) == 0:
+            yield replace(found, threads=(*lower, top._replace(extent=threads // size(lower))))
+
+
+def require_shape(layout: Layout, shape: Sequence[Index]) -> None:
+    if list(map(index, layout.shape)) != list(map(index, shape)):
+        raise CompileError(
+            f"a layout of shape {layout.shape} cannot describe the shape {tuple(shape)}", "give both the same shape"
+        )
+
+
+def _listed(result: Any) -> list[Index]:
+    return list(result) if isinstance(result, Sequence) else [result]
+
+
+def _tabulated(function: IndexFunction, shape: tuple[int, ...]) -> Table:
+    """Each of the function's results, for each element in row-major order."""
+    at = [Var("i") for _ in shape]
+    grid = dict(zip(at, np.indices(shape).reshape(len(shape), -1), strict=True))
+    try:
+        columns = [evaluate(index(result), grid) for result in _listed(function(*map(Value, at)))]
+    except LookupError:
+        raise CompileError(
+            "a layout must be integer arithmetic on the indices alone", "use no buffer or run-time value in it"
+        ) from None
+    return np.stack([np.broadcast_to(column, math.prod(shape)) for column in columns]).astype(np.int64)
+
+
+def _offsets(places: Table) -> Table:
+    return numbered(places.T, tuple(places.max(axis=1) + 1))

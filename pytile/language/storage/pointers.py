@@ -1,0 +1,77 @@
+"""Tensors that are opened from an address."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT64, UINT8, DType
+from pytile.ir.expressions import Buffer, Const, Expr, Text, View
+from pytile.ir.function import LaunchCheck
+from pytile.ir.statements import Invoke
+from pytile.language.core import dtypes
+from pytile.language.core.arrays import Array
+from pytile.language.core.dtypes import DTypeLike, ir_dtype
+from pytile.language.core.lenses import Position, guarded, in_bytes, pointed, recast
+from pytile.language.core.promotion import convert, negation, operate, typed
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, is_scalar, term
+from pytile.language.storage.parameters import Shape, extents
+
+
+class _PointerType(dtypes.dtype):
+    """An address in global memory. A parameter takes a tensor or an int, and a tensor of them is one of int64."""
+
+    def __call__(self, value: Any = None, *storage_scope: Any) -> Any:
+        """`T.ptr()` and `T.ptr(dtype)` are annotations too."""
+        return super().__call__(value) if is_scalar(value) else self
+
+
+ptr = handle = _PointerType("handle")
+
+
+def make_tensor(ptr: Index, shape: Shape, dtype: DTypeLike = "float32", strides: Shape | None = None) -> Array:
+    """The tensor that starts at an address in global memory. Accesses are guarded by `shape`, as a parameter's are."""
+    trace, address = current(), typed(term(ptr))
+    if not address.dtype.is_integer or address.dtype.bits != INT64.bits:
+        raise CompileError(
+            f"an address is a T.ptr or an integer of 64 bits, not {address.dtype}",
+            "annotate the parameter as T.ptr, or read the address from a T.Tensor(shape, T.ptr)",
+        )
+    sizes = tuple(trace.pin(size, "size") for size in extents(shape))
+    pitches = None if strides is None else tuple(trace.pin(it, "stride") for it in extents(strides, "a stride"))
+    if pitches is not None and len(pitches) != len(sizes):
+        raise CompileError(f"a tensor of {len(sizes)} axes cannot have {len(pitches)} strides", "give one for each")
+    tensor = opened(trace.pin(convert(address, INT64), "address"), sizes, ir_dtype(dtype), pitches)
+    trace.unnamed.add(tensor)
+    return Array(View.whole(tensor))
+
+
+make_tensor_from_addr = make_tensor
+
+
+def opened(address: Expr, shape: Position, dtype: DType, strides: Position | None = None) -> Buffer:
+    if dtype.is_packed:
+        for count in (*shape[-1:], *(strides or ())[:-1]):
+            require(operate("==", count % 2, 0), "the rows of a 4-bit tensor must be whole bytes")
+        stored_shape, stored_strides = in_bytes(shape, strides)
+        return recast(opened(address, stored_shape, UINT8, stored_strides), shape, dtype)
+    message = f"the address of a tensor of {dtype} must be a multiple of {dtype.bytes}"
+    require(operate("==", address % dtype.bytes, 0), message)
+    return pointed(address, shape, dtype, strides, dtype.bytes)
+
+
+def require(condition: Expr, message: str) -> None:
+    """Checks a condition as early as it can be: now, at launch, or on the device."""
+    trace = current()
+    if trace.facts.proves(condition):
+        return
+    if trace.facts.proves(negation(condition)):
+        raise CompileError(message, "check the shape and the dtype")
+    expanded = trace.facts.expand(condition)
+    if trace.is_known_at_launch(expanded) and not any(scope.is_control_flow for scope in trace.scope.outwards()):
+        trace.checks.append(LaunchCheck(expanded, message, trace.location))
+    else:
+        with guarded(negation(condition)):
+            file, line = (trace.location.file, trace.location.line) if trace.location else ("", 0)
+            trace.emit(Invoke("fail_assertion", (Text(message), Text(file), Const(line))))

@@ -1,0 +1,157 @@
+"""Reductions over the threads of a block, in which every thread gets the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT32, UINT32
+from pytile.ir.expressions import ZERO, Expr
+from pytile.language.control import kernels
+from pytile.language.control.branches import if_then_else
+from pytile.language.control.loops import counted
+from pytile.language.core.arrays import Element
+from pytile.language.core.intrinsics import PerKernel, thread_number
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, static_int
+from pytile.language.storage.allocation import alloc_var, scratch
+from pytile.language.threads.shuffles import ALL_LANES, NARROWEST_WARP, shfl_xor
+
+_HINTS = ("async_scope", "pragma_unroll_explicit", "pragma_unroll_factor", "pragma_auto_unroll_max_step")
+
+
+@dataclass(frozen=True)
+class comm_reducer:
+    """A commutative, associative `combiner(x, y)`, and a list with its identity.
+
+    With n identities, it takes the n values of one side and then those of the other, and returns n values.
+    """
+
+    combiner: Callable[..., Any]
+    identity: Sequence[Scalar]
+
+    def fold(self, totals: Sequence[Element], others: Sequence[Value]) -> None:
+        folded = self.combiner(*totals, *others)
+        results = folded if isinstance(folded, tuple | list) else (folded,)
+        held = [
+            current().pin(converted(it, total.expr.dtype), "sum") for it, total in zip(results, totals, strict=True)
+        ]
+        for total, value in zip(totals, held, strict=True):
+            total.store(Value(value))
+
+
+_combiners: PerKernel[list[comm_reducer]] = PerKernel(list)
+
+
+class attr:
+    """Puts a T.comm_reducer in force under the key "reduce_scope", from here or for a `with` block."""
+
+    def __init__(self, node: object, attr_key: str, value: object) -> None:
+        self._is_scope = attr_key == "reduce_scope"
+        if self._is_scope and isinstance(node, comm_reducer):
+            _combiners().append(node)
+        elif attr_key not in _HINTS:
+            raise CompileError(
+                f"T.attr cannot give {node!r} the key {attr_key!r}",
+                f'it takes a T.comm_reducer with "reduce_scope", and the hints {", ".join(_HINTS)}',
+            )
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_scope:
+            _combiners().pop()
+
+
+def tvm_thread_allreduce(count: Scalar, *operands: Any, dtype: object = None) -> None:
+    """Takes `count` values, a condition, `count` elements for the results, and the thread indices to reduce over.
+
+    A thread whose condition fails gives the identity. The T.comm_reducer comes from the T.attr around the call.
+    """
+    if not _combiners():
+        raise CompileError(
+            "T.tvm_thread_allreduce has no combiner",
+            'put it under `with T.attr(T.comm_reducer(combiner, [identity]), "reduce_scope", 0):`',
+        )
+    reducer, n = _combiners()[-1], static_int(count, "the count of values")
+    results = operands[n + 1 : 2 * n + 1]
+    if n != len(reducer.identity) or len(results) != n or not all(isinstance(it, Element) for it in results):
+        raise CompileError(
+            f"this combiner folds {len(reducer.identity)} values at a time, which these arguments do not match",
+            "for one value, write T.tvm_thread_allreduce(1, value, True, result[0], thread_index)",
+        )
+    totals = [_variable(result) for result in results]
+    for total, value, identity in zip(totals, operands, reducer.identity, strict=False):
+        total.store(if_then_else(operands[n], total.dtype(value), total.dtype(identity)))
+    extents = current().require_kernel().thread_extents
+    for axis in sorted({axis for thread in operands[2 * n + 1 :] for axis in _axes_of(index(thread))}):
+        _fold_threads(reducer, totals, math.prod(extents[:axis]), extents[axis])
+    for result, total in zip(results, totals, strict=True):
+        result.store(total)
+
+
+def syncthreads_count(predicate: Scalar) -> Value:
+    """A block barrier that gives how many threads have a true predicate."""
+    total = alloc_var(INT32, Value(condition(predicate)))
+    current().name(total.buffer, "votes")
+    kernels.sync_threads()
+    _fold_threads(comm_reducer(lambda x, y: x + y, [0]), [total], 1, current().require_kernel().threads)
+    return Value(current().let(total.expr, "count"))
+
+
+def syncthreads_and(predicate: Scalar) -> Value:
+    """A block barrier that gives 1 if every thread has a true predicate, else 0."""
+    return (syncthreads_count(predicate) == current().require_kernel().threads).astype(INT32)
+
+
+def syncthreads_or(predicate: Scalar) -> Value:
+    """A block barrier that gives 1 if any thread has a true predicate, else 0."""
+    return (syncthreads_count(predicate) > 0).astype(INT32)
+
+
+def _variable(like: Element) -> Element:
+    return Element(scratch("total", (), like.dtype, "local").buffer, ())
+
+
+def _axes_of(thread: Expr) -> list[int]:
+    trace = current()
+    bindings = enumerate(trace.require_kernel().thread_indices)
+    axes = [axis for axis, binding in bindings if trace.facts.expand(binding) == trace.facts.expand(thread)]
+    if not axes and thread != ZERO:
+        raise CompileError(
+            "T.tvm_thread_allreduce works along whole axes of the block's threads, and this is not one",
+            "pass T.get_thread_binding(dim), and shape the block with `threads=(x, y)`",
+        )
+    return axes
+
+
+def _fold_threads(reducer: comm_reducer, totals: Sequence[Element], stride: int, extent: int) -> None:
+    """Folds runs of `extent` threads that are `stride` apart: by shuffles within a warp, then in shared memory."""
+    trace, thread = current(), thread_number()
+    near = math.gcd(extent, NARROWEST_WARP // stride) if NARROWEST_WARP % stride == 0 else 1
+    mask: Index = ALL_LANES
+    if trace.within("branch"):  # which the warp's other runs may not have taken
+        first = (thread - thread // stride % near * stride) % NARROWEST_WARP
+        mask = Value(converted(sum(1 << (step * stride) for step in range(near)), UINT32)) << first.astype(UINT32)
+    for bit in range(near.bit_length() - 1):
+        others = [shfl_xor(total, stride << bit, mask=mask) for total in totals]
+        for other in others:
+            trace.name(other.expr, "other")
+        reducer.fold(totals, others)
+    if near == extent:
+        return
+    parts = [scratch("parts", trace.require_kernel().threads, total.dtype, "shared") for total in totals]
+    kernels.sync_threads()
+    for part, total in zip(parts, totals, strict=True):
+        part[thread] = total
+    kernels.sync_threads()
+    # Every thread folds in one order, so that all get the same bits.
+    first = thread - thread // stride % extent * stride
+    for part, total in zip(parts, totals, strict=True):
+        total.store(part[first])
+    with counted(index(extent // near - 1)) as step:
+        reducer.fold(totals, [part[first + (Value(step) + 1) * (near * stride)] for part in parts])

@@ -1,0 +1,150 @@
+"""The author's own C++, and the raw pointers that it takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.expressions import ZERO, Address, Expr, Text
+from pytile.ir.statements import Access, Invoke
+from pytile.language.core.arrays import Array, Element
+from pytile.language.core.dtypes import DTypeLike, ir_dtype
+from pytile.language.core.intrinsics import result_of
+from pytile.language.core.lenses import Lens, Recast, located
+from pytile.language.core.promotion import operate, typed
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Scalar, index, term
+from pytile.language.storage.layouts import expose
+
+_READ, _WRITE = 1, 2
+_ACCESS_TYPES: dict[str | int, int] = {"r": _READ, "w": _WRITE, "rw": _READ | _WRITE, 1: 1, 2: 2, 3: 3}
+_NO_RESULT = ("", "void", "handle")
+_ADAPTER = "template <class Result /* of a foreign call */"
+_FUNCTION_NAME = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<.*>)?")
+
+
+@dataclass(frozen=True)
+class RawPointer:
+    """An argument for T.call_extern, which does not guard it, or for T.ptx_cp_async."""
+
+    address: Address
+    touches: tuple[Access, ...]
+    inside: Expr  # the bounds that the address no longer shows, such as those of a tensor opened from a pointer
+
+
+def import_source(source: str | None = None) -> None:
+    """Puts C++ text before the function's kernels, once."""
+    preludes = current().preludes
+    if source is not None and not isinstance(source, str):
+        raise CompileError(f"T.import_source takes C++ text, not {source!r}", "read the file, and pass its contents")
+    if source and source not in preludes:
+        preludes.append(source)
+        preludes.sort(key=lambda text: text.startswith(_ADAPTER))  # which follow what they call
+
+
+def address_of(target: Array | Element) -> RawPointer:
+    """A pointer to an element, or to the start of a buffer or slice, through which foreign code may read and write."""
+    return access_ptr(target, "rw")
+
+
+def access_ptr(
+    base: Array | Element,
+    access_type: str | int = "r",
+    *extents: Index | Sequence[Index],
+    offset: Index = 0,
+    extent: Index | None = None,
+    ignore_last_ndim: int = 0,
+) -> RawPointer:
+    """Like T.address_of, `offset` elements further on, with a promise to only read ("r") or only write ("w").
+
+    Barriers are placed by that promise, for the whole buffer, so the extents are not needed.
+    """
+    if not isinstance(base, Array | Element):
+        raise CompileError(
+            f"{base!r} has no address",
+            "write the indexing in the call itself: a name bound to an element holds only its value",
+        )
+    if access_type not in _ACCESS_TYPES:
+        raise CompileError(f"there is no access type {access_type!r}", 'use "r", "w" or "rw"')
+    seen, given = (base.view.buffer, base.view.origin) if isinstance(base, Array) else (base.buffer, base.indices)
+    at = [ZERO if axis >= len(given) - ignore_last_ndim else start for axis, start in enumerate(given)]
+    if index(offset) != ZERO:
+        at = _further_on(at, seen.shape, index(offset))
+    buffer, position, inside = located(seen, tuple(at))
+    if isinstance(buffer, Recast) and buffer.parts:  # a packed element lies in the one below
+        buffer, position, _ = located(buffer.under, (*position[:-1], position[-1] // buffer.parts))
+    if isinstance(buffer, Lens):
+        raise CompileError(f"this view of `{buffer.name}` has no address", "point into the buffer that it shows")
+    expose(buffer)
+    mask = _ACCESS_TYPES[access_type]
+    touches = (*[Access(buffer, "read")] * bool(mask & _READ), *[Access(buffer, "write")] * bool(mask & _WRITE))
+    return RawPointer(Address(buffer, tuple(current().pin(start, "index") for start in position)), touches, inside)
+
+
+def _further_on(at: list[Expr], shape: tuple[Expr, ...], offset: Expr) -> list[Expr]:
+    """Counts in row-major order, so that an offset carries across rows whatever the layout."""
+    if not at:
+        raise CompileError("a scalar has no elements further on", "leave `offset` out")
+    last = operate("+", at[-1], offset)
+    if len(at) == 1:
+        return [last]
+    carry, rest = map(current().facts.simplify, (operate("//", last, shape[-1]), operate("%", last, shape[-1])))
+    return [*_further_on(at[:-1], shape[:-1], carry), rest]
+
+
+def call_extern(*args: Any, dtype: DTypeLike | None = None) -> Any:
+    """`T.call_extern(dtype, name, *arguments)`, or with `dtype=` last, calls imported C++ or a CUDA built-in.
+
+    Each thread that gets here makes the call. Scalars pass by value, and buffers as pointers. With the dtype "handle"
+    or "void" there is no result.
+    """
+    if dtype is None and args:
+        dtype, args = args[0], args[1:]
+    if dtype is None or not args or not isinstance(args[0], str) or not _FUNCTION_NAME.fullmatch(args[0]):
+        raise CompileError("this call names no C++ function", 'write T.call_extern("float32", "name", x, y)')
+    _refuse_thread_axes()
+    arguments = [address_of(arg) if isinstance(arg, Array) else arg for arg in args[1:]]
+    touches = tuple(access for arg in arguments if isinstance(arg, RawPointer) for access in arg.touches)
+    result = None if dtype in _NO_RESULT else ir_dtype(dtype)
+    template = (result.cpp if result else "void",)
+    callee = _adapter(args[0], len(arguments))
+    call = Invoke(callee, tuple(map(_argument, arguments)), template, touches=touches, foreign=True)
+    return result_of(call, result, "result") if result else current().emit(call)
+
+
+def call_pure_extern(*args: Any, dtype: DTypeLike | None = None) -> Any:
+    """The same as T.call_extern."""
+    return call_extern(*args, dtype=dtype)
+
+
+def _argument(value: RawPointer | str | Scalar) -> Expr:
+    if isinstance(value, RawPointer):
+        return value.address
+    return Text(value) if isinstance(value, str) else typed(term(value))
+
+
+def _adapter(function: str, count: int) -> str:
+    """Defines a function that converts between the kernel's types and CUDA's, and returns its name."""
+    name = "call_" + "_".join(re.findall(r"\w+", function.replace("-", "minus")))
+    types = "".join(f", class A{n}" for n in range(count))
+    parameters = ", ".join(f"A{n} a{n}" for n in range(count))
+    arguments = ", ".join(f"tl::foreign::known(a{n})" for n in range(count))
+    body = f"  return TL_RETURNED(Result, {function}({arguments}));"
+    definition = f"{_ADAPTER}{types}> TL_INLINE Result {name}({parameters}) {{\n{body}\n}}"
+    if definition not in current().preludes:
+        current().preludes.append(definition)
+    return name
+
+
+def _refuse_thread_axes() -> None:
+    trace = current()
+    draft = trace.require_kernel()
+    reads_axes = any(re.search(r"\b(threadIdx|blockDim)\b", text) for text in trace.preludes)
+    if reads_axes and draft.threads != draft.thread_extents[0]:
+        raise CompileError(
+            "blocks are launched with one axis of threads, so C++ that reads threadIdx or blockDim would see others",
+            "pass T.get_thread_binding(dim) to it as an argument",
+        )

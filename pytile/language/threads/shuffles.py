@@ -1,0 +1,142 @@
+"""Values that pass between the lanes of a warp. Every lane in `mask` must make the same call."""
+
+from __future__ import annotations
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT32, UINT32, UINT64, DType
+from pytile.ir.expressions import Const, Expr
+from pytile.ir.statements import Invoke
+from pytile.language.core.intrinsics import result_of
+from pytile.language.core.promotion import typed
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, term
+
+ALL_LANES = 0xFFFFFFFF
+NARROWEST_WARP = 32  # every target's warp is a multiple of this
+
+
+def shfl_sync(value: Scalar, srcLane: Index, width: Index = NARROWEST_WARP, mask: Index = ALL_LANES) -> Value:
+    """The value of lane `srcLane` of this lane's group of `width`."""
+    return _shuffle("shfl", value, srcLane, width, mask)
+
+
+def shfl_xor(value: Scalar, delta: Index, width: Index = NARROWEST_WARP, mask: Index = ALL_LANES) -> Value:
+    """The value of lane `lane ^ delta`, or this lane's own if that is in a later group of `width`."""
+    return _shuffle("shfl_xor", value, delta, width, mask)
+
+
+def shfl_up(value: Scalar, delta: Index, width: Index = NARROWEST_WARP, mask: Index = ALL_LANES) -> Value:
+    """The value of lane `lane - delta`, or this lane's own if that is outside its group of `width`."""
+    return _shuffle("shfl_up", value, delta, width, mask)
+
+
+def shfl_down(value: Scalar, delta: Index, width: Index = NARROWEST_WARP, mask: Index = ALL_LANES) -> Value:
+    """The value of lane `lane + delta`, or this lane's own if that is outside its group of `width`."""
+    return _shuffle("shfl_down", value, delta, width, mask)
+
+
+def tvm_warp_shuffle(mask: Index, value: Scalar, warp_id: Index, width: Index, warp_size: Index) -> Value:
+    """T.shfl_sync, with the mask first."""
+    return shfl_sync(value, warp_id, width, mask)
+
+
+def tvm_warp_shuffle_xor(mask: Index, value: Scalar, lane_mask: Index, width: Index, warp_size: Index) -> Value:
+    """T.shfl_xor, with the mask first."""
+    return shfl_xor(value, lane_mask, width, mask)
+
+
+def tvm_warp_shuffle_up(mask: Index, value: Scalar, offset: Index, width: Index, warp_size: Index) -> Value:
+    """T.shfl_up, with the mask first."""
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Index, value: Scalar, offset: Index, width: Index, warp_size: Index) -> Value:
+    """T.shfl_down, with the mask first."""
+    return shfl_down(value, offset, width, mask)
+
+
+def sync_warp(mask: Index | None = None) -> None:
+    """Waits for the lanes in `mask`, by default all, and orders their accesses to shared memory."""
+    current().emit(Invoke("sync_warp", () if mask is None else (_lanes(mask),)))
+
+
+def ballot_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:
+    """A uint64 with a bit for each lane whose predicate is true."""
+    return _exchange(Invoke("ballot", (condition(predicate), _lanes(mask))), UINT64, "ballot")
+
+
+def ballot(predicate: Scalar) -> Value:
+    """T.ballot_sync over the whole warp."""
+    return ballot_sync(predicate)
+
+
+def any_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:
+    """1 if any lane has a true predicate, else 0."""
+    return (ballot_sync(predicate, mask) != 0).astype(INT32)
+
+
+def all_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:
+    """1 if every lane has a true predicate, else 0."""
+    return (ballot_sync(~Value(condition(predicate)), mask) == 0).astype(INT32)
+
+
+def match_any_sync(value: Scalar, mask: Index = ALL_LANES) -> Value:
+    """A uint32 with a bit for each lane whose value has the same bits as this lane's."""
+    return _exchange(Invoke("match_any", (typed(term(value)), _lanes(mask))), UINT32, "peers")
+
+
+def match_all_sync(value: Scalar, mask: Index = ALL_LANES) -> Value:
+    """`mask` if the values of all its lanes have the same bits, else 0."""
+    return _exchange(Invoke("match_all", (typed(term(value)), _lanes(mask))), UINT32, "peers")
+
+
+def warp_reduce_sum(value: Scalar) -> Value:
+    """The sum over the warp, in every lane."""
+    return _reduce("Sum", value)
+
+
+def warp_reduce_max(value: Scalar) -> Value:
+    """The largest value of the warp, in every lane."""
+    return _reduce("Max", value)
+
+
+def warp_reduce_min(value: Scalar) -> Value:
+    """The smallest value of the warp, in every lane."""
+    return _reduce("Min", value)
+
+
+def warp_reduce_bitand(value: Scalar) -> Value:
+    """The bits that all of the warp's values have, in every lane."""
+    return _reduce("BitAnd", value)
+
+
+def warp_reduce_bitor(value: Scalar) -> Value:
+    """The bits that any of the warp's values has, in every lane."""
+    return _reduce("BitOr", value)
+
+
+def _lanes(mask: Index) -> Expr:
+    return converted(Value(index(mask, "a mask of lanes")), UINT32)
+
+
+def _exchange(call: Invoke, dtype: DType, default_name: str) -> Value:
+    result = result_of(call, dtype, default_name)
+    if call.name == "warp_reduce" or call.args[-1] == _lanes(ALL_LANES):
+        # It changes nothing and needs every lane, so it may run even in an operand that is skipped.
+        current().atomic_results -= {result.expr}
+    return result
+
+
+def _shuffle(name: str, value: Scalar, source: Index, width: Index, mask: Index) -> Value:
+    moved, group = typed(term(value)), index(width, "`width`")
+    if isinstance(group, Const) and not (0 < group.value <= NARROWEST_WARP and int(group.value).bit_count() == 1):
+        raise CompileError(f"a shuffle cannot have the width {group.value}", "use 1, 2, 4, 8, 16 or 32")
+    return _exchange(Invoke(name, (moved, index(source, "a lane"), group, _lanes(mask))), moved.dtype, "shuffled")
+
+
+def _reduce(operator: str, value: Scalar) -> Value:
+    own = typed(term(value))
+    if own.dtype.is_float and operator.startswith("Bit"):
+        raise CompileError(f"this needs an integer, not {own.dtype}", "get at a float's bits with T.reinterpret")
+    template = (f"tl::{operator}", current().require_kernel().threads)
+    return _exchange(Invoke("warp_reduce", (own,), template), own.dtype, "reduced")

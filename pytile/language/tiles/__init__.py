@@ -1,0 +1,1 @@
+"""Operations that the threads of a block share."""

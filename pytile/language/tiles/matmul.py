@@ -1,0 +1,122 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Literal
+
+from pytile.errors import CompileError, warn_slow
+from pytile.ir import dtypes
+from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from pytile.ir.expressions import static
+from pytile.ir.statements import Gemm
+from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.promotion import negation
+from pytile.language.core.trace import current
+from pytile.language.core.values import Scalar, condition
+from pytile.language.tiles.copies import copy
+from pytile.language.tiles.staging import ordinary
+
+
+class GemmWarpPolicy(IntEnum):
+    """How a gemm prefers to split its result among warps. It never changes the result."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_SPLITS: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
+# Each holds every value of the format that it stands in for.
+_MULTIPLIED_AS = {
+    dtypes.INT4: dtypes.INT8,
+    dtypes.UINT4: dtypes.UINT8,
+    dtypes.FLOAT4_E2M1: dtypes.FLOAT8_E4M3,
+    dtypes.FLOAT8_E8M0: BFLOAT16,
+}
+_FNUZ = (dtypes.FLOAT8_E4M3_FNUZ, dtypes.FLOAT8_E5M2_FNUZ)
+
+
+def gemm(
+    A: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+) -> None:
+    """Adds `A @ B` to the fragment `C`, or overwrites it where `clear_accum` holds.
+
+    `A` and `B` are shared buffers or fragments. A transpose flag says that one is stored the other way round.
+    `k_pack` and `wg_wait` are hints: the product is always complete when a later statement reads it.
+    """
+    result = ordinary(as_array(C, "T.gemm's C"))
+    operands = _widened(as_array(A, "T.gemm's A"), as_array(B, "T.gemm's B"))
+    current().emit(product_of(*operands, result, transpose_A, transpose_B, policy, clear_accum))
+    if result is not C:
+        copy(result, C)
+
+
+def _widened(A: Array, B: Array) -> tuple[Array, Array]:
+    a, b = (_MULTIPLIED_AS.get(it.buffer.dtype, it.buffer.dtype) for it in (A, B))
+    if (fnuz := next((it for it in (a, b) if it in _FNUZ), None)) and all(
+        it.is_float and it.bits == 8 for it in (a, b)
+    ):
+        warn_slow(f"the tensor cores do not multiply {fnuz}, so T.gemm converts to float16", current().location)
+        a = b = FLOAT16
+    return ordinary(A, a), ordinary(B, b)
+
+
+def product_of(
+    A: Array, B: Array, C: Array, transpose_A: bool, transpose_B: bool, policy: GemmWarpPolicy, clear_accum: Scalar
+) -> Gemm:
+    """The checked statement."""
+    m, k = _matrix(A, "A", ("shared", "fragment"))[:: -1 if transpose_A else 1]
+    depth, n = _matrix(B, "B", ("shared", "fragment"))[:: -1 if transpose_B else 1]
+    rows, columns = _matrix(C, "C", ("fragment",))
+    if k != depth or (m, n) != (rows, columns):
+        raise CompileError(
+            f"T.gemm cannot multiply {m} x {k} by {depth} x {n} into {rows} x {columns}",
+            "A is M x K, B is K x N and C is M x N; for a B stored as N x K, pass transpose_B=True",
+        )
+    if C.buffer in (A.buffer, B.buffer):
+        raise CompileError(f"`{C.name}` is both an operand and the result of T.gemm", "copy it to another buffer first")
+    _check_dtypes(A.buffer.dtype, B.buffer.dtype, C.buffer.dtype)
+    accumulate = current().pin(negation(condition(clear_accum)), "accumulate")
+    split = _SPLITS[GemmWarpPolicy(policy)]
+    return Gemm(A.view, B.view, C.view, bool(transpose_A), bool(transpose_B), accumulate, split)
+
+
+def _matrix(operand: Array, name: str, scopes: tuple[str, ...]) -> tuple[int, ...]:
+    role = f"T.gemm's {name}"
+    shape = static_shape(as_array(operand, role), role)
+    if operand.buffer.scope not in scopes:
+        raise CompileError(
+            f"{role} must be a {' or '.join(scopes)} buffer, but `{operand.name}` is {operand.buffer.scope}",
+            f"allocate one with T.alloc_{scopes[0]}, and move the data with T.copy",
+        )
+    extents = tuple(map(static, operand.view.extents))
+    if len(extents) < 2 or any(extent != 1 for extent in extents[:-2]) or 0 in extents:
+        raise CompileError(
+            f"{role} has shape {shape}, but must be a matrix in the last two axes of `{operand.name}`",
+            "fix each leading axis with an index, as in `A[stage, :, :]`",
+        )
+    return extents[-2:]
+
+
+def _check_dtypes(a: DType, b: DType, c: DType) -> None:
+    if a != b and not (a.bits == b.bits == 8 and a.is_float and b.is_float):
+        raise CompileError(
+            f"T.gemm cannot multiply {a} by {b}", "convert one by copying it to a buffer of the other's dtype"
+        )
+    if a.is_float:
+        accumulators = [a] if a.bits >= 32 else [FLOAT32] if a == BFLOAT16 else [FLOAT32, FLOAT16]
+    elif a.is_integer and a.bits == 8:
+        accumulators = [INT32]
+    else:
+        raise CompileError(f"T.gemm cannot multiply {a}", "use a float or an 8-bit integer")
+    if c not in accumulators:
+        raise CompileError(f"T.gemm cannot add products of {a} into {c}", f"make C {' or '.join(accumulators)}")

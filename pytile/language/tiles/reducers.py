@@ -1,0 +1,202 @@
+"""Reducers: fragments that many iterations and threads may update at once."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.expressions import Binary, Buffer, Cast, Expr, Load, Var, View
+from pytile.ir.statements import Atomic, Fill, For, Parallel, Stmt, Store
+from pytile.ir.walk import loads, statements, transform, variables
+from pytile.language.control.loops import Hints, distributed
+from pytile.language.core.arrays import Array, Element, Key, as_array
+from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.trace import current
+from pytile.language.core.values import Scalar, Value, converted, index
+from pytile.language.scalars import maths
+from pytile.language.storage.allocation import alloc_fragment, scratch
+from pytile.language.storage.parameters import Shape
+from pytile.language.tiles.copies import copy, fill
+from pytile.language.tiles.moves import each_position
+from pytile.layout import Digit, Layout
+
+_COMBINERS: Mapping[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add, "max": maths.max, "min": maths.min,
+    "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor,
+}  # fmt: skip
+_SPELLINGS = {
+    "sum": ("+", "-"), "max": ("max",), "min": ("min",),
+    "bitand": ("&", "and"), "bitor": ("|", "or"), "bitxor": ("^", "!="),
+}  # fmt: skip
+
+
+class Reducer(Array):
+    """A parallel loop reduces into the fragment itself. Other updates wait in partial results until it is finalised."""
+
+    def __init__(self, view: View, op: str) -> None:
+        super().__init__(view)
+        self.op, self.combine = op, _COMBINERS[op]
+        dtype = self.dtype
+        lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+        self.identity = converted({"max": lowest, "min": highest, "bitand": -1}.get(op, 0), self.buffer.dtype)
+        self._partials: dict[str, Array] = {}  # by scope
+        self._spent_starts: set[Stmt] | None = None  # those traced before it was last finalised
+
+    def __getitem__(self, key: Key) -> Any:
+        item = super().__getitem__(key)
+        return _Output(self, item) if isinstance(item, Element) else item
+
+    def assign(self, target: Element, value: Expr) -> None:
+        trace = current()
+        is_final = self._spent_starts is not None and self._starts() <= self._spent_starts
+        in_loop = trace.within("parallel")
+        if is_final or _is_constant(value) or (in_loop and not _depends_on_data(target.indices)):
+            trace.emit(Store(self.buffer, target.indices, value))
+            return
+        part = self._contribution(target, value)
+        if not in_loop:
+            total = Element(self._partial("local").buffer, target.indices)
+            total.store(self.combine(total, Value(part)))
+        elif self.op.startswith("bit") or self.dtype.bits < (16 if self.dtype.is_float else 32):
+            raise CompileError(
+                f"an index that depends on data needs an atomic, and there is no atomic {self.op} of {self.dtype}",
+                "use a wider dtype, or walk the outputs in the parallel loop and compare",
+            )
+        else:
+            op: Any = "add" if self.op == "sum" else self.op
+            trace.emit(Atomic(op, self._partial("shared").buffer, target.indices, part))
+
+    def finalise(self) -> None:
+        for scope, partial in self._partials.items():
+            parts = _by_thread(partial) if scope == "local" else partial
+            with distributed(parts.view.extents) as position:
+                total = Element(self.buffer, position[len(position) - len(self.shape) :])
+                total.store(self.combine(total, Element(parts.buffer, position)))
+            fill(partial, Value(self.identity))
+        self._spent_starts = self._starts()
+
+    def _starts(self) -> set[Stmt]:
+        """The statements so far that fill it, or set an element to a constant."""
+        traced = (stmt for scope in current().scope.outwards() for stmt in statements(scope.block))
+        return {
+            stmt
+            for stmt in traced
+            if (isinstance(stmt, Fill) and stmt.dst.buffer is self.buffer)
+            or (isinstance(stmt, Store) and stmt.buffer is self.buffer and _is_constant(stmt.value))
+        }
+
+    def _contribution(self, target: Element, value: Expr) -> Expr:
+        """What `value` folds into the element's old value."""
+        old = Load(self.buffer, target.indices)
+        if (
+            not _folds_into(old, value, _SPELLINGS[self.op])
+            or [it.buffer for it in loads(value)].count(self.buffer) > 1
+        ):
+            raise CompileError(
+                f"until it is finalised, an element of the {self.op} reducer `{self.name}` can only be updated",
+                "write `r[i] += x`, `r[i] = T.max(r[i], x)` or T.reducer_update(r[i], x), as its `op` says",
+            )
+        return transform(value, lambda expr: self.identity if expr == old else expr)
+
+    def _partial(self, scope: str) -> Array:
+        """It holds the identity from the kernel's start, and again after each finalising."""
+        if scope not in self._partials:
+            trace = current()
+            partial = self._partials[scope] = scratch(f"{self.name}_partial", self.shape, self.dtype, scope)
+            trace.require_kernel().prologue.append(_filling(partial.buffer, self.identity))
+        return self._partials[scope]
+
+
+class _Output(Element):
+    def __init__(self, reducer: Reducer, element: Element) -> None:
+        super().__init__(element.buffer, element.indices, element.origin)
+        self.reducer = reducer
+
+    def store(self, value: object) -> None:
+        self.reducer.assign(self, converted(value, self.buffer.dtype))
+
+
+def alloc_reducer(shape: Shape, dtype: DTypeLike, op: str = "sum", replication: str | None = None) -> Array:
+    """A fragment that gathers a "sum", "max", "min", "bitand", "bitor" or "bitxor". `replication` is a hint.
+
+    Start it with T.fill or T.reducer_init, update its elements, and call T.finalize_reducer before reading it.
+    """
+    fragment = alloc_fragment(shape, dtype)
+    if op not in _COMBINERS or (op.startswith("bit") and fragment.dtype.is_float):
+        raise CompileError(
+            f"a reducer of {fragment.dtype} cannot have the op {op!r}",
+            'use "sum", "max" or "min", or for integers "bitand", "bitor" or "bitxor"',
+        )
+    return Reducer(fragment.view, op)
+
+
+def reducer_init(reducer: Array, init: Scalar | None = None) -> None:
+    """Starts every element at `init`, which counts once, or else at the identity."""
+    fill(reducer, Value(_reducer(reducer).identity) if init is None else init)
+
+
+def reducer_update(target: Element, value: Scalar) -> None:
+    """Folds a value into an element, once for each parallel iteration or, outside such a loop, for each thread."""
+    if not isinstance(target, _Output):
+        raise CompileError(f"{target!r} is not an element of a reducer", "write T.reducer_update(reducer[i], value)")
+    target.store(target.reducer.combine(target, target.dtype(value)))
+
+
+def finalize_reducer(reducer: Array, dst: Array | None = None, batch: int = 1, annotations: Hints = None) -> None:
+    """Completes the reduction, in place or into `dst`. The other options are hints."""
+    _reducer(reducer).finalise()
+    if dst is not None:
+        copy(reducer, as_array(dst, "the output of a reducer"))
+
+
+def _reducer(value: object) -> Reducer:
+    if not isinstance(value, Reducer):
+        raise CompileError(f"{value!r} is not a reducer", "allocate it with T.alloc_reducer")
+    return value
+
+
+def _is_constant(value: Expr) -> bool:
+    return not loads(value) and not variables(value)
+
+
+def _folds_into(old: Load, value: Expr, ops: tuple[str, ...]) -> bool:
+    match value:
+        case Cast(inner):
+            return _folds_into(old, inner, ops)
+        case Binary(op, left, right) if op in ops:
+            return _folds_into(old, left, ops) or (op != "-" and _folds_into(old, right, ops))
+    return value == old
+
+
+def _depends_on_data(at: tuple[Expr, ...]) -> bool:
+    """Whether the compiler cannot tell which iterations of the open parallel loop meet on an element."""
+    trace = current()
+    inside = [scope for scope in trace.scope.outwards() if any(it.kind == "parallel" for it in scope.outwards())]
+    computed = {var for scope in inside for var in scope.variables if var not in scope.counters}
+    return any(loads(it) or variables(it) & computed for it in map(trace.facts.expand, at))
+
+
+def _filling(buffer: Buffer, value: Expr) -> Stmt:
+    if buffer.scope != "local":
+        return Fill(View.whole(buffer), value, location=current().location)
+    at = tuple(Var("i") for _ in buffer.shape)
+    stmt: Stmt = Store(buffer, at, value, location=current().location)
+    for var, extent in zip(at, buffer.shape, strict=True):
+        stmt = For(var, extent, (stmt,), unroll=0)
+    return stmt
+
+
+def _by_thread(partial: Array) -> Array:
+    """The threads' local arrays, as the rows of one fragment."""
+    trace = current()
+    threads = trace.require_kernel().threads
+    rows = scratch(f"{partial.name}s", (threads, *partial.shape), partial.dtype, "local.fragment")
+    with trace.block("parallel") as scope:
+        row = trace.count(Var("row"), index(threads))
+        with each_position(partial.buffer.shape) as position:
+            trace.emit(Store(rows.buffer, (row, *position), Load(partial.buffer, position)))
+    trace.emit(Parallel((row,), (index(threads),), scope.block, Layout((threads,), (Digit(threads, 0, 1),), ())))
+    return rows

@@ -1,0 +1,174 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import INT32
+from pytile.ir.statements import Reduce, ReduceOp, Scan
+from pytile.language.control.branches import if_then_else
+from pytile.language.control.loops import distributed
+from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.trace import current
+from pytile.language.core.values import Value, index, static_int
+from pytile.language.scalars import maths
+from pytile.language.storage.allocation import scratch
+from pytile.language.tiles.copies import copy, fill
+from pytile.language.tiles.moves import each_position
+from pytile.language.tiles.staging import ordinary
+
+
+def reduce_sum(buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+    """Sums along `dim`, in the dtype of `out`, whose shape has that axis removed or set to 1.
+
+    Without `clear`, the old `out` is folded in too. `batch` is a hint.
+    """
+    _reduce("sum", buffer, out, dim, clear)
+
+
+def reduce_max(
+    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """Like T.reduce_sum, for the largest element. It skips NaN unless `nan_propagate`."""
+    _reduce("max", buffer, out, dim, clear, nan_propagate)
+
+
+def reduce_min(
+    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """Like T.reduce_sum, for the smallest element. It skips NaN unless `nan_propagate`."""
+    _reduce("min", buffer, out, dim, clear, nan_propagate)
+
+
+def reduce_absmax(
+    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+) -> None:
+    """Like T.reduce_sum, for the largest magnitude. It skips NaN unless `nan_propagate`."""
+    _reduce("absmax", buffer, out, dim, clear, nan_propagate)
+
+
+def reduce_abssum(buffer: Array, out: Array, dim: int = -1, batch: int = 1) -> None:
+    """Like T.reduce_sum, for the sum of magnitudes."""
+    is_local = as_array(buffer, "the input of a reduction").buffer.scope == "local"
+    shape = static_shape(buffer, "the input of a reduction")
+    sizes = scratch("magnitudes", shape, buffer.dtype, "local" if is_local else "local.fragment")
+    with (each_position if is_local else distributed)(sizes.view.extents) as position:
+        at = tuple(map(Value, position))
+        sizes[at] = abs(buffer[at])
+    _reduce("sum", sizes, out, dim, clear=True)
+
+
+def _axis(dim: int, array: Array) -> int:
+    rank, axis = len(array.shape), static_int(dim, "`dim`")
+    if not -rank <= axis < rank:
+        raise CompileError(f"`{array.name}` has shape {array.shape}, so no axis {axis}", f"pass a `dim` below {rank}")
+    return axis % rank
+
+
+def _reduce(op: ReduceOp, src: Array, dst: Array, dim: int, clear: bool, keeps_nan: bool = False) -> None:
+    shape = static_shape(as_array(src, "the input of a reduction"), "the input of a reduction")
+    found = static_shape(as_array(dst, "the output of a reduction"), "the output of a reduction")
+    axis = _axis(dim, src)
+    removed, kept = shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
+    if found not in (removed, kept):
+        raise CompileError(
+            f"reducing axis {axis} of {shape} gives shape {removed or kept}, but `{dst.name}` has shape {found}",
+            f"check `dim`, or allocate the output with shape {removed or kept}",
+        )
+    scopes = {src.buffer.scope, dst.buffer.scope}
+    if scopes == {"local"}:
+        _reduce_in_each_thread(op, src, dst, axis, clear, keeps_nan)
+    elif not scopes <= {"shared", "fragment"}:
+        raise CompileError(
+            f"a reduction cannot go from {src.buffer.scope} `{src.name}` to {dst.buffer.scope} `{dst.name}`",
+            "T.copy the data to a fragment or a shared buffer first",
+        )
+    elif keeps_nan and src.dtype.is_float and dst.dtype.is_float:
+        _reduce_keeping_nan(op, src, dst, axis, clear)
+    else:
+        source = _staged(src, is_read=True) if src.is_sliced else src
+        target = _staged(dst, is_read=not clear) if dst.is_sliced else dst
+        current().emit(Reduce(op, source.buffer, target.buffer, axis, bool(clear)))
+        if target is not dst:
+            copy(target, dst)
+
+
+def _staged(part: Array, is_read: bool) -> Array:
+    whole = scratch(f"{part.name}_part", part.shape, part.dtype, "local.fragment")
+    if is_read:
+        copy(part, whole)
+    return whole
+
+
+def _reduce_keeping_nan(op: ReduceOp, src: Array, dst: Array, axis: int, clear: bool) -> None:
+    each, found = (scratch("is_nan", side.shape, INT32, "local.fragment") for side in (src, dst))
+    for flags, values in [(each, src)] if clear else [(each, src), (found, dst)]:
+        with distributed(flags.view.extents) as position:
+            at = tuple(map(Value, position))
+            flags[at] = maths.isnan(values[at])
+    _reduce("max", each, found, axis, clear)
+    _reduce(op, src, dst, axis, clear)
+    with distributed(found.view.extents) as position:
+        at = tuple(map(Value, position))
+        dst[at] = if_then_else(found[at], dst.dtype(math.nan), dst[at])
+
+
+def _reduce_in_each_thread(op: ReduceOp, src: Array, dst: Array, axis: int, clear: bool, keeps_nan: bool) -> None:
+    dtype = dst.dtype
+    if clear:
+        lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+        fill(dst, {"max": lowest, "min": highest}.get(op, 0))
+    with each_position(tuple(map(index, src.shape))) as position:
+        at = tuple(map(Value, position))
+        total = dst[(*at[:axis], *[0] * (len(dst.shape) == len(at)), *at[axis + 1 :])]
+        item = abs(dtype(src[at])) if op == "absmax" else dtype(src[at])
+        folded = total + item if op == "sum" else maths.min(total, item) if op == "min" else maths.max(total, item)
+        if keeps_nan:
+            folded = if_then_else(maths.isnan(total) | maths.isnan(item), total + item, folded)
+        total.store(folded)
+
+
+def cumsum(src: Array, dst: Array | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Inclusive running sums along `dim` of a 1-D or 2-D shared buffer or fragment, in place without `dst`.
+
+    With `reverse`, each element becomes the sum of itself and all that follow it.
+    """
+    _scan("sum", src, src if dst is None else dst, dim, reverse)
+
+
+def cummax(src: Array, dst: Array | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Like T.cumsum, for the running maximum."""
+    _scan("max", src, src if dst is None else dst, dim, reverse)
+
+
+def _scan(op: Literal["sum", "max"], src: Array, dst: Array, dim: int, reverse: bool) -> None:
+    for side in (src, dst):
+        static_shape(as_array(side, "an operand of a scan"), "an operand of a scan")
+        if side.buffer.scope not in ("shared", "fragment"):
+            raise CompileError(
+                f"a scan works in shared memory or fragments, but `{side.name}` is {side.buffer.scope}",
+                "T.copy the data to a shared buffer first",
+            )
+    if src.view.shape != dst.view.shape:
+        raise CompileError(f"a scan of shape {src.shape} cannot fill {dst.shape}", "give both operands the same shape")
+    if len(src.view.shape) > 2:
+        raise CompileError(
+            f"a scan has one or two axes, not the shape {src.shape}", "scan one slice at a time, in a loop"
+        )
+    # For `tile[row, :]`, the axis may be counted in the slice, as 0, or in the buffer, as 1.
+    counts_in_buffer = len(src.axes) <= static_int(dim, "`dim`") < len(src.view.extents)
+    axis = dim if counts_in_buffer else src.axes[_axis(dim, src)]
+    if axis not in src.view.axes or 0 in src.shape:
+        if src.view != dst.view:
+            copy(src, dst)
+        return
+    target = ordinary(dst)
+    source = target if src.view == dst.view else ordinary(src)
+    if source.view != target.view and source.buffer is target.buffer:  # a copy takes care of any overlap
+        copy(source, target)
+        source = target
+    current().emit(Scan(op, source.view, target.view, src.view.axes.index(axis), bool(reverse)))
+    if target is not dst:
+        copy(target, dst)

@@ -1,0 +1,21 @@
+"""Ordinary buffers that stand in for views, which gemms and scans cannot take."""
+
+from __future__ import annotations
+
+from pytile.ir.dtypes import DType
+from pytile.language.core.arrays import Array, static_shape
+from pytile.language.core.lenses import Lens
+from pytile.language.storage.allocation import scratch
+from pytile.language.tiles.copies import copy
+
+
+def ordinary(array: Array, dtype: DType | None = None) -> Array:
+    """The array itself if it is no lens and has this dtype, else a copy in the same kind of memory."""
+    buffer = array.view.buffer
+    dtype = dtype or buffer.dtype
+    if buffer.scope not in ("shared", "fragment") or (dtype == buffer.dtype and not isinstance(buffer, Lens)):
+        return array
+    scope = "shared" if buffer.scope == "shared" else "local.fragment"
+    held = scratch(f"{array.name}_held", static_shape(array, "this operand"), dtype, scope)
+    copy(array, held)
+    return held
