@@ -9,7 +9,7 @@ from pytile.errors import CompileError
 from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Binary, Buffer, Const, Expr, Var, all_of
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Fill, If, Parallel, Split, Stmt
+from pytile.ir.statements import Block, Fill, If, NamedBarrier, Parallel, Split, Stmt
 from pytile.ir.walk import blocks, jumps, redirect, statements, transform
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
@@ -21,6 +21,7 @@ Team = range
 
 def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
     kernel = rewrite_kernel(kernel, setting, _split)
+    _check_barrier_counts(kernel, setting)
     if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
         return kernel
     return _house_fragments(kernel, setting)
@@ -49,6 +50,8 @@ def _split(branch: Stmt, place: Place) -> Block | None:
     taken, rest = np.all(known, axis=0), all_of(*(part for part, table in tables.items() if table is None))
     then = branch.then if rest == TRUE else (replace(branch, condition=rest),)
     edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
+    if any(edge % place.target.warp_size for edge in edges):
+        _refuse_named_barriers(branch)
     if edges and not any(map(needs_team, statements((branch,)))):
         # Thread-level code becomes a team only to get barriers, which take whole warps.
         is_simple = len(edges) <= 2 and not any(edge % place.target.warp_size for edge in edges)
@@ -75,6 +78,30 @@ def _region(body: Block, place: Place) -> Block:
         return Const(int(values[0]), expr.dtype) if values is not None and (values == values[0]).all() else expr
 
     return rewrite(tuple(transform(stmt, settled) for stmt in body), place, _split)
+
+
+def _refuse_named_barriers(branch: If) -> None:
+    if barrier := next((stmt for stmt in statements((branch,)) if isinstance(stmt, NamedBarrier)), None):
+        raise CompileError(
+            "a named barrier counts whole warps, but only part of one reaches this",
+            "move it out of the branch, or bound the threads by multiples of 32",
+            barrier.location,
+        )
+
+
+def _check_barrier_counts(kernel: Kernel, setting: Setting) -> None:
+    """A named barrier that counts more threads than can reach it would wait for ever."""
+    uses = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, NamedBarrier)]
+    numbers = [place.facts.bounds(place.facts.expand(barrier.number)) for barrier, place in uses]
+    teams = [place.facts.bounds(place.thread) for _, place in uses]
+    for (barrier, _), own in zip(uses, numbers, strict=True):
+        others = (team for team, (low, high) in zip(teams, numbers, strict=True) if low <= own.high and own.low <= high)
+        if (present := len({thread for first, last in others for thread in range(first, last + 1)})) < barrier.count:
+            raise CompileError(
+                f"this barrier counts {barrier.count} threads, but only {present} use its id, so it would hang",
+                "lower the count, or have the other threads arrive with T.named_barrier_arrive",
+                barrier.location,
+            )
 
 
 def _refuse_holes(regions: list[Block]) -> None:
