@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytile.errors import CompileError
+from pytile.errors import CompileError, Location
 from pytile.ir.effects import own_accesses, touched
-from pytile.ir.expressions import TRUE, Binary, Buffer, Const, Expr, Var, all_of
+from pytile.ir.expressions import TRUE, Binary, Buffer, Call, Const, Expr, Var, all_of
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Fill, If, NamedBarrier, Parallel, Split, Stmt
 from pytile.ir.walk import blocks, jumps, redirect, statements, transform
@@ -20,6 +20,10 @@ Team = range
 
 
 def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
+    def known(expr: Expr) -> Expr:
+        return Const(setting.target.warp_size) if isinstance(expr, Call) and expr.name == "warp_size" else expr
+
+    kernel = replace(kernel, body=tuple(transform(stmt, known) for stmt in kernel.body))
     kernel = rewrite_kernel(kernel, setting, _split)
     _check_barrier_counts(kernel, setting)
     if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
@@ -63,7 +67,7 @@ def _split(branch: Stmt, place: Place) -> Block | None:
     regions = [
         _region(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams
     ]
-    _refuse_holes(regions)
+    _refuse_holes(branch, regions)
     body = regions[-1]
     for team, region in zip(teams[-2::-1], regions[-2::-1], strict=True):
         body = (Split(team.stop, region, body),)
@@ -104,18 +108,18 @@ def _check_barrier_counts(kernel: Kernel, setting: Setting) -> None:
             )
 
 
-def _refuse_holes(regions: list[Block]) -> None:
-    places = [
-        {stmt.location for stmt in statements(region) if needs_team(stmt) and not isinstance(stmt, Split)}
-        for region in regions
-    ]
-    for location, count in Counter(location for found in places for location in found).items():
-        if count > 1:
-            raise CompileError(
-                "all threads must reach this operation, or one unbroken range of them, but these have gaps",
-                "choose the threads by bounds, as in `if 128 <= tx < 256:` or `with T.ws(1):`",
-                location,
-            )
+def _refuse_holes(branch: If, regions: list[Block]) -> None:
+    """A tile operation must not have gone to more than one region."""
+
+    def lines(block: Block) -> Counter[Location | None]:
+        return Counter(stmt.location for stmt in statements(block) if needs_team(stmt) and not isinstance(stmt, Split))
+
+    if repeated := lines(sum(regions, ())) - lines((branch,)):
+        raise CompileError(
+            "all threads must reach this operation, or one unbroken range of them, but these have gaps",
+            "choose the threads by bounds, as in `if 128 <= tx < 256:` or `with T.ws(1):`",
+            next(iter(repeated)),
+        )
 
 
 def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:

@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from pytile.errors import CompileError, located
 from pytile.ir.dtypes import INT32
+from pytile.ir.effects import accesses
 from pytile.ir.expressions import Address, Call, Const, binary, cast, product, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
@@ -16,17 +18,20 @@ from pytile.ir.statements import (
     AwaitPhase,
     Block,
     Copy,
+    For,
     Gemm,
     If,
     Invoke,
+    Loop,
     MoveRegisters,
     NamedBarrier,
+    Parallel,
     ProxyFence,
     Stmt,
     TmaCopy,
     Wait,
 )
-from pytile.ir.walk import statements
+from pytile.ir.walk import blocks, jumps, statements
 from pytile.passes.build import when
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.targets.matrices import WARPGROUP
@@ -41,7 +46,7 @@ def unit_started_by(stmt: Stmt) -> AsyncUnit | None:
             return "wgmma"
         case TmaCopy(by_hand=True, barrier=None):
             return "tma_store"
-        case AsyncCopy() | Copy(by_hand=True):
+        case AsyncCopy() | Copy(by_hand=True) | Parallel(by_hand=True):
             return "cp_async"
     return None
 
@@ -98,27 +103,58 @@ def share_multicasts(kernel: Kernel, setting: Setting) -> Kernel:
     return rewrite_kernel(kernel, setting, change)
 
 
+class _Started(NamedTuple):
+    team: range
+    unit: AsyncUnit
+    access: Access
+
+
+_Flying = dict[_Started, None]  # a set that keeps its order
+
+
 def complete_waits(kernel: Kernel, setting: Setting) -> Kernel:
-    """A wait is taken to end all that its team starts on that unit. A T.gemm among the author's WGMMA ends in one."""
-    started: dict[tuple[range, AsyncUnit], dict[Access, None]] = defaultdict(dict)
-    for stmt, place in visit(kernel.body, setting.enter(kernel)):
-        if unit := unit_started_by(stmt):
-            on_chip = (it for it in stmt.accesses() if it.buffer.scope != "global")
-            started[place.team, unit].update({replace(it, whole=False, deferred=False): None for it in on_chip})
+    """A wait is taken to end all that may be in flight on its unit. A T.gemm among the author's WGMMA ends in one."""
+    ended: dict[tuple[Stmt, range], dict[Access, None]] = defaultdict(dict)
+
+    def follow(block: Block, place: Place, flying: _Flying) -> _Flying:
+        for stmt in block:
+            arms = list(zip(blocks(stmt), place.inside(stmt), strict=True))
+            match stmt:
+                case Wait() | Gemm(by_hand=False, is_wgmma=True):
+                    unit, pending = (stmt.unit, stmt.pending) if isinstance(stmt, Wait) else ("wgmma", 0)
+                    own = [it for it in flying if it.unit == unit and set(it.team) & set(place.team)]
+                    ended[stmt, place.team].update(dict.fromkeys(it.access for it in own))
+                    over = [it for it in own if not pending and set(it.team) <= set(place.team)]
+                    flying = {it: None for it in flying if it not in over}
+                case If():
+                    flying = follow(*arms[0], flying) | follow(*arms[1], flying)
+                case For() | Loop():
+                    # A jump may skip any wait.
+                    for inner in visit(*arms[0]) if jumps(*stmt.body) else ():
+                        flying = flying | _started_by(*inner)
+                    flying = flying | follow(*arms[0], flying)
+                    follow(*arms[0], flying)
+                case _:
+                    flying = flying | _started_by(stmt, place)
+                    for arm in arms:
+                        flying = follow(*arm, flying)
+        return flying
 
     def change(stmt: Stmt, place: Place) -> Block | None:
-        def ended(unit: AsyncUnit) -> tuple[Access, ...]:
-            inner = (team for team, its_unit in started if its_unit == unit and team[0] in place.team)
-            return tuple(access for team in inner for access in started[team, unit])
+        if not (completes := tuple(ended.get((stmt, place.team), ()))):
+            return None
+        return (replace(stmt, completes=completes),) if isinstance(stmt, Wait) else (stmt, Wait("wgmma", 0, completes))
 
-        match stmt:
-            case Wait(unit):
-                return (replace(stmt, completes=ended(unit)),)
-            case Gemm(by_hand=False, is_wgmma=True) if (place.team, "wgmma") in started:
-                return stmt, Wait("wgmma", 0, ended("wgmma"))
-        return None
-
+    if any(map(unit_started_by, statements(kernel.body))):
+        follow(kernel.body, setting.enter(kernel), {})
     return rewrite_kernel(kernel, setting, change)
+
+
+def _started_by(stmt: Stmt, place: Place) -> _Flying:
+    if not (unit := unit_started_by(stmt)):
+        return {}
+    on_chip = (it for it in accesses(stmt) if it.buffer.scope in ("shared", "fragment"))
+    return {_Started(place.team, unit, replace(it, whole=False, deferred=False)): None for it in on_chip}
 
 
 def registers_at_entry(threads: int, pool: int) -> int:
