@@ -13,8 +13,12 @@
 
 #ifdef TL_SIMULATE
 #include "sim/async.h"
+#include "sim/grid.h"
 #include "sim/matrix.h"
+#include "sim/tma.h"
 #else
 #include "cuda/async.h"
+#include "cuda/grid.h"
 #include "cuda/matrix.h"
+#include "cuda/tma.h"
 #endif

@@ -37,6 +37,10 @@ template <int Bytes> TL_INLINE void move(void *to, const void *from) {
 TL_INLINE void sync_block() { __syncthreads(); }
 // A named barrier, 1 to 15, for `threads` threads in whole warps.
 TL_INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Counts towards that barrier, without waiting.
+TL_INLINE void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Warp operations. Every lane in `mask` takes part, less those that have exited or that a short last warp lacks.
 TL_INLINE void sync_warp(u32 mask = ~0u) { __syncwarp(mask); }
@@ -49,6 +53,8 @@ TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return __ballot_sync(mask, vot
 template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return __match_any_sync(mask, bits); }
 
 template <class... Values> TL_INLINE void print(const char *format, Values... values) { printf(format, values...); }
+// Stops the kernel with no message: a call anywhere in a kernel makes ptxas serialise its WGMMA.
+TL_INLINE void trap(const char *) { __trap(); }
 // Stops the kernel. The driver prints the message.
 TL_INLINE void fail_assertion(const char *message, const char *file, int line) {
 #ifdef __CUDACC_RTC__

@@ -14,24 +14,10 @@ TL_INLINE void barrier_init(u64 *barrier, int arrivals) { sim::barrier_init(barr
 TL_INLINE void barrier_init_fence() {}
 TL_INLINE void barrier_arrive(u64 *barrier) { sim::barrier_arrive(barrier, 0); }
 TL_INLINE void barrier_arrive_expect(u64 *barrier, int bytes) { sim::barrier_arrive(barrier, bytes); }
+TL_INLINE void barrier_expect(u64 *barrier, int bytes) { sim::barrier_expect(barrier, bytes); }
+TL_INLINE void barrier_arrive_after_copies(u64 *barrier) { sim::barrier_arrive_after_copies(barrier); }
 TL_INLINE void barrier_wait(u64 *barrier, int parity) { sim::barrier_wait(barrier, parity); }
 
 TL_INLINE void proxy_fence() { sim::proxy_fence(); }
-
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
-template <class... Coordinates>
-TL_INLINE void tma_load(void *to, const TensorMap &map, u64 *barrier, Coordinates... at) {
-  const int coordinates[] = {int(at)...};
-  sim::tma_load(to, &map, barrier, coordinates, sizeof...(at));
-}
-template <class... Coordinates> TL_INLINE void tma_store(const TensorMap &map, const void *from, Coordinates... at) {
-  const int coordinates[] = {int(at)...};
-  sim::tma_store(&map, from, coordinates, sizeof...(at));
-}
-TL_INLINE void tma_store_commit() { sim::tma_store_commit(); }
-template <int Pending, bool Written = false> TL_INLINE void tma_store_wait() { sim::tma_store_wait(Pending, Written); }
 
 }  // namespace tl

@@ -30,6 +30,7 @@ void mark_line(int line);
 [[gnu::const]] int block_index(int axis);
 [[gnu::const]] int block_threads();
 [[gnu::const]] int grid_blocks(int axis);
+[[gnu::const]] int cluster_rank();
 [[gnu::const]] char *shared_memory();
 u32 shared_address(const void *pointer);
 [[noreturn]] void report_index(i64 index, int extent);
@@ -37,6 +38,9 @@ u32 shared_address(const void *pointer);
 
 void sync_block();
 void sync_threads(int id, int threads);
+void arrive_threads(int id, int threads);
+void sync_cluster();
+void sync_grid();
 void sync_warp(u32 mask);
 u32 shuffle(u32 word, int lane, u32 mask);
 u32 ballot(bool vote, u32 mask);
@@ -53,11 +57,19 @@ void cp_async_wait(int pending);
 
 void barrier_init(u64 *barrier, int arrivals);
 void barrier_arrive(u64 *barrier, int expected_bytes);
+void barrier_arrive_in(u64 *barrier, int block);
+void barrier_arrive_after_copies(u64 *barrier);
+void barrier_expect(u64 *barrier, int bytes);
 void barrier_wait(u64 *barrier, int parity);
 void proxy_fence();
 
 void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank);
+void tma_multicast(void *to, const void *map, u64 *barrier, u32 blocks, const int *at, int rank);
 void tma_store(const void *map, const void *from, const int *at, int rank);
+void tma_add(const void *map, const void *from, const int *at, int rank);
+void bulk_multicast(void *to, const void *from, int bytes, u64 *barrier, u32 blocks);
+void bulk_store(void *to, const void *from, int bytes);
+void bulk_add(void *to, const void *from, int bytes, Format format);
 void tma_store_commit();
 void tma_store_wait(int pending, bool written);
 

@@ -58,6 +58,7 @@ template <int Bytes> TL_INLINE void move(void *to, const void *from) {
 
 TL_INLINE void sync_block() { sim::sync_block(); }
 TL_INLINE void sync_threads(int id, int threads) { sim::sync_threads(id, threads); }
+TL_INLINE void arrive_threads(int id, int threads) { sim::arrive_threads(id, threads); }
 
 TL_INLINE void sync_warp(u32 mask = ~0u) { sim::sync_warp(mask); }
 TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return sim::shuffle(word, lane & 31, mask); }
@@ -76,6 +77,7 @@ TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return sim::ballot(vote, mask)
 template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return sim::match(bits, mask); }
 
 template <class... Values> TL_INLINE void print(const char *format, Values... values) { sim::print(format, values...); }
+TL_INLINE void trap(const char *message) { sim::report_assertion(message); }
 TL_INLINE void fail_assertion(const char *message, const char *file, int line) { sim::report_assertion(message); }
 
 template <int Count> TL_INLINE void grow_registers() { sim::set_registers(Count, true); }

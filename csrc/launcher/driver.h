@@ -1,6 +1,7 @@
 // Kernels loaded on one device, with the entry points that run them: the CUDA driver's, or the simulator's.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -12,9 +13,20 @@ struct alignas(64) Descriptor {
   uint64_t opaque[16];
 };
 
-using LaunchKernel = int(uintptr_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                         unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream,
-                         const void **arguments, void **extra);
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  enum Id { kCooperative = 2, kCluster = 4, kDependent = 6 } id;
+  alignas(8) unsigned value[16];
+};
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  void *stream;
+  const LaunchAttribute *attributes;
+  unsigned attribute_count;
+};
+
+using LaunchKernel = int(const LaunchConfig *config, uintptr_t function, const void **arguments, void **extra);
 using EncodeTensorMap = int(Descriptor *map, int data_type, uint32_t rank, uint64_t address, const uint64_t *extents,
                             const uint64_t *byte_strides, const uint32_t *box, const uint32_t *steps, int interleave,
                             int swizzle, int l2_promotion, int fill);

@@ -85,7 +85,7 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,
-                    vector<TensorMap>>());
+                    vector<TensorMap>, std::array<unsigned, 3>, bool, bool>());
   py::class_<Module>(module, "Module")
       .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t>(),
            "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,

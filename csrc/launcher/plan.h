@@ -13,6 +13,17 @@ struct Launch {
   unsigned threads, shared_bytes;
   std::vector<std::variant<Expression, size_t>> arguments;  // a variable, or the number of one of `maps`
   std::vector<TensorMap> maps;
+  std::array<unsigned, 3> cluster;
+  bool is_cooperative, is_dependent;
+
+  std::vector<LaunchAttribute> attributes() const {
+    std::vector<LaunchAttribute> all;
+    const auto [x, y, z] = cluster;
+    if (x * y * z > 1) all.push_back({LaunchAttribute::kCluster, {x, y, z}});
+    if (is_cooperative) all.push_back({LaunchAttribute::kCooperative, {1}});
+    if (is_dependent) all.push_back({LaunchAttribute::kDependent, {1}});
+    return all;
+  }
 };
 
 struct Alignment {
@@ -70,13 +81,15 @@ class Plan {
       for (size_t i = 0; i < launch.arguments.size(); ++i)
         if (const size_t *map = std::get_if<size_t>(&launch.arguments[i]))
           ready.arguments[i] = &(descriptors[*map] = launch.maps[*map].encode(ready.maps[*map], module));
+      const std::vector<LaunchAttribute> attributes = launch.attributes();
+      const LaunchConfig config{ready.grid, {launch.threads, 1, 1}, launch.shared_bytes,
+                                stream,     attributes.data(),      unsigned(attributes.size())};
       int status;
       {
         // The driver blocks while its queue is full, and the simulator until the kernel ends.
         const py::gil_scoped_release release;
-        status = reinterpret_cast<LaunchKernel *>(module.launch)(
-            module.functions[ready.number], ready.grid[0], ready.grid[1], ready.grid[2], launch.threads, 1, 1,
-            launch.shared_bytes, stream, ready.arguments.data(), nullptr);
+        status = reinterpret_cast<LaunchKernel *>(module.launch)(&config, module.functions[ready.number],
+                                                                 ready.arguments.data(), nullptr);
       }
       module.check(status);
     }
@@ -87,11 +100,16 @@ class Plan {
     static constexpr unsigned limits[3] = {0x7fffffff, 65535, 65535};
     const Number blocks[3] = {launch.grid[0](values), launch.grid[1](values), launch.grid[2](values)};
     if (*std::min_element(blocks, blocks + 3) < 1) return {};
-    for (int axis = 0; axis < 3; ++axis)
+    for (int axis = 0; axis < 3; ++axis) {
       if (blocks[axis] > limits[axis])
         throw Refusal{"axis {} of the grid has {} blocks, and a GPU takes at most {}"_s.format(
                           axis, to_python(blocks[axis]), limits[axis]),
                       axis ? "put the longest axis first in T.Kernel" : "give each block more work"};
+      if (unsigned(blocks[axis]) % launch.cluster[axis])
+        throw Refusal{"axis {} of the grid has {} blocks, which is not a multiple of the cluster's {}"_s.format(
+                          axis, to_python(blocks[axis]), launch.cluster[axis]),
+                      "round the grid up to whole clusters"};
+    }
     return std::array{unsigned(blocks[0]), unsigned(blocks[1]), unsigned(blocks[2])};
   }
 

@@ -1,5 +1,5 @@
 // With -fsanitize=thread, g++ calls these in place of its atomic builtins.
-#include "block.h"
+#include "grid.h"
 
 namespace tl::sim {
 namespace {
@@ -9,25 +9,27 @@ bool releases(int order) { return order >= __ATOMIC_RELEASE; }
 
 // A thread whose atomics change nothing may be spinning on a flag, so others must get a turn.
 void note_idle(Thread &thread) {
-  constexpr u32 turn = 16, patience = 1 << 20;
-  if (++thread.idle_atomics == patience)
-    fail("deadlock", text("thread ", thread.index, " spins on an atomic that no thread of its block changes"),
-         "blocks are simulated one at a time, in order, so a block can wait only for earlier ones");
-  if (thread.idle_atomics % turn == 0) thread.block->yield(thread);
+  constexpr u32 thread_turn = 16, cluster_turn = 256;
+  Cluster &cluster = thread.block->cluster;
+  ++cluster.grid.idle_atomics;
+  cluster.grid.last_spinner = &thread;
+  if (++thread.idle_atomics == cluster_turn) cluster.pause(thread);
+  else if (thread.idle_atomics % thread_turn == 0) thread.block->yield(thread);
 }
 
 // Replaces the value by `update` of it, and returns the old one.
 template <class T, class Update> T atomically(T *at, Action action, int order, Update update) {
   Thread &thread = *running;
   Block &block = *thread.block;
+  auto &signals = block.cluster.atomic_signals;
   if (u64(at) % sizeof(T)) report_misaligned(at, sizeof(T));
   if (block.is_shared(at)) block.locate(at, sizeof(T), 1, "an atomic");
   if (acquires(order))
-    if (auto found = block.atomic_signals.find(at); found != block.atomic_signals.end())
+    if (auto found = signals.find(at); found != signals.end())
       found->second.acquire(thread.knows);
   if (block.is_shared(at)) block.record(thread, action, shared_address(at), sizeof(T));
   if (action == Action::atomic_update && releases(order)) {
-    Signal &signal = block.atomic_signals[at];
+    Signal &signal = signals[at];
     signal.release(thread.knows);
     signal.publish();
   }
@@ -36,6 +38,7 @@ template <class T, class Update> T atomically(T *at, Action action, int order, U
   while (T(update(old)) != old)
     if (__atomic_compare_exchange_n(at, &old, T(update(old)), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
       thread.idle_atomics = 0;
+      block.cluster.grid.note_progress();
       return old;
     }
   note_idle(thread);

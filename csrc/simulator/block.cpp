@@ -1,6 +1,6 @@
-#include "block.h"
-
 #include <cstring>
+
+#include "grid.h"
 
 namespace tl::sim {
 namespace {
@@ -10,14 +10,16 @@ int registers_at_entry(LaunchBounds bounds) {
   return std::min(65536 / ((bounds.threads + 127) / 128 * 128 * std::max(bounds.blocks, 1)) / 8 * 8, 256);
 }
 
-// Such as "threads 0-31, 64 wait".
-std::string who_waits(const std::vector<int> &threads) {
-  std::string list;
-  for (size_t first = 0, last; first < threads.size(); first = last + 1) {
-    for (last = first; last + 1 < threads.size() && threads[last + 1] == threads[last] + 1;) ++last;
-    list += text(first ? ", " : "", threads[first], last > first ? text("-", threads[last]) : "");
-  }
-  return threads.size() == 1 ? text("thread ", list, " waits") : text("threads ", list, " wait");
+// Fresh pages are slow, so an OS thread keeps enough workspaces for a block on each multiprocessor.
+constexpr size_t kept_workspaces = 132;
+thread_local std::vector<std::unique_ptr<Workspace>> spare_workspaces;
+
+std::unique_ptr<Workspace> take_workspace(int threads, bool is_first_block) {
+  if (spare_workspaces.empty()) spare_workspaces.push_back(std::make_unique<Workspace>());
+  std::unique_ptr<Workspace> workspace = std::move(spare_workspaces.back());
+  spare_workspaces.pop_back();
+  if (!workspace->stacks || workspace->stacks->count < threads) workspace->stacks.emplace(threads, is_first_block);
+  return workspace;
 }
 
 }  // namespace
@@ -29,33 +31,33 @@ u32 Thread::await_groups(Unit unit, int pending) {
   return finished.time;
 }
 
-Block::Block(const Launch &launch, std::array<int, 3> index, Workspace &workspace)
-    : launch(launch), index(index), shared(workspace.shared.begin()), races(workspace.races), threads(launch.threads) {
+Block::Block(Cluster &cluster, int rank, Extents index)
+    : launch(cluster.grid.launch), cluster(cluster), queue(cluster.queue), rank(rank), index(index),
+      workspace(take_workspace(launch.threads, index == Extents{})), shared(workspace->shared.begin()),
+      races(workspace->races), threads(launch.threads) {
   const u32 count = launch.threads;
   std::memset(shared, poison, launch.shared_bytes);
-  races.reset(shared, launch.shared_bytes);
-  while (workspace.stacks.size() < count) workspace.stacks.emplace_back();
+  races.reset(shared, launch.shared_bytes, rank);
   const SharedClock nothing = std::make_shared<Clock>();
   for (u32 i = 0; i < count; ++i) {
     Thread &thread = threads[i];
     thread.block = this;
     thread.index = i;
-    thread.context = workspace.stacks[i].start(run_thread, i);
-    thread.knows.happened = {nothing, {{{i, 1}, {count + i}, {2 * count + i}, {3 * count + i / 128}}}};
+    thread.id = rank * most_block_threads + i;
+    thread.context = workspace->stacks->start(run_thread, i);
+    const u32 own = cluster.agents + i, warpgroup = cluster.agents + 3 * count + i / 128;
+    thread.knows.happened = {nothing, {{{own, 1}, {own + count}, {own + 2 * count}, {warpgroup}}}};
     thread.knows.fenced = {nothing};
-    enqueue(thread);
+    queue.push(thread);
     const auto group = [&](u32 size) { return std::span(&thread, std::min(size, count - i)); };
     if (i % 32 == 0) warps.push_back({group(32), ~0u >> (32 - group(32).size())}), live_warps |= 1u << i / 32;
     if (i % 128 == 0) warpgroups.push_back({group(128), registers_at_entry(launch.kernel.bounds)});
   }
-  agents = 3 * count + warpgroups.size();
+  cluster.agents += 3 * count + warpgroups.size();
 }
 
-bool Block::run() {
-  running = ready[resumed++];
-  tl_switch_fiber(&host, running->context);
-  running = nullptr;
-  return !failed;
+Block::~Block() {
+  if (spare_workspaces.size() < kept_workspaces) spare_workspaces.push_back(std::move(workspace));
 }
 
 void Block::run_thread() {
@@ -63,33 +65,18 @@ void Block::run_thread() {
   Block &block = *thread.block;
   block.launch.kernel.run(block.launch.arguments);
   block.races.settle();
+  if (block.cluster.blocks.size() > 1) block.exits.release(thread.knows);
   leave_barriers(thread);
-  if (block.live_warps) return block.switch_from(thread);
-  finish_tma(block);
-  tl_switch_fiber(&thread.context, block.host);
+  leave_cluster(thread);
+  if (!block.live_warps) check_mbarriers_at_exit(block), finish_stores(block);
+  block.switch_from(thread);
 }
 
 void Block::switch_from(Thread &thread) {
   races.settle();
-  if (resumed == queued) report_deadlock();
-  Thread *next = running = ready[resumed++ % ready.size()];
+  if (queue.empty()) return tl_switch_fiber(&thread.context, queue.host);
+  Thread *next = running = queue.pop();
   if (next != &thread) tl_switch_fiber(&thread.context, next->context);
-}
-
-void Block::report_deadlock() const {
-  std::vector<std::pair<std::string, std::vector<int>>> groups;
-  const Thread *first = nullptr;
-  for (const Thread &thread : threads) {
-    if (!thread.wait) continue;
-    if (!first) first = &thread;
-    const std::string wait = text(" at ", line_mark(thread.line), " for ", thread.wait->describe(thread.wait->closure));
-    auto group = std::ranges::find_if(groups, [&](auto &it) { return it.first == wait; });
-    if (group == groups.end()) groups.push_back({wait, {thread.index}});
-    else group->second.push_back(thread.index);
-  }
-  std::string cause = "no thread can go on";
-  for (const auto &[wait, waiting] : groups) cause += text("\n  ", who_waits(waiting), wait);
-  fail("deadlock", cause, first->wait->hint, first->line);
 }
 
 u32 Block::locate(const void *pointer, u32 bytes, u32 alignment, const char *what) const {
@@ -110,46 +97,12 @@ u32 Block::locate(const void *pointer, u32 bytes, u32 alignment, const char *wha
   return offset;
 }
 
-void fail(const char *kind, const std::string &cause, const char *hint, int line) {
-  Block &block = *running->block;
-  const auto [x, y, z] = block.index;
-  last_fault = {text(kind, " in block (", x, ", ", y, ", ", z, "): ", cause), hint, line < 0 ? running->line : line};
-  block.failed = true;
-  tl_switch_fiber(&running->context, block.host);
-  __builtin_unreachable();
-}
-
-int launch_kernel(const Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y, u32 block_z,
-                  u32 shared_bytes, void *, void **arguments, void **) try {
-  constexpr int launch_failed = 719;
-  const u32 most_threads = std::min(kernel->bounds.threads, 1024);
-  if (!grid_x || !grid_y || !grid_z || grid_x >> 31 || grid_y >> 16 || grid_z >> 16)
-    return refuse(text("invalid launch: the grid is (", grid_x, ", ", grid_y, ", ", grid_z, ")"),
-                  "a grid has 1 to 2**31 - 1 blocks along its first axis, and 1 to 65535 along the others");
-  if (!block_x || block_x > most_threads || block_y != 1 || block_z != 1)
-    return refuse(text("invalid launch: a block has (", block_x, ", ", block_y, ", ", block_z,
-                       ") threads, and the kernel takes up to (", most_threads, ", 1, 1)"),
-                  "launch the kernel with the threads that it was compiled for");
-  if (shared_bytes > 227 << 10)
-    return refuse(text("invalid launch: a block asks for ", shared_bytes, " bytes of shared memory"),
-                  "no chip has more than 227 KiB for a block: use smaller tiles or fewer stages");
-
-  thread_local Workspace workspace;
-  const Launch launch{*kernel, arguments, int(block_x), shared_bytes, {grid_x, grid_y, grid_z}};
-  for (int z = 0; z < int(grid_z); ++z)
-    for (int y = 0; y < int(grid_y); ++y)
-      for (int x = 0; x < int(grid_x); ++x)
-        if (!Block(launch, {x, y, z}, workspace).run()) return launch_failed;
-  return 0;
-} catch (const std::bad_alloc &) {
-  return refuse("the simulator cannot map memory for its threads", "raise the limit on address space (ulimit -v)");
-}
-
 void mark_line(int line) { running->line = line; }
 int thread_index() { return running->index; }
 int block_index(int axis) { return running->block->index[axis]; }
 int block_threads() { return running->block->launch.threads; }
 int grid_blocks(int axis) { return running->block->launch.grid[axis]; }
+int cluster_rank() { return running->block->rank; }
 char *shared_memory() { return running->block->shared; }
 u32 shared_address(const void *pointer) { return u64(pointer) - u64(running->block->shared); }
 

@@ -1,20 +1,29 @@
 // The state of one running block, and its scheduler. A thread runs until it must wait; then the next in line runs.
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <map>
+#include <optional>
 #include <span>
 #include <utility>
 
-#include "fault.h"
 #include "fiber.h"
+#include "launch.h"
 #include "races.h"
-#include "sim/calls.h"
 #include "tensor_map.h"
 
 namespace tl::sim {
 
 struct Block;
+struct Cluster;
+
+// Something that a thread did or started.
+struct Event {
+  Stamp stamp;
+  int line;
+  ThreadId thread;
+};
 
 // Asynchronous work takes effect when it is waited for. Until then it is kept, with its commit group or its phase.
 struct PendingCopy {
@@ -24,8 +33,8 @@ struct PendingCopy {
 };
 struct PendingBox {
   Box box;
-  u32 time;
-  int thread, line;
+  Event start;
+  std::optional<Format> adds = {};
   std::vector<char> rows = {};  // what a store has read, and not yet written
 };
 struct Wgmma {
@@ -60,16 +69,20 @@ struct Meeting {
 struct Thread {
   Block *block;
   int index, line = 0;
+  ThreadId id;
+  bool at_cluster_barrier = false;
   Context context;
   const Wait *wait = nullptr;  // null unless asleep
   Meeting meeting{};
   Knowledge knows;
   std::array<u32, unit_count> committed{};  // the groups of each unit
   std::vector<PendingCopy> copies;
+  std::vector<u32> copy_commits;  // an arrival after copies also closes a group, but waits count only these
   std::vector<BusyRegisters> busy_registers;
   u32 idle_atomics = 0;
 
   int lane() const { return index % 32; }
+  Event event() const { return {knows.now(), line, id}; }
   // The stamp that work given to `unit` now will have finished by.
   Stamp open_group(Unit unit) const { return {knows.happened.own[unit].agent, committed[unit] + 1}; }
   // Learns that all but the `pending` latest groups have finished, and returns the number of the last that has.
@@ -92,26 +105,46 @@ struct Warpgroup {
 };
 
 struct NamedBarrier {
-  u32 arrived_warps = 0;
-  int threads = 0;
+  u32 waiting_warps = 0;
+  int threads = 0, arrived_warps = 0;
   Signal signal;
 };
 
+struct LastWait {
+  u32 phase = 0;
+  int line = 0;
+  bool is_early = false;
+};
+
 struct Mbarrier {
-  u32 agent;
-  int arrivals, missing_arrivals, missing_bytes = 0;
+  u32 offset, agent;
+  int arrivals, missing_arrivals;
+  std::vector<LastWait> last_waits;  // by thread
+  int missing_bytes = 0;
   u32 phase = 0;
   Signal signal = {};
   std::vector<PendingBox> loads = {};
+  std::vector<Event> expectations = {};  // of bytes, made without arriving
   std::vector<Thread *> waiting = {};
+  std::array<std::vector<Stamp>, 3> causes = {};
+
+  // The arrivals and loads of the open phase, or of one of the two before it.
+  std::vector<Stamp> &causes_of(u32 recent_phase) { return causes[recent_phase % causes.size()]; }
 };
 
-struct Launch {
-  const Kernel &kernel;
-  void **arguments;
-  int threads;
-  u32 shared_bytes;
-  std::array<u32, 3> grid;
+// The threads of a cluster that are ready to run.
+class RunQueue {
+ public:
+  explicit RunQueue(size_t threads) : ring(std::bit_ceil(threads)) {}
+  bool empty() const { return pushed == popped; }
+  void push(Thread &thread) { ring[pushed++ & (ring.size() - 1)] = &thread; }
+  Thread *pop() { return ring[popped++ & (ring.size() - 1)]; }
+
+  Context host;  // where to go when it is empty
+
+ private:
+  std::vector<Thread *> ring;
+  u32 pushed = 0, popped = 0;
 };
 
 // An access this near to shared memory is taken to be aimed at it.
@@ -121,14 +154,13 @@ constexpr u32 shared_capacity = 256 << 10;
 // What an OS thread keeps from one block to the next.
 struct Workspace {
   GuardedMemory shared{shared_capacity, shared_margin};
-  std::deque<Stack> stacks;
+  std::optional<Stacks> stacks;
   RaceChecker races;
 };
 
 struct Block {
-  Block(const Launch &launch, std::array<int, 3> index, Workspace &workspace);
-  // Returns false after a fault.
-  bool run();
+  Block(Cluster &cluster, int rank, Extents index);
+  ~Block();
 
   template <class Describe> void sleep(Thread &thread, const char *hint, const Describe &describe) {
     const auto call = [](const void *closure) -> std::string { return (*static_cast<const Describe *>(closure))(); };
@@ -137,10 +169,10 @@ struct Block {
     switch_from(thread);
   }
   void wake(Thread &thread) {
-    if (std::exchange(thread.wait, nullptr)) enqueue(thread);
+    if (std::exchange(thread.wait, nullptr)) queue.push(thread);
   }
   void yield(Thread &thread) {
-    enqueue(thread);
+    queue.push(thread);
     switch_from(thread);
   }
 
@@ -148,49 +180,47 @@ struct Block {
   // The offset of an instruction's operand, once it is known to be aligned and inside shared memory.
   u32 locate(const void *pointer, u32 bytes, u32 alignment, const char *what) const;
   void record(Thread &thread, Action action, u32 offset, u32 bytes) {
-    races.record({thread.knows.now(), thread.line, u16(thread.index), action}, thread.knows, offset, bytes);
+    races.record({thread.knows.now(), thread.line, thread.id, action}, thread.knows, offset, bytes);
   }
 
   const Launch &launch;
-  const std::array<int, 3> index;
+  Cluster &cluster;
+  RunQueue &queue;
+  const int rank;
+  const Extents index;
+  std::unique_ptr<Workspace> workspace;
   char *const shared;
   RaceChecker &races;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
-  u32 live_warps = 0, agents;
+  u32 live_warps = 0;
   int spare_registers = 0;  // in registers of each thread of one warpgroup
   std::array<NamedBarrier, 16> barriers;
   std::map<u32, Mbarrier> mbarriers;  // by offset
-  std::map<const void *, Signal> atomic_signals;
+  std::map<ThreadId, Event> last_signals;  // from other blocks
+  Signal exits;
   std::vector<PendingBox> stores;
 
  private:
-  friend void fail(const char *, const std::string &, const char *, int);
   static void run_thread();
-  void enqueue(Thread &thread) { ready[queued++ % ready.size()] = &thread; }
   void switch_from(Thread &thread);
-  [[noreturn]] void report_deadlock() const;
-
-  std::array<Thread *, 1024> ready;
-  u32 queued = 0, resumed = 0;
-  Context host;
-  bool failed = false;
 };
 
 inline thread_local Thread *running;
 
-// Has the signature of cuLaunchKernel.
-int launch_kernel(const Kernel *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y, u32 block_z,
-                  u32 shared_bytes, void *stream, void **arguments, void **extra);
-
+// The block of this rank in the thread's cluster, once it is known to be running. `verb` says what is done to it.
+Block &reach_block(Thread &thread, int rank, const char *verb);
 // Counts a load's bytes towards the open phase of an mbarrier, and returns the stamp that the load will finish by.
-Stamp count_load(Thread &thread, u64 *barrier, const Box &box);
+Stamp count_load(Thread &thread, Block &block, u64 *barrier, const Box &box);
 void land_load(Block &block, const Box &box);
+// Carries out the thread's cp.async copies so far, and returns the stamp that covers them.
+Stamp land_copies(Thread &thread);
 
 // What the other files do when a thread exits, when a block ends, and when a thread touches its own memory.
 void leave_barriers(Thread &thread);
-void finish_tma(Block &block);
+void check_mbarriers_at_exit(const Block &block);
+void finish_stores(Block &block);
 void check_busy_registers(const Thread &thread, const void *pointer, size_t bytes, bool writes);
 
 inline void touch_registers(const Thread &thread, const void *pointer, size_t bytes, bool writes) {

@@ -71,6 +71,9 @@ class Signal {
     from.tick();
   }
   void add(Stamp stamp) { happened.gathered.add(stamp); }
+  // For writes that TMA and WGMMA see without a proxy fence.
+  void add_fenced(Stamp stamp) { add(stamp), fenced.gathered.add(stamp); }
+  bool includes(Stamp stamp) const { return happened.gathered.includes(stamp); }
   void publish() {
     happened.publish();
     fenced.publish();

@@ -1,7 +1,7 @@
 // cp.async and TMA. A copy is checked for races when it starts, and moves its data when it is waited for.
 #include <cstring>
 
-#include "block.h"
+#include "meetings.h"
 
 namespace tl::sim {
 namespace {
@@ -25,18 +25,52 @@ Box checked_box(Thread &thread, const void *opaque, const void *shared, const in
   return box;
 }
 
+// A run of bytes is a box of one row, whose elements are its 16-byte chunks.
+Box checked_run(Thread &thread, const void *global, const void *shared, int bytes, const char *what) {
+  if (bytes < 0 || bytes % 16)
+    fail("invalid instruction", text(what, " of thread ", thread.index, " moves ", counted(bytes, "byte")),
+         "a bulk copy moves a multiple of 16 bytes");
+  if (u64(global) % 16) report_misaligned(global, 16);
+  const u32 offset = thread.block->locate(shared, bytes, 16, what);
+  const u16 chunks = bytes / 16;
+  char *const base = static_cast<char *>(const_cast<void *>(global));
+  return {{base, {chunks}, {16}, {chunks, 1, 1, 1, 1}, 1, 16, TensorMap::encoded}, {}, offset};
+}
+
 // Calls `visit(offset in the packed rows, offset in shared memory)` for every 16 bytes.
 template <class Visit> void for_each_chunk(const Box &box, Visit visit) {
   for (u32 at = 0, end = box.map.box_bytes(); at < end; at += 16)
     visit(at, swizzled(box.offset + at, box.map.swizzle_width));
 }
 
-void record_box(Thread &thread, const Box &box, Action action, Stamp stamp) {
-  Block &block = *thread.block;
+void record_box(Thread &thread, Block &block, const Box &box, Action action, Stamp stamp) {
   for_each_chunk(box, [&](u32, u32 offset) {
     block.locate(block.shared + offset, 16, 16, "a swizzled box");
-    block.races.record({stamp, thread.line, u16(thread.index), action}, thread.knows, offset, 16);
+    block.races.record({stamp, thread.line, thread.id, action}, thread.knows, offset, 16);
   });
+}
+
+void start_load(Thread &thread, const Box &box, u64 *barrier, u32 blocks) {
+  for_each_bit(blocks, [&](int rank) {
+    Block &block = reach_block(thread, rank, " multicasts to ");
+    record_box(thread, block, box, Action::tma_load, count_load(thread, block, barrier, box));
+  });
+}
+
+void start_store(Thread &thread, const Box &box, std::optional<Format> adds = {}) {
+  if (const int lowest = std::ranges::min(box.origin); lowest < 0)
+    fail("out of range", text("a TMA store starts at coordinate ", lowest),
+         "only a load may start before the tensor: store this box without TMA");
+  const Stamp stamp = thread.open_group(store_unit);
+  record_box(thread, *thread.block, box, Action::tma_store, stamp);
+  if (box.map.box_bytes()) thread.block->stores.push_back({box, {stamp, thread.line, thread.id}, adds});
+}
+
+void land_copies_until(Thread &thread, u32 group) {
+  auto copy = thread.copies.begin();
+  for (; copy != thread.copies.end() && copy->group <= group; ++copy)
+    copy->from ? std::memcpy(copy->to, copy->from, copy->bytes) : std::memset(copy->to, 0, copy->bytes);
+  thread.copies.erase(thread.copies.begin(), copy);
 }
 
 }  // namespace
@@ -46,19 +80,25 @@ void cp_async(void *to, const void *from, int bytes, bool inside) {
   const u32 offset = thread.block->locate(to, bytes, bytes, "a cp.async");
   if (inside && u64(from) % bytes) report_misaligned(from, bytes);
   const Stamp stamp = thread.open_group(copy_unit);
-  thread.block->races.record({stamp, thread.line, u16(thread.index), Action::cp_async}, thread.knows, offset, bytes);
+  thread.block->races.record({stamp, thread.line, thread.id, Action::cp_async}, thread.knows, offset, bytes);
   thread.copies.push_back({to, inside ? from : nullptr, u32(bytes), stamp.time});
 }
 
-void cp_async_commit() { ++running->committed[copy_unit]; }
+void cp_async_commit() { running->copy_commits.push_back(++running->committed[copy_unit]); }
 
 void cp_async_wait(int pending) {
   Thread &thread = *running;
-  const u32 finished = thread.await_groups(copy_unit, pending);
-  auto copy = thread.copies.begin();
-  for (; copy != thread.copies.end() && copy->group <= finished; ++copy)
-    copy->from ? std::memcpy(copy->to, copy->from, copy->bytes) : std::memset(copy->to, 0, copy->bytes);
-  thread.copies.erase(thread.copies.begin(), copy);
+  std::vector<u32> &commits = thread.copy_commits;
+  if (commits.size() <= size_t(pending)) return;
+  const auto unfinished = commits.end() - pending;
+  land_copies_until(thread, thread.await_groups(copy_unit, thread.committed[copy_unit] - unfinished[-1]));
+  commits.erase(commits.begin(), unfinished);
+}
+
+Stamp land_copies(Thread &thread) {
+  const Stamp stamp = thread.open_group(copy_unit);
+  land_copies_until(thread, ++thread.committed[copy_unit]);
+  return stamp;
 }
 
 void proxy_fence() {
@@ -67,10 +107,16 @@ void proxy_fence() {
   knows.tick();
 }
 
+void tma_multicast(void *to, const void *map, u64 *barrier, u32 blocks, const int *at, int rank) {
+  start_load(*running, checked_box(*running, map, to, at, rank, "a TMA load"), barrier, blocks);
+}
+
 void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank) {
-  Thread &thread = *running;
-  const Box box = checked_box(thread, map, to, at, rank, "a TMA load");
-  record_box(thread, box, Action::tma_load, count_load(thread, barrier, box));
+  tma_multicast(to, map, barrier, 1 << cluster_rank(), at, rank);
+}
+
+void bulk_multicast(void *to, const void *from, int bytes, u64 *barrier, u32 blocks) {
+  start_load(*running, checked_run(*running, from, to, bytes, "a TMA load"), barrier, blocks);
 }
 
 void land_load(Block &block, const Box &box) {
@@ -80,14 +126,23 @@ void land_load(Block &block, const Box &box) {
 }
 
 void tma_store(const void *map, const void *from, const int *at, int rank) {
-  Thread &thread = *running;
-  const Box box = checked_box(thread, map, from, at, rank, "a TMA store");
-  if (const int lowest = std::ranges::min(box.origin); lowest < 0)
-    fail("out of range", text("a TMA store starts at coordinate ", lowest),
-         "only a load may start before the tensor: store this box without TMA");
-  const Stamp stamp = thread.open_group(store_unit);
-  record_box(thread, box, Action::tma_store, stamp);
-  thread.block->stores.push_back({box, stamp.time, thread.index, thread.line});
+  start_store(*running, checked_box(*running, map, from, at, rank, "a TMA store"));
+}
+
+void tma_add(const void *map, const void *from, const int *at, int rank) {
+  const Box box = checked_box(*running, map, from, at, rank, "a TMA store");
+  if (!box.map.addend)
+    fail("invalid instruction", "a TMA store adds to a tensor whose dtype it cannot add",
+         "use float32, float16, bfloat16 or a 32-bit integer");
+  start_store(*running, box, box.map.addend);
+}
+
+void bulk_store(void *to, const void *from, int bytes) {
+  start_store(*running, checked_run(*running, to, from, bytes, "a TMA store"));
+}
+
+void bulk_add(void *to, const void *from, int bytes, Format format) {
+  start_store(*running, checked_run(*running, to, from, bytes, "a TMA store"), format);
 }
 
 void tma_store_commit() { ++running->committed[store_unit]; }
@@ -97,26 +152,24 @@ void tma_store_wait(int pending, bool written) {
   Block &block = *thread.block;
   thread.await_groups(store_unit, pending);
   std::erase_if(block.stores, [&](PendingBox &store) {
-    if (store.thread != thread.index || store.time + pending > thread.committed[store_unit]) return false;
+    if (store.start.thread != thread.id || store.start.stamp.time + pending > thread.committed[store_unit]) return false;
     if (store.rows.empty()) {
       store.rows.resize(store.box.map.box_bytes());
       for_each_chunk(store.box, [&](u32 at, u32 offset) { std::memcpy(&store.rows[at], block.shared + offset, 16); });
     }
-    if (written) store.box.scatter(store.rows.data());
+    if (written) store.box.scatter(store.rows.data(), store.adds);
     return written;
   });
 }
 
-void finish_tma(Block &block) {
-  for (const auto &[offset, barrier] : block.mbarriers)
-    for (const PendingBox &load : barrier.loads)
-      fail("missing wait", text("the block exits while a TMA load of thread ", load.thread, " may still be writing"),
-           "its shared memory passes to another block: wait on the load's mbarrier, or skip the load", load.line);
+void finish_stores(Block &block) {
   for (const PendingBox &store : block.stores) {
     if (store.rows.empty())
-      fail("missing wait", text("the block exits while a TMA store of thread ", store.thread, " may still be reading"),
-           "its shared memory passes to another block: commit the store and wait for it in that thread", store.line);
-    store.box.scatter(store.rows.data());
+      fail("missing wait",
+           text("the block exits while a TMA store of ", thread_name(store.start.thread), " may still be reading"),
+           "its shared memory passes to another block: commit the store and wait for it in that thread",
+           store.start.line);
+    store.box.scatter(store.rows.data(), store.adds);
   }
 }
 

@@ -6,10 +6,11 @@
 
 namespace tl::sim {
 
-// Lines are those of the generated file. runtime/simulator.py turns them into Python's.
+// Lines are those of the generated file, and places are offsets. runtime/simulator.py turns both into Python's.
 struct Fault {
   std::string cause, hint;
   int line = 0;
+  const void *kernel = nullptr;
 };
 inline thread_local Fault last_fault;
 
@@ -21,9 +22,23 @@ template <class... Parts> [[gnu::cold]] std::string text(const Parts &...parts) 
   return joined;
 }
 inline std::string line_mark(int line) { return text("<line ", line, ">"); }
+inline std::string buffer_mark(int offset) { return text("<buffer ", offset, ">"); }
+inline std::string mbarrier_mark(int offset) { return text("<mbarrier ", offset, ">"); }
 inline std::string counted(long long count, const char *noun) { return text(count, " ", noun, count == 1 ? "" : "s"); }
 
-// Abandons the running block. A `line` of -1 stands for the running thread's.
+// Threads are numbered across their cluster, with this many numbers for each block.
+constexpr int most_block_threads = 1024;
+using ThreadId = unsigned short;
+
+// Such as " of block (1, 0, 0)", or nothing for the running block.
+std::string of_block(int rank);
+inline std::string thread_name(ThreadId id) {
+  return text("thread ", id % most_block_threads, of_block(id / most_block_threads));
+}
+// A line for each mbarrier on which this thread's last wait may have waited for nothing.
+std::string early_waits(ThreadId id, bool writes);
+
+// Abandons the launch. A `line` of -1 stands for the running thread's.
 [[noreturn]] void fail(const char *kind, const std::string &cause, const char *hint, int line = -1);
 
 // For calls that the CUDA driver would refuse.

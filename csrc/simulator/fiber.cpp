@@ -62,9 +62,15 @@ GuardedMemory::GuardedMemory(size_t bytes, size_t guard_bytes) : bytes(bytes), g
 
 GuardedMemory::~GuardedMemory() { munmap(mapping, bytes + 2 * guard_bytes); }
 
-Context Stack::start(void (*entry)(), int index) {
+Stacks::Stacks(int count, bool guarded) : count(count), memory(count * stack_bytes, guard_bytes) {
+  madvise(memory.begin(), count * stack_bytes, MADV_NOHUGEPAGE);  // only the top of each is ever touched
+  for (int i = 1; guarded && i < count; ++i) mprotect(memory.begin() + i * stack_bytes, guard_bytes, PROT_NONE);
+}
+
+Context Stacks::start(void (*entry)(), int index) {
   constexpr int fragment_bytes = 2048;  // twice a thread's registers
-  void **frame = reinterpret_cast<void **>(memory.end() - index % 64 * 320) - frame_words;
+  const int stagger = index % 64 * 320;  // spreads the stacks over the cache's sets
+  void **frame = reinterpret_cast<void **>(memory.begin() + (index + 1) * stack_bytes - stagger) - frame_words;
   std::memset(reinterpret_cast<char *>(frame) - fragment_bytes, poison, fragment_bytes);
   std::memset(frame, 0, frame_words * sizeof(void *));
   frame[return_address_word] = reinterpret_cast<void *>(entry);

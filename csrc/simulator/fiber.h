@@ -15,7 +15,6 @@ class GuardedMemory {
   GuardedMemory(const GuardedMemory &) = delete;
   ~GuardedMemory();
   char *begin() const { return mapping + guard_bytes; }
-  char *end() const { return begin() + bytes; }
 
  private:
   size_t bytes, guard_bytes;
@@ -25,13 +24,19 @@ class GuardedMemory {
 // A suspended fiber: its stack pointer, under which its registers lie.
 using Context = void *;
 
-class Stack {
+// The stacks of one block.
+class Stacks {
  public:
-  // A fiber that will run `entry`, which must not return. `index` spreads the stacks over the cache's sets.
+  // Guard pages split a mapping, and Linux allows too few mappings to guard the stacks of a whole grid.
+  Stacks(int count, bool guarded);
+  // A fiber that will run `entry`, which must not return.
   Context start(void (*entry)(), int index);
 
+  const int count;
+
  private:
-  GuardedMemory memory{768 << 10, 64 << 10};  // a GPU thread may have 512 KiB
+  static constexpr size_t stack_bytes = 768 << 10, guard_bytes = 64 << 10;  // a GPU thread may have 512 KiB
+  GuardedMemory memory;
 };
 
 extern "C" [[gnu::visibility("hidden")]] void tl_switch_fiber(Context *save, Context resume);

@@ -9,6 +9,6 @@ PYBIND11_MODULE(_simulator, module) {
   module.attr("ENCODE_TENSOR_MAP") = reinterpret_cast<uintptr_t>(encode_tensor_map);
   module.def("take_fault", [] {
     const Fault fault = std::exchange(last_fault, {});
-    return std::tuple(fault.cause, fault.hint, fault.line);
+    return std::tuple(fault.cause, fault.hint, fault.line, reinterpret_cast<uintptr_t>(fault.kernel));
   });
 }

@@ -22,6 +22,15 @@ template <class T, class Convert> void convert_each(const void *from, int bytes,
   for (int i = 0; i < bytes / int(sizeof(T)); ++i) to[i * step] = convert(static_cast<const T *>(from)[i]);
 }
 
+template <class T> void add_each(void *to, const void *from, int bytes) {
+  for (int i = 0; i < bytes / int(sizeof(T)); ++i) {
+    T &sum = static_cast<T *>(to)[i];
+    const T term = static_cast<const T *>(from)[i];
+    if constexpr (is_narrow<T>) sum = cast<T>(widen(sum) + widen(term));
+    else sum += term;
+  }
+}
+
 // Of every 8 columns, a lane holds two neighbours in row lane / 4, and then the same two in the row 8 below.
 template <class C> void add_row(const float *sums, int row, int n, void *const *c, bool accumulate) {
   for (int pair = 0; pair < 4; ++pair) {
@@ -49,6 +58,15 @@ void decode(Format format, const void *from, int bytes, float *to, int step) {
     case Format::u8: return convert_each<u8>(from, bytes, to, step, [](u8 x) { return x; });
     default:  // TF32 ignores a float's last 13 bits
       return convert_each<u32>(from, bytes, to, step, [](u32 x) { return reinterpret<float>(x & ~0x1fffu); });
+  }
+}
+
+void add_elements(Format format, void *to, const void *from, int bytes) {
+  switch (format) {
+    case Format::f16: return add_each<half>(to, from, bytes);
+    case Format::bf16: return add_each<bfloat16>(to, from, bytes);
+    case Format::f32: return add_each<float>(to, from, bytes);
+    default: return add_each<u32>(to, from, bytes);
   }
 }
 

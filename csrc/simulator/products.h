@@ -16,6 +16,9 @@ constexpr int size_of(Format format) {
 // Converts `bytes` of an operand, and puts its elements `step` apart. Every operand is exact as a float.
 void decode(Format format, const void *from, int bytes, float *to, int step);
 
+// to += from, as TMA adds.
+void add_elements(Format format, void *to, const void *from, int bytes);
+
 // A warp's 16 rows of A.
 struct Rows {
   float at[16][depth_bytes];

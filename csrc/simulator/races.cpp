@@ -3,8 +3,6 @@
 #include <bit>
 #include <cstring>
 
-#include "fault.h"
-
 namespace tl::sim {
 namespace {
 
@@ -20,7 +18,8 @@ Wording wording(Action action) {
     case Action::atomic_update: return {"an atomic of thread ", "updates", "updated", "updating"};
     case Action::cp_async:
       return {"a cp.async of thread ", "writes", "wrote", "writing",
-              "commit the copy and wait for its group; other threads also need a barrier after that wait"};
+              "wait for the copy's group, or on the mbarrier that it arrives on; other threads need a barrier after a "
+              "group's wait"};
     case Action::tma_load:
       return {"a TMA load of thread ", "writes", "wrote", "writing",
               "wait on the load's mbarrier first, and check that wait's parity and the bytes that the phase expects"};
@@ -35,9 +34,12 @@ Wording wording(Action action) {
 }
 
 std::string actor(const Access &access) {
-  return text(wording(access.action).actor, access.action == Action::wgmma ? access.thread / 128 : access.thread);
+  const int thread = access.thread % most_block_threads;
+  return text(wording(access.action).actor, access.action == Action::wgmma ? thread / 128 : thread,
+              of_block(access.thread / most_block_threads));
 }
 
+bool is_write(Action it) { return it == Action::write || it == Action::cp_async || it == Action::tma_load; }
 bool is_atomic(Action action) { return action == Action::atomic_read || action == Action::atomic_update; }
 
 // TMA and WGMMA reach memory by another path than ordinary writes, and see those only after a proxy fence.
@@ -52,8 +54,8 @@ void drop_empty(std::vector<Access> &list) {
 
 }  // namespace
 
-void RaceChecker::reset(const char *shared_memory, u32 size) {
-  memory = shared_memory;
+void RaceChecker::reset(const char *shared_memory, u32 size, int block_rank) {
+  memory = shared_memory, rank = block_rank;
   cells.resize((size + cell_size - 1) / cell_size);
   for (Cell &cell : cells) cell.writes.clear(), cell.updates.clear(), cell.reads.clear();
   rival_stores.clear();
@@ -62,7 +64,7 @@ void RaceChecker::reset(const char *shared_memory, u32 size) {
 
 void RaceChecker::record(Access access, const Knowledge &knows, u32 offset, u32 size) {
   const Action action = access.action;
-  const bool writes = action == Action::write || action == Action::cp_async || action == Action::tma_load;
+  const bool writes = is_write(action);
   // Not on a read: g++ announces a copy's write, then its read, and only then copies.
   if (writes || action == Action::atomic_update) settle();
   for (const u32 end = offset + size; offset < end;) {
@@ -163,22 +165,26 @@ void RaceChecker::compare_rival_stores() {
 void RaceChecker::report(const Access &earlier, const Access &later, u32 index, bool lacks_fence) const {
   const Wording first = wording(earlier.action);
   const u32 byte = index * cell_size + std::countr_zero(u16(earlier.bytes & later.bytes));
-  const std::string what =
-      text(actor(later), " ", wording(later.action).does, " byte ", byte, " of shared memory, which ", actor(earlier));
+  const std::string what = text(actor(later), " ", wording(later.action).does, " byte ", byte, " of shared memory",
+                                buffer_mark(byte), of_block(rank), ", which ", actor(earlier));
+  std::string waits = early_waits(later.thread, is_write(later.action));
+  if (earlier.thread != later.thread) waits += early_waits(earlier.thread, is_write(earlier.action));
   const std::string done = text(what, " ", first.did, " at ", line_mark(earlier.line));
   if (lacks_fence)
     fail("missing proxy fence", text(done, " with no proxy fence since"),
          "TMA and WGMMA see ordinary writes only after a proxy fence: put one after the writes, before the barrier",
          later.line);
   if (first.wait_hint && !awaited.includes(earlier.stamp))
-    fail("missing wait", text(what, ", started at ", line_mark(earlier.line), ", may still be ", first.doing),
+    fail("missing wait", text(what, ", started at ", line_mark(earlier.line), ", may still be ", first.doing, waits),
          first.wait_hint, later.line);
   const char *hint = "put a barrier between the two, or have one side arrive on an mbarrier that the other waits on";
-  if (first.wait_hint)
+  if (earlier.thread / most_block_threads != later.thread / most_block_threads)
+    hint = "before a multicast, wait on an mbarrier that the readers in every receiving block arrive on";
+  else if (first.wait_hint)
     hint = "a wait covers only the thread that makes it: wait in this thread too, or put a barrier after that wait";
   else if (earlier.thread / 32 == later.thread / 32 && later.action != Action::wgmma)
     hint = "the lanes of a warp do not run in step: put a warp sync or a barrier between the two";
-  fail("race", text(done, ", and nothing orders the two"), hint, later.line);
+  fail("race", text(done, ", and nothing orders the two", waits), hint, later.line);
 }
 
 }  // namespace tl::sim

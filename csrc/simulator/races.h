@@ -3,6 +3,7 @@
 #pragma once
 
 #include "clocks.h"
+#include "fault.h"
 
 namespace tl::sim {
 
@@ -11,14 +12,14 @@ enum class Action : u8 { read, write, atomic_read, atomic_update, cp_async, tma_
 struct Access {
   Stamp stamp;  // an asynchronous access bears the time at which it finishes
   int line;
-  u16 thread;
+  ThreadId thread;
   Action action;
   u16 bytes = 0;  // a bit for each byte of the cell
 };
 
 class RaceChecker {
  public:
-  void reset(const char *shared_memory, u32 size);
+  void reset(const char *shared_memory, u32 size, int block_rank);
   // Call it before the memory changes.
   void record(Access access, const Knowledge &knows, u32 offset, u32 size);
   // Someone has waited for this asynchronous work. That only decides how a fault is worded.
@@ -50,6 +51,7 @@ class RaceChecker {
   [[noreturn]] void report(const Access &earlier, const Access &later, u32 cell, bool lacks_fence = false) const;
 
   const char *memory;
+  int rank;
   std::vector<Cell> cells;
   std::vector<RivalStores> rival_stores;
   std::vector<u16> bytes_by_agent;

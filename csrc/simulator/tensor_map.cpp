@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "fault.h"
+#include "products.h"
 
 namespace tl::sim {
 namespace {
@@ -28,6 +29,18 @@ template <class Copy> void for_each_row(const Box &box, u32 unit, Copy copy) {
   }
 }
 
+// By CUtensorMapDataType.
+std::optional<Format> addend_of(int data_type) {
+  switch (data_type) {
+    case 2:
+    case 3: return Format::s32;
+    case 6: return Format::f16;
+    case 7: return Format::f32;
+    case 9: return Format::bf16;
+    default: return {};
+  }
+}
+
 int refuse_map(const std::string &cause) {
   return refuse("invalid tensor map: " + cause, "pad or realign the tensor, or copy it without TMA");
 }
@@ -39,9 +52,12 @@ void Box::gather(char *rows) const {
   for_each_row(*this, 1, [&](u32 at, const char *tensor, u32 bytes) { std::memcpy(rows + at, tensor, bytes); });
 }
 
-void Box::scatter(const char *rows) const {
+void Box::scatter(const char *rows, std::optional<Format> adds) const {
   // The chip writes whole chunks, even the one in which a row ends.
-  for_each_row(*this, 16, [&](u32 at, char *tensor, u32 bytes) { std::memcpy(tensor, rows + at, bytes); });
+  for_each_row(*this, 16, [&](u32 at, char *tensor, u32 bytes) {
+    if (adds) add_elements(*adds, tensor, rows + at, bytes);
+    else std::memcpy(tensor, rows + at, bytes);
+  });
 }
 
 int encode_tensor_map(void *to, int data_type, u32 rank, void *base, const u64 *extents, const u64 *strides,
@@ -57,6 +73,7 @@ int encode_tensor_map(void *to, int data_type, u32 rank, void *base, const u64 *
   if (u64(base) % 16) return refuse_map("the tensor's address is not a multiple of 16 bytes");
 
   TensorMap map{static_cast<char *>(base), {}, {}, {1, 1, 1, 1, 1}, u8(rank), u8(16 << swizzle), TensorMap::encoded};
+  map.addend = addend_of(data_type);
   u64 box_bytes = element_sizes[data_type];
   for (u32 axis = 0; axis < rank; ++axis) {
     const u64 stride = axis ? strides[axis - 1] : element_sizes[data_type];

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
-#include "common/integers.h"
+#include "sim/calls.h"
 
 namespace tl::sim {
 
@@ -18,6 +19,7 @@ struct TensorMap {
   std::array<u16, 5> box;
   u8 rank, swizzle_width;
   u32 mark;
+  std::optional<Format> addend = {};  // unless TMA cannot add its elements
 
   u32 row_bytes() const { return box[0] * strides[0]; }
   u32 box_bytes() const { return row_bytes() * box[1] * box[2] * box[3] * box[4]; }
@@ -32,7 +34,7 @@ struct Box {
 
   // These copy between the tensor and the box's rows, packed end to end.
   void gather(char *rows) const;
-  void scatter(const char *rows) const;
+  void scatter(const char *rows, std::optional<Format> adds) const;
 };
 
 // Has the signature of cuTensorMapEncodeTiled.

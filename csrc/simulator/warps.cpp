@@ -7,15 +7,15 @@ namespace {
 // A barrier counts whole warps. Barrier 0 wants all that have not exited.
 int missing_threads(const Block &block, int id) {
   const NamedBarrier &barrier = block.barriers[id];
-  if (id == 0) return 32 * std::popcount(block.live_warps & ~barrier.arrived_warps);
-  return barrier.threads - 32 * std::popcount(barrier.arrived_warps);
+  if (id == 0) return 32 * std::popcount(block.live_warps & ~barrier.waiting_warps);
+  return barrier.threads - 32 * barrier.arrived_warps;
 }
 
 void open_if_full(Block &block, int id) {
   NamedBarrier &barrier = block.barriers[id];
   if (!barrier.arrived_warps || missing_threads(block, id) > 0) return;
   barrier.signal.publish();
-  for_each_bit(barrier.arrived_warps, [&](int index) {
+  for_each_bit(barrier.waiting_warps, [&](int index) {
     Warp &warp = block.warps[index];
     for_each_bit(warp.live, [&](int lane) {
       barrier.signal.acquire(warp.lanes[lane].knows);
@@ -26,11 +26,11 @@ void open_if_full(Block &block, int id) {
   barrier = {};
 }
 
-void sync_on(int id, int threads) {
+void join(int id, int threads, bool waits) {
   Thread &thread = *running;
   Block &block = *thread.block;
   NamedBarrier &barrier = block.barriers[id];
-  meet_warp(thread, {"a barrier", ~0u, &id}, [&](Warp &warp, u32 lanes) {
+  meet_warp(thread, {waits ? "a barrier" : "an arrival at a barrier", ~0u, &id}, [&](Warp &warp, u32 lanes) {
     if (barrier.arrived_warps && barrier.threads != threads)
       fail("invalid instruction",
            text("thread ", thread.index, " joins barrier ", id, " as one of ", threads,
@@ -42,12 +42,13 @@ void sync_on(int id, int threads) {
              "a barrier counts whole warps: keep the lanes of a warp on one barrier");
       barrier.signal.release(warp.lanes[lane].knows);
     });
-    warp.at_barrier = true;
+    warp.at_barrier = waits;
     barrier.threads = threads;
-    barrier.arrived_warps |= 1u << thread.index / 32;
+    barrier.waiting_warps |= u32(waits) << thread.index / 32;
+    ++barrier.arrived_warps;
     open_if_full(block, id);
   });
-  while (block.warps[thread.index / 32].at_barrier)
+  while (waits && block.warps[thread.index / 32].at_barrier)
     block.sleep(thread, "every thread that a barrier counts must reach it: check its count, and the branches around it",
                 [&] {
                   return text(id ? text("barrier ", id) : "the block's barrier", ", which lacks ",
@@ -72,16 +73,18 @@ template <class Test> u32 lanes_where(const char *instruction, u64 value, u32 ma
   return mine.result;
 }
 
-}  // namespace
-
-void sync_block() { sync_on(0, 0); }
-
-void sync_threads(int id, int threads) {
+void join_named(int id, int threads, bool waits) {
   if (id < 1 || id > 15 || threads < 32 || threads % 32)
     fail("invalid instruction", text("a sync on barrier ", id, " for ", counted(threads, "thread")),
          "named barriers are numbered 1 to 15, and count whole warps");
-  sync_on(id, threads);
+  join(id, threads, waits);
 }
+
+}  // namespace
+
+void sync_block() { join(0, 0, true); }
+void sync_threads(int id, int threads) { join_named(id, threads, true); }
+void arrive_threads(int id, int threads) { join_named(id, threads, false); }
 
 void leave_barriers(Thread &thread) {
   Block &block = *thread.block;

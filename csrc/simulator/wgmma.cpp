@@ -42,7 +42,7 @@ Knowledge common_knowledge(const Warpgroup &group) {
 void record_operands(Thread &thread, const Warpgroup &group, const Wgmma &it) {
   Block &block = *thread.block;
   const Knowledge knows = common_knowledge(group);
-  const Access access{thread.open_group(wgmma_unit), thread.line, u16(thread.index), Action::wgmma};
+  const Access access{thread.open_group(wgmma_unit), thread.line, thread.id, Action::wgmma};
   const auto record = [&](u32 offset, int, int) {
     block.races.record(access, knows, block.locate(block.shared + offset, 16, 16, "a WGMMA"), 16);
   };

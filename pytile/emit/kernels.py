@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from pytile.emit.expressions import template_arguments
+from pytile.emit.launches import check_cluster, describe_launch, keep_clusters_whole
 from pytile.emit.matrix_wrappers import matrix_wrappers
 from pytile.emit.names import identifier
-from pytile.emit.program import Launch, Program
+from pytile.emit.program import Program
 from pytile.emit.statements import StatementPrinter
 from pytile.emit.templates import render
 from pytile.errors import CompileError, located
@@ -31,8 +32,9 @@ def compile_program(function: PrimFunc, target: Target, options: Options) -> Pro
         with located(kernel.location):
             if kernel.threads > target.max_threads:
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
+            check_cluster(kernel, target)
             symbol = identifier(f"{function.name}_kernel_{number if number > 1 else ''}")
-            printed.append(_PrintedKernel(symbol, lower(kernel, setting), function))
+            printed.append(_PrintedKernel(symbol, keep_clusters_whole(lower(kernel, setting)), function, target))
     everything = [stmt for kernel in printed for stmt in kernel.statements]
     matrices = (instruction for stmt in everything if isinstance(stmt, Invoke) for instruction in stmt.matrices)
     is_foreign = bool(function.preludes) or any(isinstance(stmt, Invoke) and stmt.foreign for stmt in everything)
@@ -75,7 +77,7 @@ def _size_facts(function: PrimFunc) -> Facts:
 
 
 class _PrintedKernel:
-    def __init__(self, symbol: str, kernel: Kernel, function: PrimFunc) -> None:
+    def __init__(self, symbol: str, kernel: Kernel, function: PrimFunc, target: Target) -> None:
         self.symbol, self.kernel = symbol, kernel
         self.statements = list(statements(kernel.body))
         self._printer = StatementPrinter()
@@ -101,7 +103,7 @@ class _PrintedKernel:
         ]
         order = {param: number for number, param in enumerate(function.params)}
         passed.sort(key=lambda it: order.get(it.buffer if isinstance(it, TensorMap) else it, len(order)))
-        self.launch = Launch(symbol, kernel.grid, kernel.threads, kernel.shared_bytes, tuple(passed))
+        self.launch = describe_launch(symbol, kernel, tuple(passed), target)
         self.parameters = [self._parameter(argument) for argument in passed]
         self._declare()
         self._printer.block(kernel.body)

@@ -1,7 +1,7 @@
 """What the compiler hands to the runtime: one source file, and how to launch its kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytile.errors import Location
 from pytile.ir.expressions import Buffer, Expr, Var
@@ -18,6 +18,10 @@ class Launch:
     shared_bytes: int
     # In the kernel's order: a parameter's or workspace's pointer, a scalar parameter or run-time size, or a tensor map.
     arguments: tuple[Buffer | Var | TensorMap, ...]
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    is_cooperative: bool = False  # all its blocks run at once
+    is_dependent: bool = False  # it may start before the stream's previous kernel ends
+    offsets: Mapping[Buffer, int] = field(default_factory=dict)  # into shared memory, for the simulator's reports
 
 
 @dataclass(frozen=True)

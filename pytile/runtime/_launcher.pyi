@@ -89,6 +89,9 @@ class Launch:
         shared_bytes: int,
         arguments: Sequence[Expression | int],
         maps: Sequence[TensorMap],
+        cluster: Sequence[int],
+        is_cooperative: bool,
+        is_dependent: bool,
         /,
     ) -> None: ...
 

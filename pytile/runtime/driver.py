@@ -1,16 +1,18 @@
 """Loads binaries through the CUDA driver, and gives the launcher the driver's entry points."""
 
+import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from pytile.emit.program import Launch
-from pytile.errors import ToolchainError
+from pytile.errors import ArgumentError, PytileError, ToolchainError
 from pytile.runtime._launcher import Module
 
 _ABI_VERSION = 12000  # the CUDA release whose signatures csrc/launcher/driver.h follows
+_PORTABLE_CLUSTER = 8
 
 
 def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
@@ -28,13 +30,15 @@ def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
     try:
         module = _checked(cuda.cuModuleLoadData(cubin))
         functions = [_function(module, launch) for launch in launches]
+        pairs = zip(functions, launches, strict=True)
+        resident = [_resident_blocks(function, launch, device) for function, launch in pairs if launch.is_cooperative]
     finally:
         cuda.cuCtxPopCurrent()
     return Module(
         functions,
-        launch=_entry_point("cuLaunchKernel"),
+        launch=_entry_point("cuLaunchKernelEx"),
         encode_tensor_map=_entry_point("cuTensorMapEncodeTiled"),
-        make_error=_error,
+        make_error=partial(_launch_error, gpu, resident),
         context=int(context),
         get_context=_entry_point("cuCtxGetCurrent"),
         set_context=_entry_point("cuCtxSetCurrent"),
@@ -45,7 +49,26 @@ def _function(module: Any, launch: Launch) -> int:
     function = _checked(cuda.cuModuleGetFunction(module, launch.symbol.encode()))
     attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(cuda.cuFuncSetAttribute(function, attribute, launch.shared_bytes))
+    if math.prod(launch.cluster) > _PORTABLE_CLUSTER:
+        attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        _checked(cuda.cuFuncSetAttribute(function, attribute, 1))
     return int(function)
+
+
+def _resident_blocks(function: int, launch: Launch, device: Any) -> int:
+    each = _checked(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.threads, launch.shared_bytes))
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    return int(each * _checked(cuda.cuDeviceGetAttribute(attribute, device)))
+
+
+def _launch_error(gpu: int, resident_blocks: Sequence[int], status: int) -> PytileError:
+    if status != cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+        return _error(status)
+    limits = " or ".join(map(str, dict.fromkeys(resident_blocks)))
+    return ArgumentError(
+        f"T.sync_grid needs all the grid's blocks to run at once, but cuda:{gpu} holds at most {limits} of them",
+        "launch no more blocks than multiprocessors, and loop over the work in each",
+    )
 
 
 @cache

@@ -52,6 +52,9 @@ def _launch(launch: Launch, program: Program, values: HostValues) -> _launcher.L
         launch.shared_bytes,
         [maps.index(one) if isinstance(one, TensorMap) else values.variable(one) for one in launch.arguments],
         [_tensor_map(one, one.buffer in program.written, values) for one in maps],
+        launch.cluster,
+        launch.is_cooperative,
+        launch.is_dependent,
     )
 
 
@@ -87,8 +90,9 @@ def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Modu
     _announce_simulation(program.target)
     binary = toolchains.build_for_simulator(program.source, flags)
     functions = simulator.load(binary, [launch.symbol for launch in program.launches])
+    offsets = {function: launch.offsets for function, launch in zip(functions, program.launches, strict=True)}
     return _launcher.Module(
-        functions, simulator.LAUNCH, simulator.ENCODE_TENSOR_MAP, lambda _: simulator.take_fault(program.lines)
+        functions, simulator.LAUNCH, simulator.ENCODE_TENSOR_MAP, lambda _: simulator.take_fault(program.lines, offsets)
     )
 
 

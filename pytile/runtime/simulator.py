@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from pytile.errors import Location, SimulationError, ToolchainError
+from pytile.ir.expressions import Buffer
 from pytile.resources import HEADERS
 from pytile.runtime import _simulator
 
@@ -19,11 +20,13 @@ COMPILE_FLAGS: list[str] = [
 ]
 LINK_FLAGS: list[str] = ["-shared", "-nostdlib"]
 
-# The addresses of C functions with the signatures of cuLaunchKernel and cuTensorMapEncodeTiled.
+# The addresses of C functions with the signatures of cuLaunchKernelEx and cuTensorMapEncodeTiled.
 LAUNCH: int = _simulator.LAUNCH
 ENCODE_TENSOR_MAP: int = _simulator.ENCODE_TENSOR_MAP
 
+_MBARRIER_BYTES = 8
 _LINE_MARK = re.compile(r"<line (\d+)>")
+_PLACE_MARK = re.compile(r"<(buffer|mbarrier) (\d+)>")
 
 
 def load(binary: bytes, symbols: Sequence[str]) -> list[int]:
@@ -40,11 +43,31 @@ def load(binary: bytes, symbols: Sequence[str]) -> list[int]:
             raise ToolchainError(f"the simulator cannot load the kernel: {error}", hint) from None
 
 
-def take_fault(lines: Mapping[int, Location]) -> SimulationError:
-    """The fault behind the calling thread's last nonzero return. `lines` maps each TL_LINE's own line to Python's."""
-    cause, hint, line = _simulator.take_fault()
+def take_fault(
+    lines: Mapping[int, Location], offsets: Mapping[int, Mapping[Buffer, int]] | None = None
+) -> SimulationError:
+    """The fault behind the calling thread's last nonzero return.
+
+    `lines` maps each TL_LINE's own line to Python's, and `offsets` each kernel's handle to its shared buffers.
+    """
+    cause, hint, line, kernel = _simulator.take_fault()
+    buffers = (offsets or {}).get(kernel, {})
+    cause = _PLACE_MARK.sub(lambda mark: _name_place(mark[1], int(mark[2]), buffers), cause)
     location = lines.get(line)
     mentioned = dict.fromkeys(lines.get(int(number)) for number in _LINE_MARK.findall(cause))
     excerpts = [f"  {other}:\n{other.excerpt()}" for other in mentioned if other and other != location and other.text]
     cause = _LINE_MARK.sub(lambda mark: str(lines.get(int(mark[1]), "an unmarked line")), cause)
     return SimulationError(cause, "\n".join([hint, *excerpts]), location)
+
+
+def _name_place(kind: str, byte: int, offsets: Mapping[Buffer, int]) -> str:
+    """Buffers that are used in turn may share a byte."""
+    owners = {buffer: byte - start for buffer, start in offsets.items() if 0 <= byte - start < buffer.bytes}
+    if kind == "buffer":
+        return f" (in {' or '.join(dict.fromkeys(f'`{buffer.name}`' for buffer in owners))})" if owners else ""
+    names = [
+        f"`{buffer.name}[{within // _MBARRIER_BYTES}]`" if buffer.bytes > _MBARRIER_BYTES else f"`{buffer.name}`"
+        for buffer, within in owners.items()
+        if buffer.dtype.bytes == _MBARRIER_BYTES
+    ]
+    return " or ".join(names) or f"the mbarrier at byte {byte}"

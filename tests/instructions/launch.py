@@ -1,17 +1,18 @@
-"""Runs a probe on a machine: anything with the driver's cuLaunchKernel and cuTensorMapEncodeTiled, and a memory."""
+"""Runs a probe on a machine: anything with the driver's cuLaunchKernelEx and cuTensorMapEncodeTiled, and a memory."""
 
 import ctypes
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 
 import numpy as np
 
+from .launch_config import config
 from .probe import TensorMap
 
 SHARED_BYTES = 96 * 1024
-Launch = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint32] * 7, *[c_void_p] * 3)
 EncodeTensorMap = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
 
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned CUtensorMapDataType of each size
+_ADDEND_TYPES = {"uint32": 2, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
@@ -29,7 +30,7 @@ def _encode(machine, tensor, address):
     encoded, rank = aligned_copy(np.zeros(16, np.uint64)), len(tensor.shape)
     extents = array(c_uint64, tensor.shape), array(c_uint64, tensor.strides[1:]), array(c_uint32, tensor.box)
     element_type, steps, swizzle = (
-        _ELEMENT_TYPES[tensor.strides[0]],
+        _ADDEND_TYPES[tensor.dtype] if tensor.dtype else _ELEMENT_TYPES[tensor.strides[0]],
         array(c_uint32, [1] * 5),
         _SWIZZLES[tensor.swizzle],
     )
@@ -49,5 +50,5 @@ def launch(machine, function, probe):
         else:
             arguments.append(np.array(addresses[name], np.uint64) if name in addresses else np.array(value, np.int32))
     pointers = (c_void_p * len(arguments))(*(argument.ctypes.data for argument in arguments))
-    status = machine.launch(function, *probe.grid, probe.threads, 1, 1, SHARED_BYTES, None, pointers, None)
-    return status, addresses["out"]
+    shape = config(probe.grid, probe.threads, SHARED_BYTES, probe.cluster, probe.cooperative)
+    return machine.launch(shape, function, pointers, None), addresses["out"]

@@ -25,6 +25,7 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    dtype: str | None = None  # it matters only to a store that adds
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class Probe:
     expected: np.ndarray | None = None  # from NumPy, where the result has a definition of its own
     ulps: np.ndarray | int = 0
     rows: tuple[str, ...] = ()  # what each row of the output holds
+    cluster: tuple[int, int, int] | None = None
+    cooperative: bool = False
 
     @property
     def definition(self):

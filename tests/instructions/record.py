@@ -16,7 +16,8 @@ import numpy as np
 from pytile.targets.chips import TARGETS
 
 from .compilers import nvcc_cubin, nvrtc_ptx
-from .launch import SHARED_BYTES, EncodeTensorMap, Launch, launch
+from .launch import SHARED_BYTES, EncodeTensorMap, launch
+from .launch_config import Launch
 from .probe import RECORDED, TRAPPED
 from .probes import GROUPS
 
@@ -27,7 +28,7 @@ MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 class Gpu:
     def __init__(self, image):
         self.driver = ctypes.CDLL("libcuda.so.1")
-        self.launch = Launch(("cuLaunchKernel", self.driver))
+        self.launch = Launch(("cuLaunchKernelEx", self.driver))
         self.encode = EncodeTensorMap(("cuTensorMapEncodeTiled", self.driver))
         context, self.module = c_void_p(), c_void_p()
         self.call("cuInit", 0)

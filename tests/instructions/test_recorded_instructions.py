@@ -9,7 +9,8 @@ import pytest
 from pytile.runtime import simulator
 
 from .compilers import INCLUDES
-from .launch import EncodeTensorMap, Launch, aligned_copy, launch
+from .launch import EncodeTensorMap, aligned_copy, launch
+from .launch_config import Launch
 from .probe import RECORDED, TRAPPED, source
 from .probes import GROUPS
 

@@ -21,8 +21,8 @@ def kernel_source(parameters, body, symbol="run"):
     )
 
 
-def launch(*arguments, grid=(1, 1, 1), threads=1, shared_bytes=0, symbol="run"):
-    return Launch(symbol, indices(*grid), threads, shared_bytes, arguments)
+def launch(*arguments, grid=(1, 1, 1), threads=1, shared_bytes=0, symbol="run", **manner):
+    return Launch(symbol, indices(*grid), threads, shared_bytes, arguments, **manner)
 
 
 def program(params, source="", launches=(), *, alignments=None, workspaces=(), checks=(), target="sm_90a"):

@@ -75,7 +75,10 @@ int cuGetProcAddress(const char *name, void **address, int version, uint64_t fla
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char **text) { return *text = "as the test asked", 0; }
 int cuDeviceGet(int *device, int gpu) { return *device = gpu, 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attribute == 97 ? 100000 : 0, 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) {
+  return *value = attribute == 97 ? 100000 : attribute == 16 ? 50 : 0, 0;
+}
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, uint64_t, int, size_t) { return *blocks = 3, 0; }
 int cuDevicePrimaryCtxRetain(uint64_t *result, int device) { return *result = 100 + device, 0; }
 int cuCtxGetCurrent(uint64_t *result) { return *result = context(), 0; }
 int cuCtxPushCurrent(uint64_t next) { return contexts.push_back(next), 0; }
@@ -107,12 +110,23 @@ int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t addr
                         {"steps", list(steps, rank)}, {"modes", list(modes, 5)}});
 }
 
-int cuLaunchKernel(uint64_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, uint64_t stream,
-                   uint64_t **arguments, void *) {
-  const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
-  const int status = log("launch", {{"function", to_string(function)}, {"shape", list(shape, 7)},
-                                    {"stream", to_string(stream)}, {"first", to_string(*arguments[0])}});
+struct Attribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+struct Config {
+  unsigned shape[7];  // the grid, the block and its shared bytes
+  uint64_t stream;
+  const Attribute *attributes;
+  unsigned count;
+};
+
+int cuLaunchKernelEx(const Config *config, uint64_t function, uint64_t **arguments, void *) {
+  std::map<std::string, std::string> fields{{"function", to_string(function)}, {"shape", list(config->shape, 7)},
+                                            {"stream", to_string(config->stream)}, {"first", to_string(*arguments[0])}};
+  for (const Attribute *it = config->attributes; it != config->attributes + config->count; ++it)
+    fields["attribute " + to_string(it->id)] = list(it->value, 3);
+  const int status = log("launch", fields);
   return status ? status : launch_status;
 }
 }

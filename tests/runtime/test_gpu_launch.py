@@ -67,9 +67,9 @@ def driver(library, monkeypatch):
     return Driver(library)
 
 
-def simple(target="sm_90a", shared_bytes=65536):
+def simple(target="sm_90a", shared_bytes=65536, **manner):
     a = tensor("A", [n])
-    launches = [launch(a, grid=(n, 2, 3), threads=128, shared_bytes=shared_bytes)]
+    launches = [launch(a, grid=(n, 2, 3), threads=128, shared_bytes=shared_bytes, **manner)]
     return compiled(program([a], SOURCE, launches, target=target))
 
 
@@ -177,3 +177,33 @@ def test_a_failed_launch_gives_the_drivers_words(driver):
     finally:
         status.value = 0
     assert driver.context == 0
+
+
+@pytest.mark.parametrize(
+    ("manner", "attributes"),
+    [
+        ({"cluster": (2, 1, 3)}, {"attribute 4": [2, 1, 3]}),
+        ({"is_cooperative": True}, {"attribute 2": [1, 0, 0]}),
+        ({"cluster": (1, 2, 1), "is_dependent": True}, {"attribute 4": [1, 2, 1], "attribute 6": [1, 0, 0]}),
+    ],
+)
+def test_launch_attributes_reach_the_driver(driver, manner, attributes):
+    simple(**manner)(driver.place(torch.zeros(4)))
+    (call,) = driver.calls("launch")
+    assert {name: value for name, value in call.items() if name.startswith("attribute")} == attributes
+
+
+def test_a_grid_that_its_cluster_does_not_divide(driver):
+    with pytest.raises(ArgumentError, match="axis 0 of the grid has 5 blocks, which is not a multiple of the cluster"):
+        simple(cluster=(2, 1, 1))(driver.place(torch.zeros(5)))
+    assert not driver.calls("launch")
+
+
+def test_a_cooperative_grid_that_the_driver_finds_too_large(driver):
+    status = ctypes.c_int.in_dll(driver.library, "launch_status")
+    status.value = 720
+    try:
+        with pytest.raises(ArgumentError, match="cuda:0 holds at most 150 of them"):
+            simple(is_cooperative=True)(driver.place(torch.zeros(26)))
+    finally:
+        status.value = 0

@@ -1,6 +1,7 @@
 """Builds a hand-written kernel for the simulator, and calls it as the launcher would."""
 
 import ctypes
+import math
 import re
 import subprocess
 import tempfile
@@ -13,8 +14,9 @@ import pytest
 from pytile.errors import Location, SimulationError
 from pytile.resources import HEADERS
 from pytile.runtime import simulator
+from tests.instructions.launch_config import Launch, config
 
-_launch = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint32] * 7, *[c_void_p] * 3)(simulator.LAUNCH)
+_launch = Launch(simulator.LAUNCH)
 _encode = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)(simulator.ENCODE_TENSOR_MAP)
 
 _SOURCE = """
@@ -64,7 +66,7 @@ def compile_source(source):
         return binary.read_bytes()
 
 
-def launch(handle, arguments, threads, grid=(1, 1, 1), shared=0):
+def launch(handle, arguments, threads, grid=(1, 1, 1), shared=0, **manner):
     def stored(argument):
         if isinstance(argument, TensorMap):
             return argument.encoded
@@ -72,7 +74,7 @@ def launch(handle, arguments, threads, grid=(1, 1, 1), shared=0):
 
     values = [stored(argument) for argument in arguments]
     pointers = (c_void_p * len(values))(*(value.ctypes.data for value in values))
-    return _launch(handle, *grid, threads, 1, 1, shared, None, pointers, None)
+    return _launch(config(grid, threads, shared, **manner), handle, pointers, None)
 
 
 class Kernel:
@@ -81,7 +83,7 @@ class Kernel:
     The body sees `planted`, `out`, `thread`, `lane`, `warp`, and shared memory as `bytes`, `words` and `barriers`.
     """
 
-    def __init__(self, body, threads=64, parameters="", shared=32768):
+    def __init__(self, body, threads=64, parameters="", shared=32768, grid=(1, 1, 1), **manner):
         body = re.sub(r"(?m)^(.*// @\w+)$", r"TL_LINE(1); \1", body)
         source = _SOURCE.format(
             threads=threads, parameters=parameters and f", {parameters}", barriers=shared - 128, body=body
@@ -89,18 +91,19 @@ class Kernel:
         marks = (re.search(r"// @(\w+)$", line) for line in source.splitlines())
         self.lines = {number: Location(mark[1], 1) for number, mark in enumerate(marks, 1) if mark}
         (self.handle,) = simulator.load(compile_source(source), ["kernel"])
-        self.threads, self.shared = threads, shared
+        self.threads, self.shared, self.grid, self.manner = threads, shared, grid, manner
 
-    def __call__(self, *arguments, planted=0, grid=(1, 1, 1), results=None):
-        out = aligned(np.zeros(results or self.threads, np.int32))
-        if launch(self.handle, [planted, out, *arguments], self.threads, grid, self.shared):
+    def __call__(self, *arguments, planted=0, grid=None, results=None):
+        grid = grid or self.grid
+        out = aligned(np.zeros(results or self.threads * math.prod(grid), np.int32))
+        if launch(self.handle, [planted, out, *arguments], self.threads, grid, self.shared, **self.manner):
             raise simulator.take_fault(self.lines)
         return out
 
-    def fails(self, *arguments, planted=1, at, match):
+    def fails(self, *arguments, planted=1, grid=None, at, match):
         """Checks that this planted fault is reported at the line `at`, with a way out."""
         with pytest.raises(SimulationError) as caught:
-            self(*arguments, planted=planted)
+            self(*arguments, planted=planted, grid=grid)
         error = caught.value
         assert re.search(match, error.cause, re.DOTALL), error.cause
         assert error.location.file in at.split("|")

@@ -162,7 +162,7 @@ def test_warps_release_a_slot_through_one_lane():
     )
     values = random_words(9)
     assert (kernel(values)[:64] == values.sum()).all()
-    kernel.fails(values, at="wait", match="^deadlock")  # the producer laps the consumers
+    kernel.fails(values, at="read", match="^race.*at wait:1 can pass early")  # the producer laps the consumers
     kernel.fails(values, planted=2, at="fill", match="^race.* read at read:1")
 
 

@@ -1,0 +1,55 @@
+// What reaches beyond a block: its cluster, its grid, and the kernels before and after it.
+#pragma once
+
+namespace tl {
+
+TL_INLINE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+// Waits for the threads of the cluster that have not exited. The lanes of a warp may come separately.
+TL_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+// Arrives on the mbarrier at the same offset in another block. That hands over shared memory for a multicast to fill,
+// but publishes no global writes: a fence across the cluster would slow every step of a ring.
+TL_INLINE void barrier_arrive_in(u64 *barrier, int block) {
+  asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
+               ::"r"(shared_address(barrier)), "r"(block) : "memory");
+}
+TL_INLINE void barrier_wait_in_cluster(u64 *barrier, int parity) { barrier_wait(barrier, parity); }
+
+// The driver lends each cooperative launch a workspace. Its second word is a counter, whose low 31 bits start at zero.
+TL_INLINE u64 grid_counter() {
+  u32 high, low;
+  asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+  return (u64(high) << 32 | low) + sizeof(u32);
+}
+
+// The blocks' shares add up to the counter's top bit. So the last to arrive flips it, and nothing needs resetting.
+TL_INLINE void sync_grid() {
+  constexpr u32 top_bit = 1u << 31;
+  sync_block();
+  if (thread_index() == 0) {
+    const u32 others = gridDim.x * gridDim.y * gridDim.z - 1;
+    const u32 share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : top_bit - others;
+    const u64 counter = grid_counter();
+    u32 before, now;
+    asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+    do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    while ((before ^ now) < top_bit);
+  }
+  sync_block();
+}
+
+// A dependent launch may start once every block of the kernel before it has triggered or exited, and its `pdl_sync`
+// waits for that kernel's end. Older chips run kernels strictly in turn.
+#if __CUDA_ARCH__ >= 900
+TL_INLINE void pdl_sync() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TL_INLINE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+TL_INLINE void pdl_sync() {}
+TL_INLINE void pdl_trigger() {}
+#endif
+
+}  // namespace tl

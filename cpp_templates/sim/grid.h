@@ -1,0 +1,17 @@
+// The CPU's twin of cuda/grid.h.
+#pragma once
+
+namespace tl {
+
+TL_INLINE int cluster_rank() { return sim::cluster_rank(); }
+TL_INLINE void sync_cluster() { sim::sync_cluster(); }
+TL_INLINE void barrier_arrive_in(u64 *barrier, int block) { sim::barrier_arrive_in(barrier, block); }
+TL_INLINE void barrier_wait_in_cluster(u64 *barrier, int parity) { sim::barrier_wait(barrier, parity); }
+
+TL_INLINE void sync_grid() { sim::sync_grid(); }
+
+// Kernels are simulated strictly in turn.
+TL_INLINE void pdl_sync() {}
+TL_INLINE void pdl_trigger() {}
+
+}  // namespace tl

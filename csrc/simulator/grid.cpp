@@ -1,0 +1,138 @@
+#include "grid.h"
+
+namespace tl::sim {
+namespace {
+
+void open_if_full(Cluster &cluster) {
+  if (cluster.waiting.empty() || cluster.waiting.size() < cluster.live_threads) return;
+  cluster.signal.publish();
+  for (Thread *thread : std::exchange(cluster.waiting, {})) {
+    cluster.signal.acquire(thread->knows);
+    thread->at_cluster_barrier = false;
+    thread->block->wake(*thread);
+  }
+}
+
+void arrive_at_grid(Thread &thread) {
+  Cluster &cluster = thread.block->cluster;
+  Grid &grid = cluster.grid;
+  cluster.grid_signal.release(thread.knows);
+  cluster.at_grid_barrier = true;
+  if (++grid.arrived_blocks < volume(grid.launch.grid)) return;
+  grid.arrived_blocks = 0;
+  ++grid.openings;
+  grid.note_progress();
+  for (Cluster &each : grid.resident) each.grid_signal.publish(), each.at_grid_barrier = false;
+  for (Thread *other : grid.waiting) other->block->wake(*other);
+  grid.waiting.clear();
+}
+
+}  // namespace
+
+Cluster::Cluster(Grid &grid, u64 number)
+    : grid(grid), queue(volume(grid.launch.cluster) * grid.launch.threads),
+      live_threads(volume(grid.launch.cluster) * grid.launch.threads) {
+  const Extents all = grid.launch.grid, size = grid.launch.cluster;
+  const Extents corner = position(number, {all[0] / size[0], all[1] / size[1], all[2] / size[2]});
+  for (u32 rank = 0; rank < volume(size); ++rank) {
+    Extents index = position(rank, size);
+    for (int axis = 0; axis < 3; ++axis) index[axis] += corner[axis] * size[axis];
+    blocks.emplace_back(*this, rank, index);
+  }
+}
+
+void Cluster::run() {
+  running = queue.pop();
+  tl_switch_fiber(&queue.host, running->context);
+  running = nullptr;
+}
+
+void Cluster::pause(Thread &thread) {
+  for (Block &block : blocks)
+    for (Thread &each : block.threads) each.idle_atomics = 0;
+  thread.block->races.settle();
+  queue.push(thread);
+  tl_switch_fiber(&thread.context, queue.host);
+}
+
+bool Grid::run() {
+  constexpr u64 patience_in_atomics = 1 << 23, patience_in_rounds = 16;
+  const u64 size = volume(launch.cluster), clusters = volume(launch.grid) / size;
+  const u64 most = launch.resident_blocks() / size;
+  u64 wanted = launch.cooperative ? clusters : 1;
+  for (u64 started = 0; started < clusters || !resident.empty();) {
+    while (resident.size() < wanted && started < clusters) resident.emplace_back(*this, started++);
+    ++idle_rounds;
+    if (!run_round()) return false;
+    if (!idle_rounds) continue;
+    // Every cluster spins, perhaps on one that has yet to start.
+    if (started < clusters && wanted < most) {
+      wanted = std::min(2 * wanted, most);
+    } else if (idle_rounds > patience_in_rounds && idle_atomics > patience_in_atomics) {
+      return report_spin(*this, (clusters - started) * size), false;
+    }
+  }
+  return true;
+}
+
+bool Grid::run_round() {
+  bool any_ran = false;
+  for (auto cluster = resident.begin(); cluster != resident.end();) {
+    if (!cluster->queue.empty()) any_ran = true, cluster->run();
+    if (failed) return false;
+    if (!cluster->live_threads) {
+      cluster = resident.erase(cluster);
+    } else if (cluster->queue.empty() && !cluster->at_grid_barrier) {
+      return report_deadlock(*cluster), false;
+    } else {
+      ++cluster;
+    }
+  }
+  if (!any_ran) report_deadlock(resident.front());
+  return any_ran;
+}
+
+void sync_cluster() {
+  Thread &thread = *running;
+  Cluster &cluster = thread.block->cluster;
+  cluster.signal.release(thread.knows);
+  cluster.waiting.push_back(&thread);
+  thread.at_cluster_barrier = true;
+  open_if_full(cluster);
+  while (thread.at_cluster_barrier)
+    thread.block->sleep(thread, "every thread of the cluster must reach its barrier: check the branches around it", [&] {
+      return text("the cluster's barrier, which lacks ",
+                  counted(cluster.live_threads - cluster.waiting.size(), "thread"));
+    });
+}
+
+void leave_cluster(Thread &thread) {
+  Cluster &cluster = thread.block->cluster;
+  cluster.grid.note_progress();
+  --cluster.live_threads;
+  if (cluster.blocks.size() > 1) cluster.signal.release(thread.knows);
+  open_if_full(cluster);
+}
+
+void sync_grid() {
+  Thread &thread = *running;
+  Block &block = *thread.block;
+  Grid &grid = block.cluster.grid;
+  if (!grid.launch.cooperative)
+    fail("invalid instruction", "a grid barrier in a launch that is not cooperative", "launch it cooperatively");
+  const u32 openings = grid.openings;
+  sync_block();
+  if (!(block.warps[0].live & 1) && openings == grid.openings)
+    fail("invalid instruction", text("thread ", thread.index, " reaches a grid barrier after thread 0 has exited"),
+         "thread 0 arrives for its block: let it run until the last grid barrier");
+  if (thread.index == 0) arrive_at_grid(thread);
+  if (openings == grid.openings) grid.waiting.push_back(&thread);
+  while (openings == grid.openings)
+    block.sleep(thread, "every block must reach each grid barrier: check the branches and loops around it", [&] {
+      const u64 blocks = volume(grid.launch.grid);
+      return text("the grid's barrier, which lacks ", blocks - grid.arrived_blocks, " of ", counted(blocks, "block"));
+    });
+  block.cluster.grid_signal.acquire(thread.knows);
+}
+
+}  // namespace tl::sim

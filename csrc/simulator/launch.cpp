@@ -1,0 +1,67 @@
+#include "grid.h"
+
+namespace tl::sim {
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  enum { cooperative = 2, cluster = 4 } id;
+  alignas(8) u32 value[16];
+};
+struct LaunchConfig {
+  Extents grid, block;
+  u32 shared_bytes;
+  void *stream;
+  const LaunchAttribute *attributes;
+  u32 attribute_count;
+};
+
+namespace {
+
+int refuse_launch(const std::string &cause, const char *hint) { return refuse("invalid launch: " + cause, hint); }
+
+int check(const Launch &launch, Extents block) {
+  const Extents grid = launch.grid, cluster = launch.cluster;
+  const u32 most_threads = std::min(launch.kernel.bounds.threads, most_block_threads);
+  if (!volume(grid) || grid[0] >> 31 || grid[1] >> 16 || grid[2] >> 16)
+    return refuse_launch(text("the grid is ", listed(grid)),
+                         "a grid has 1 to 2**31 - 1 blocks along its first axis, and 1 to 65535 along the others");
+  if (!block[0] || block[0] > most_threads || block[1] != 1 || block[2] != 1)
+    return refuse_launch(
+        text("a block has ", listed(block), " threads, and the kernel takes up to (", most_threads, ", 1, 1)"),
+        "launch the kernel with the threads that it was compiled for");
+  if (launch.shared_bytes > 227 << 10)
+    return refuse_launch(text("a block asks for ", launch.shared_bytes, " bytes of shared memory"),
+                         "no chip has more than 227 KiB for a block: use smaller tiles or fewer stages");
+  const auto divides = [&](int axis) { return grid[axis] % cluster[axis] == 0; };
+  if (!volume(cluster) || volume(cluster) > 16 || !divides(0) || !divides(1) || !divides(2))
+    return refuse_launch(text("the grid is ", listed(grid), ", in clusters of ", listed(cluster)),
+                         "a cluster has 1 to 16 blocks, and must divide the grid along each axis");
+  if (launch.cooperative && volume(grid) > launch.resident_blocks())
+    return refuse_launch(text("a grid barrier needs all ", volume(grid), " blocks to run at once, and an H100 holds ",
+                              launch.resident_blocks(), " of them at most"),
+                         "launch no more blocks than multiprocessors, and loop over the work in each");
+  return 0;
+}
+
+}  // namespace
+
+u64 Launch::resident_blocks() const {
+  constexpr u32 multiprocessors = 132, reserved_bytes = 1024;
+  const u32 warps = (threads + 31) / 32;
+  return multiprocessors * std::min({32u, 64 / warps, (228 << 10) / (shared_bytes + reserved_bytes)});
+}
+
+int launch_kernel(const LaunchConfig *config, const Kernel *kernel, void **arguments, void **) try {
+  constexpr int launch_failed = 719;
+  Launch launch{*kernel, arguments, int(config->block[0]), config->shared_bytes, config->grid};
+  for (const auto &[id, value] : std::span(config->attributes, config->attribute_count)) {
+    if (id == LaunchAttribute::cooperative) launch.cooperative = value[0];
+    if (id == LaunchAttribute::cluster) launch.cluster = {value[0], value[1], value[2]};
+  }
+  if (const int status = check(launch, config->block)) return status;
+  return Grid(launch).run() ? 0 : launch_failed;
+} catch (const std::bad_alloc &) {
+  return refuse("the simulator cannot map memory for its threads", "raise the limit on address space (ulimit -v)");
+}
+
+}  // namespace tl::sim

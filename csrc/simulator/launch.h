@@ -1,0 +1,36 @@
+// A launch, as the CUDA driver is given one.
+#pragma once
+
+#include <array>
+
+#include "fault.h"
+#include "sim/calls.h"
+
+namespace tl::sim {
+
+using Extents = std::array<u32, 3>;
+
+inline u64 volume(Extents extents) { return u64(extents[0]) * extents[1] * extents[2]; }
+inline std::string listed(Extents at) { return text("(", at[0], ", ", at[1], ", ", at[2], ")"); }
+// The first axis runs fastest.
+inline Extents position(u64 number, Extents extents) {
+  return {u32(number % extents[0]), u32(number / extents[0] % extents[1]), u32(number / extents[0] / extents[1])};
+}
+
+struct Launch {
+  const Kernel &kernel;
+  void **arguments;
+  int threads;
+  u32 shared_bytes;
+  Extents grid, cluster = {1, 1, 1};
+  bool cooperative = false;
+
+  // The most that an H100 runs at once, if registers allow.
+  u64 resident_blocks() const;
+};
+
+struct LaunchConfig;
+// Has the signature of cuLaunchKernelEx.
+int launch_kernel(const LaunchConfig *config, const Kernel *kernel, void **arguments, void **extra);
+
+}  // namespace tl::sim

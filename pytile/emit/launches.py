@@ -1,0 +1,82 @@
+"""What a kernel's clusters, grid barriers and waits for other kernels ask of its launch."""
+
+import math
+from dataclasses import replace
+
+from pytile.emit.program import Launch
+from pytile.errors import CompileError
+from pytile.ir.expressions import Buffer, Const, Var
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Invoke, TensorMap
+from pytile.ir.walk import statements
+from pytile.targets import Target
+
+_LARGEST_CLUSTER = 16
+_REACH_OTHER_BLOCKS = {"barrier_arrive_in", "tma_multicast", "bulk_multicast"}
+# The most of any chip that runs the target. The other targets also run on chips yet to come.
+_MULTIPROCESSORS = {"sm_90a": 132}
+# What one multiprocessor holds, and the shared memory that it sets aside for each block.
+_MOST_BLOCKS, _MOST_WARPS, _RESERVED_BYTES = 32, 64, 1024
+
+
+def check_cluster(kernel: Kernel, target: Target) -> None:
+    size = math.prod(kernel.cluster)
+    if size > 1 and not target.has_tma:
+        raise CompileError(f"{target} has no clusters", "compile for sm_90a, or use T.Kernel")
+    if size > _LARGEST_CLUSTER:
+        raise CompileError(f"a cluster has at most {_LARGEST_CLUSTER} blocks, not {size}", "use smaller clusters")
+    for axis, (blocks, extent) in enumerate(zip(kernel.grid, kernel.cluster, strict=True)):
+        if isinstance(blocks, Const) and blocks.value % extent:
+            raise CompileError(
+                f"axis {axis} of the grid has {blocks.value} blocks, which is not a multiple of the cluster's {extent}",
+                "round the grid up to whole clusters",
+            )
+
+
+def keep_clusters_whole(kernel: Kernel) -> Kernel:
+    """A cluster's blocks keep neighbouring indices, and none exits while another may still signal or write to it."""
+    if kernel.cluster == (1, 1, 1):
+        return kernel
+    ending = (Invoke("sync_cluster"),) if _called(kernel) & _REACH_OTHER_BLOCKS else ()
+    return replace(kernel, body=(*kernel.body, *ending), block_order=None)
+
+
+def describe_launch(
+    symbol: str, kernel: Kernel, arguments: tuple[Buffer | Var | TensorMap, ...], target: Target
+) -> Launch:
+    called = _called(kernel)
+    is_cooperative = "sync_grid" in called
+    if is_cooperative:
+        _check_resident(kernel, target)
+    return Launch(
+        symbol,
+        kernel.grid,
+        kernel.threads,
+        kernel.shared_bytes,
+        arguments,
+        kernel.cluster,
+        is_cooperative,
+        # Starting early is only ever an option, and a cooperative grid needs the room that its predecessor holds.
+        is_dependent="pdl_sync" in called and target.has_tma and not is_cooperative,
+        offsets=kernel.offsets,
+    )
+
+
+def _called(kernel: Kernel) -> set[str]:
+    return {stmt.name for stmt in statements(kernel.body) if isinstance(stmt, Invoke) and not stmt.foreign}
+
+
+def _check_resident(kernel: Kernel, target: Target) -> None:
+    """The driver checks again, knowing the registers and the chip."""
+    extents = [int(extent.value) for extent in kernel.grid if isinstance(extent, Const)]
+    if target.name not in _MULTIPROCESSORS or len(extents) < len(kernel.grid):
+        return
+    by_warps = _MOST_WARPS // -(-kernel.threads // target.warp_size)
+    by_memory = (target.shared_bytes + _RESERVED_BYTES) // (kernel.shared_bytes + _RESERVED_BYTES)
+    most = _MULTIPROCESSORS[target.name] * min(_MOST_BLOCKS, by_warps, by_memory)
+    if math.prod(extents) > most:
+        raise CompileError(
+            f"T.sync_grid needs all {math.prod(extents)} blocks to run at once, but {target} holds at most {most} "
+            f"of {kernel.threads} threads and {kernel.shared_bytes:,} bytes of shared memory",
+            "launch no more blocks than multiprocessors, and loop over the work in each",
+        )
