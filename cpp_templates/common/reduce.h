@@ -50,11 +50,16 @@ template <class T> TL_INLINE T shuffle_up(T x, int delta) {
 template <class Op, int Slots, int Results, int Lanes> struct Reduce {
   template <class T, class From, class Target, class Present>
   static TL_INLINE void run(T *dst, const From *src, Target target, Present present) {
+    // Two chains hide each other's latency.
+    constexpr int chains = Slots / Results >= 16 ? 2 : 1;
+    T parts[Results][chains];
 #pragma unroll
-    for (int r = 0; r < Results; ++r) dst[r] = Op::template identity<T>();
+    for (int r = 0; r < Results * chains; ++r) parts[r / chains][r % chains] = Op::template identity<T>();
 #pragma unroll
     for (int r = 0; r < Slots; ++r)
-      if (present(r)) dst[target(r)] = Op::apply(dst[target(r)], cast<T>(src[r]));
+      if (present(r)) parts[target(r)][r % chains] = Op::apply(parts[target(r)][r % chains], cast<T>(src[r]));
+#pragma unroll
+    for (int r = 0; r < Results; ++r) dst[r] = chains > 1 ? Op::apply(parts[r][0], parts[r][chains - 1]) : parts[r][0];
 #pragma unroll
     for (int bit = 1; bit <= Lanes; bit *= 2)
 #pragma unroll

@@ -13,6 +13,11 @@ TL_INLINE void barrier_arrive_by_warp(u64 *barrier) {
   if (lane_index() == 0) barrier_arrive(barrier);
 }
 
+TL_INLINE void barrier_arrive_by_warp_in_pair(u64 *barrier) {
+  sync_warp();
+  if (lane_index() < 2) barrier_arrive_in(barrier, lane_index());
+}
+
 // Stores a 16 x 16 block from an accumulator's layout. Lane l gives the address of row l % 16, column l / 16 * 8.
 template <class To, class From> TL_INLINE void store_matrices(To *row, const From *values) {
   alignas(16) To narrowed[8];

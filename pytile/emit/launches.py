@@ -11,7 +11,6 @@ from pytile.ir.statements import Invoke, TensorMap
 from pytile.ir.walk import statements
 from pytile.targets import Target
 
-_LARGEST_CLUSTER = 16
 _REACH_OTHER_BLOCKS = {"barrier_arrive_in", "tma_multicast", "bulk_multicast"}
 # The most of any chip that runs the target. The other targets also run on chips yet to come.
 _MULTIPROCESSORS = {"sm_90a": 132}
@@ -19,24 +18,12 @@ _MULTIPROCESSORS = {"sm_90a": 132}
 _MOST_BLOCKS, _MOST_WARPS, _RESERVED_BYTES = 32, 64, 1024
 
 
-def check_cluster(kernel: Kernel, target: Target) -> None:
-    size = math.prod(kernel.cluster)
-    if size > 1 and not target.has_tma:
-        raise CompileError(f"{target} has no clusters", "compile for sm_90a, or use T.Kernel")
-    if size > _LARGEST_CLUSTER:
-        raise CompileError(f"a cluster has at most {_LARGEST_CLUSTER} blocks, not {size}", "use smaller clusters")
-    for axis, (blocks, extent) in enumerate(zip(kernel.grid, kernel.cluster, strict=True)):
-        if isinstance(blocks, Const) and blocks.value % extent:
-            raise CompileError(
-                f"axis {axis} of the grid has {blocks.value} blocks, which is not a multiple of the cluster's {extent}",
-                "round the grid up to whole clusters",
-            )
-
-
-def keep_clusters_whole(kernel: Kernel) -> Kernel:
+def keep_clusters_whole(kernel: Kernel, target: Target) -> Kernel:
     """A cluster's blocks keep neighbouring indices, and none exits while another may still signal or write to it."""
     if kernel.cluster == (1, 1, 1):
         return kernel
+    if not target.has_tma:
+        raise CompileError(f"{target} has no clusters", "compile for sm_90a, or use T.Kernel")
     ending = (Invoke("sync_cluster"),) if _called(kernel) & _REACH_OTHER_BLOCKS else ()
     return replace(kernel, body=(*kernel.body, *ending), block_order=None)
 

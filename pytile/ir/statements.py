@@ -53,6 +53,7 @@ class Let(Stmt):
 
     var: Var
     value: Expr
+    below: Expr | None = None  # if given, passes know only that it counts from 0 up to this
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +170,7 @@ class Copy(TileOp):
     allow_tma: bool = True
     deferred: bool = False  # may be cp.async, which a Wait completes
     by_hand: bool = False  # the author's own Wait
+    paired: bool = False  # the other block of the cluster makes the same copy, so each may load half for both
 
     def accesses(self) -> tuple[Access, ...]:
         return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole, self.deferred)
@@ -349,6 +351,7 @@ class Arrive(Stmt):
     releases: tuple[Buffer, ...] = ()  # others may overwrite these afterwards
     after_copies: bool = False  # not now, but when the thread's cp.async have landed
     block: Expr | None = None  # on the barrier of this block of the cluster
+    paired: bool = False  # on the barriers of both blocks of the cluster
 
     def accesses(self) -> tuple[Access, ...]:
         return (Access(self.barrier.buffer, "atomic"),)

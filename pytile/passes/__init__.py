@@ -1,6 +1,7 @@
 """The way from a traced kernel to one that the emitter can print."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from pytile.ir.function import Kernel
@@ -10,6 +11,7 @@ from pytile.passes.layouts.reductions import expand_reductions
 from pytile.passes.layouts.repair import repair_layouts
 from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.calls import lower_calls
+from pytile.passes.lower.masks import skip_idle_masks
 from pytile.passes.lower.threads import deal_out_loops
 from pytile.passes.lower.tidy import tidy
 from pytile.passes.operands import localise_fragments, place_operands
@@ -17,8 +19,10 @@ from pytile.passes.order.barriers import place_barriers
 from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
 from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
+from pytile.passes.schedule.blocks import arrange_blocks
 from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
 from pytile.passes.schedule.gemms import plan_gemms
+from pytile.passes.schedule.overlap import overlap_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
 from pytile.passes.schedule.roles import split_roles
 from pytile.passes.schedule.tma import plan_tma
@@ -35,6 +39,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     place_operands,
     plan_gemms,
     complete_waits,
+    arrange_blocks,
     split_roles,
     pipeline_loops,
     plan_tma,
@@ -42,9 +47,11 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     infer_layouts,
     repair_layouts,
     expand_reductions,
+    overlap_gemms,
     defer_waits,
     plan_shared_memory,
     place_barriers,
+    skip_idle_masks,
     lower_calls,
     deal_out_loops,
     lower_addresses,
@@ -53,13 +60,12 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
 
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
-    try:
-        return _run(kernel, setting)
-    except SharedMemoryError:
-        if not (setting.options.warp_roles and setting.target.has_tma):
-            raise
-    # A producer's tiles are in use from the start, so without one more of them can share their bytes.
-    return _run(kernel, replace(setting, options=replace(setting.options, warp_roles=False)))
+    # A persistent block's tiles are always in use, and a producer's from the start. Without those, more share bytes.
+    for hungry in ("persistent", "warp_roles") if setting.target.has_tma else ():
+        with suppress(SharedMemoryError):
+            return _run(kernel, setting)
+        setting = replace(setting, options=replace(setting.options, **{hungry: False}))
+    return _run(kernel, setting)
 
 
 def _run(kernel: Kernel, setting: Setting) -> Kernel:

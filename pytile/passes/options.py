@@ -9,4 +9,10 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_roles: bool = True  # split pipelined loops into a producer and consumers
+    persistent: bool = False  # each block takes many tiles, and loads the next under the end of the last
+    multicast: bool = False  # pairs of blocks share their loads
+    block_order: bool = True  # choose which tiles start first
+    overlap: bool = True  # run a loop's last gemm under the next trip's arithmetic
+    edge_masks: bool = True  # skip masks where they can change nothing
+    fast_casts: bool = True  # convert small integers to 16-bit floats by their bits
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size

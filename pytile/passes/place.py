@@ -56,6 +56,8 @@ class Place(Setting):
         return replace(self, facts=facts)
 
     def after(self, stmt: Stmt) -> Place:
+        if isinstance(stmt, Let) and stmt.below is not None:
+            return self.knowing(self.facts.counting(stmt.var, stmt.below))
         if isinstance(stmt, Assume):
             return self.knowing(self.facts.assuming(stmt.condition))
         return self.knowing(self.facts.binding(stmt.var, stmt.value)) if isinstance(stmt, Let) else self

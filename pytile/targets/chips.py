@@ -11,6 +11,7 @@ class Target:
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most that one block may have
+    processors: int  # of a typical card; it only guides the order of blocks
     has_fp8: bool = False  # in its tensor cores
     has_stmatrix: bool = False
     has_tma: bool = False
@@ -26,9 +27,9 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", (8, 0), 163 * 1024),
-        Target("sm_89", (8, 9), 99 * 1024, has_fp8=True),
-        Target("sm_90a", (9, 0), 227 * 1024, has_fp8=True, has_stmatrix=True, has_tma=True, has_wgmma=True),
+        Target("sm_80", (8, 0), 163 * 1024, 108),
+        Target("sm_89", (8, 9), 99 * 1024, 128, has_fp8=True),
+        Target("sm_90a", (9, 0), 227 * 1024, 132, has_fp8=True, has_stmatrix=True, has_tma=True, has_wgmma=True),
     )
 }
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import reduce
 
 from pytile.ir.arithmetic import Facts
-from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.dtypes import BFLOAT16, FLOAT16, INT32, INT64, UINT16, DType
 from pytile.ir.expressions import (
     FALSE,
     ONE,
@@ -14,6 +14,7 @@ from pytile.ir.expressions import (
     Binary,
     Buffer,
     Call,
+    Cast,
     Const,
     Expr,
     Lambda,
@@ -24,13 +25,14 @@ from pytile.ir.expressions import (
     cast,
 )
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Assume, Atomic, Block, For, If, Split, Stmt, Store
+from pytile.ir.statements import Assume, Atomic, Block, For, If, Let, Split, Stmt, Store
 from pytile.ir.walk import blocks, jumps, map_operands
 from pytile.passes.build import inside, when, zero
 from pytile.passes.options import Options
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.targets.matrices import WARPGROUP
 
+_EXACT_FROM = {FLOAT16: (1024, 0x6400), BFLOAT16: (128, 0x4300)}
 _LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in on-chip arrays
 
 
@@ -48,6 +50,8 @@ def _change(stmt: Stmt, place: Place) -> Block:
             return ()
         case For(extent=extent) if extent == ONE and not jumps(*stmt.body):
             return rewrite(stmt.body, place.inside(stmt)[0], _change)
+        case Let(value=value) if stmt.below is not None:
+            return (replace(stmt, value=_Lowering(facts, place.options).run(value), below=None),)
         case Assume():
             return ()
         case Split(boundary):
@@ -65,6 +69,15 @@ def _change(stmt: Stmt, place: Place) -> Block:
                 return (replace(stmt, guard=guard),)
             return () if guard == FALSE else when(guard, stmt)
     return (map_operands(rewrite_inside(stmt, place, _change), _Lowering(facts, place.options).run),)
+
+
+def _cast_by_bits(value: Expr, dtype: DType, facts: Facts) -> Expr | None:
+    """From a certain power of two on, a float's last bits count whole numbers. That spares a slow conversion."""
+    (low, high), (start, bits) = facts.bounds(value), _EXACT_FROM[dtype]
+    if high - low >= start or abs(low) > start:
+        return None
+    shifted = Call("reinterpret", (Cast(value - low + bits, UINT16),), dtype, (dtype.cpp,))
+    return Binary("-", shifted, Const(float(start - low), dtype))
 
 
 class _Lowering:
@@ -91,6 +104,9 @@ class _Lowering:
             case Lambda(params, result):
                 facts = reduce(lambda known, var: known.ranging(var, 0, _LARGEST_ARGUMENT), params, self._facts)
                 return Lambda(params, _Lowering(facts, self._options).run(result))
+            case Cast(value, dtype) if value.dtype == INT32 and dtype in _EXACT_FROM and self._options.fast_casts:
+                if (by_bits := _cast_by_bits(value, dtype, self._facts)) is not None:
+                    return self.run(by_bits)
             case Address(buffer, at) if at:
                 return Address(buffer, self.address(buffer, at))
             case Binary("//" | "%" as op, left, right) if min(self._facts.bounds(it).low for it in (left, right)) >= 0:

@@ -1,7 +1,7 @@
 """Lets loads, TMA stores and WGMMA run on until the first statement that depends on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from pytile.ir.effects import accesses, conflict
 from pytile.ir.function import Kernel
@@ -27,7 +27,7 @@ from pytile.passes.schedule.by_hand import signals
 from pytile.passes.schedule.staging import loaded_tile
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Group:
     """Work that one wait can tell apart from the work before and after it."""
 
@@ -37,51 +37,87 @@ class _Group:
 
 
 def defer_waits(kernel: Kernel, setting: Setting) -> Kernel:
-    return replace(kernel, body=_defer(kernel.body, in_loop=False))
+    return replace(kernel, body=_Deferral(in_loop=False).finish(kernel.body))
 
 
-def _defer(block: Block, in_loop: bool) -> Block:
-    result: list[Stmt] = []
-    flying: list[_Group] = []
+class _Deferral:
+    """Works through one block."""
 
-    def land(needed: list[_Group], before: Stmt | None) -> None:
+    def __init__(self, in_loop: bool, flying: Sequence[_Group] = ()) -> None:
+        self._in_loop, self._flying = in_loop, list(flying)
+        self._result: list[Stmt] = []
+        self._held: list[Arrive] = []  # releases of tiles that are still being read
+
+    def finish(self, block: Block) -> Block:
+        self._add_all(block)
+        self._land(self._flying, None)
+        return tuple(self._result)
+
+    def _add_all(self, block: Block) -> None:
+        for stmt in block:
+            if isinstance(stmt, Arrive) and stmt.releases and any(_must_land(group, stmt) for group in self._flying):
+                self._held.append(stmt)
+            else:
+                self._add(stmt)
+
+    def _add(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending:
+            ended = [group for group in self._flying if group.unit == "wgmma"]
+            stmt = replace(stmt, completes=(*stmt.completes, *(it for group in ended for it in group.accesses)))
+            self._flying = [group for group in self._flying if group not in ended]
+        self._land([group for group in self._flying if _must_land(group, stmt)], stmt)
+        match stmt:
+            case Gemm(is_wgmma=True, by_hand=False):
+                self._start("wgmma", stmt)
+            case TmaCopy(barrier=None, by_hand=False):
+                self._start("tma_store", stmt)
+            case Parallel(deferred=False) if loaded_tile(stmt):
+                self._start("cp_async", replace(stmt, deferred=True))
+                self._result.append(Invoke("cp_async_commit", location=stmt.location))
+            case Parallel():
+                self._result.append(stmt)
+            case For() if not jumps(*stmt.body):
+                self._loop(stmt)
+            case _:
+                in_loop = self._in_loop or isinstance(stmt, For | Loop)
+                self._result.append(map_blocks(stmt, lambda inner: _Deferral(in_loop).finish(inner)))
+
+    def _loop(self, loop: For) -> None:
+        """A TMA store may run on into the next trip, and past the loop. Where none is in flight, its wait is idle."""
+        in_loop = self._in_loop or not loop.independent
+        carried: list[_Group] = []
+        for _ in range(2):
+            trip = _Deferral(in_loop, carried)
+            trip._add_all(loop.body)
+            stores = [it for it in trip._flying if it.unit == "tma_store"]
+            stores = [it for it in stores if not any(_must_land(it, release) for release in trip._held)]
+            trip._land([it for it in trip._flying if it not in stores], None)
+            if not (carried := trip._flying):
+                break
+        self._result.append(replace(loop, body=tuple(trip._result)))
+        self._flying += carried
+
+    def _start(self, unit: AsyncUnit, stmt: Stmt) -> None:
+        # Only a later trip can see a TMA store's tensor, as nothing else uses it.
+        unseen = ("atomic",) if self._in_loop else ("atomic", "write")
+        seen = (it for it in accesses(stmt) if it.buffer.scope != "global" or it.mode not in unseen)
+        kept = (replace(it, whole=False, deferred=False) for it in seen if it.buffer.scope != "local")
+        self._flying.append(_Group(unit, stmt, tuple(kept)))
+        self._result.append(stmt)
+
+    def _land(self, needed: list[_Group], before: Stmt | None) -> None:
         for unit, last in {group.unit: group for group in needed}.items():
-            queue = [group for group in flying if group.unit == unit]
-            landed = queue[: queue.index(last) + 1]
+            queue = [group for group in self._flying if group.unit == unit]
+            # Stores that a loop left in flight may never have started, so they cannot be counted.
+            landed = queue if unit == "tma_store" else queue[: queue.index(last) + 1]
             completes = tuple(dict.fromkeys(access for group in landed for access in group.accesses))
             written = unit == "tma_store" and any(access.writes for access in completes)
             location = (before or last.origin).location
-            result.append(Wait(unit, len(queue) - len(landed), completes, written, location=location))
-            flying[:] = [group for group in flying if group not in landed]
-
-    for stmt in block:
-        if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending and flying:
-            ended = [group for group in flying if group.unit == "wgmma"]
-            stmt = replace(stmt, completes=(*stmt.completes, *(it for group in ended for it in group.accesses)))
-            flying[:] = [group for group in flying if group not in ended]
-        land([group for group in flying if _must_land(group, stmt)], stmt)
-        unit: AsyncUnit | None = None
-        match stmt:
-            case Gemm(is_wgmma=True, by_hand=False):
-                unit = "wgmma"
-            case TmaCopy(barrier=None, by_hand=False):
-                unit = "tma_store"
-            case Parallel(deferred=False) if loaded_tile(stmt):
-                unit, stmt = "cp_async", replace(stmt, deferred=True)
-            case Parallel():
-                pass
-            case _:
-                stmt = map_blocks(stmt, partial(_defer, in_loop=in_loop or isinstance(stmt, For | Loop)))
-        result.append(stmt)
-        if unit:
-            # Only a later trip can see a TMA store's tensor, as nothing else uses it.
-            unseen = ("atomic",) if in_loop else ("atomic", "write")
-            seen = (it for it in accesses(stmt) if it.buffer.scope != "global" or it.mode not in unseen)
-            kept = (it for it in seen if unit != "cp_async" or it.buffer.scope != "local")
-            flying.append(_Group(unit, stmt, tuple(replace(it, whole=False, deferred=False) for it in kept)))
-            result += [Invoke("cp_async_commit", location=stmt.location)] if unit == "cp_async" else []
-    land(list(flying), None)
-    return tuple(result)
+            self._result.append(Wait(unit, len(queue) - len(landed), completes, written, location=location))
+            self._flying = [group for group in self._flying if group not in landed]
+        free = [it for it in self._held if not any(_must_land(group, it) for group in self._flying)]
+        self._result += free
+        self._held = [it for it in self._held if it not in free]
 
 
 def _must_land(group: _Group, stmt: Stmt) -> bool:

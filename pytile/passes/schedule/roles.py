@@ -8,7 +8,21 @@ from dataclasses import dataclass, replace
 
 from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.effects import touched, written
-from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Expr, Load, Var, View, as_index, binary, indices
+from pytile.ir.expressions import (
+    ONE,
+    ZERO,
+    Address,
+    Buffer,
+    Call,
+    Expr,
+    Load,
+    Var,
+    View,
+    as_index,
+    binary,
+    indices,
+    static,
+)
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
@@ -30,6 +44,7 @@ from pytile.ir.statements import (
     TmaCopy,
 )
 from pytile.ir.walk import jumps, redirect, statements
+from pytile.layout.swizzle import SWIZZLE_ROWS
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
 from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
@@ -37,9 +52,27 @@ from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
 
+PAIR = 2  # blocks in a cluster
 _SPARE_REGISTERS = 48  # for addresses, counters and temporaries
 _PRODUCER_REGISTERS = (40, 24)
 _MOST_REGISTERS = 240
+
+
+def half_of(copy: Copy, rank: Expr) -> Copy | None:
+    """The upper or lower rows of a copy."""
+    if len(copy.dst.shape) != 2 or static(copy.dst.shape[0]) % (PAIR * SWIZZLE_ROWS):
+        return None
+    rows = as_index(static(copy.dst.shape[0]) // PAIR)
+
+    def part(view: View) -> View:
+        extents = tuple(rows if axis == view.axes[0] else extent for axis, extent in enumerate(view.extents))
+        return View(view.buffer, view.at((rank * rows, ZERO)), extents)
+
+    return replace(copy, src=part(copy.src), dst=part(copy.dst))
+
+
+def _own_part(copy: Copy) -> Copy:
+    return (copy.paired and half_of(copy, Call("cluster_rank", ()) % PAIR)) or copy
 
 
 @dataclass(frozen=True)
@@ -64,13 +97,18 @@ class _Ring:
         slot, phase = (Buffer(f"{name}_{role}", (), INT32, "local") for role in ("slot", "phase"))
         return cls(loads, stages, full, empty, slot, phase, Var(f"{name}_stage"))
 
+    @property
+    def is_paired(self) -> bool:
+        return any(isinstance(load.copy, Copy) and load.copy.paired for load in self.loads)
+
     def initialise(self, consumers: int) -> Block:
         def init(barrier: Buffer, stage: Expr, arrivals: int) -> Stmt:
             return Invoke(
                 "barrier_init", (Address(barrier, (stage,)), as_index(arrivals)), touches=(Access(barrier, "write"),)
             )
 
-        return unrolled("s", self.stages, lambda s: (init(self.full, s, 1), init(self.empty, s, consumers // WARP)))
+        warps = consumers // WARP * (PAIR if self.is_paired else 1)
+        return unrolled("s", self.stages, lambda s: (init(self.full, s, 1), init(self.empty, s, warps)))
 
     def fill(self) -> Block:
         full = self._at(self.full)
@@ -78,21 +116,22 @@ class _Ring:
             Let(self.stage, Load(self.slot, ())),
             AwaitPhase(self._at(self.empty), binary("^", Load(self.phase, ()), 1)),
             Arrive(full, expected_bytes=sum(load.tile.bytes for load in self.loads)),
-            *(
-                TmaCopy(copy.src, copy.dst, found, full, location=copy.location)
-                for load, found in self.loads.items()
-                if isinstance(copy := load.into(self.stage), Copy)
-            ),
+            *(self._start(load, found, full) for load, found in self.loads.items()),
             self._advance(),
         )
+
+    def _start(self, load: StagedLoad, found: TensorMap, full: View) -> Stmt:
+        copy = load.into(self.stage)
+        assert isinstance(copy, Copy)
+        part, both = _own_part(copy), as_index((1 << PAIR) - 1)
+        return TmaCopy(part.src, part.dst, found, full, multicast=both if copy.paired else None, location=copy.location)
 
     def acquire(self) -> Block:
         return Let(self.stage, Load(self.slot, ())), AwaitPhase(self._at(self.full), Load(self.phase, ()))
 
     def release(self) -> Block:
-        return Arrive(
-            self._at(self.empty), by_warp=True, releases=tuple(load.ring for load in self.loads)
-        ), self._advance()
+        rings = tuple(load.ring for load in self.loads)
+        return Arrive(self._at(self.empty), by_warp=True, releases=rings, paired=self.is_paired), self._advance()
 
     def _at(self, barrier: Buffer) -> View:
         return View(barrier, (self.stage,), (ONE,))
@@ -125,7 +164,11 @@ class _Splitter:
             elif self._foresight.follows(stmt):
                 parts = (stmt,), (stmt,)
             elif stages and (load := self._staging.find(block, index, stages)):
-                found = tensor_map(stmt, self._swizzles.get(load.tile), place) if isinstance(stmt, Copy) else None
+                found = (
+                    tensor_map(_own_part(stmt), self._swizzles.get(load.tile), place)
+                    if isinstance(stmt, Copy)
+                    else None
+                )
                 if found and self._foresight.knows(stmt):
                     groups[load.first_use, load.last_use][load] = found
                     parts = (), ()
@@ -167,24 +210,32 @@ def _from(origin: Stmt, block: Block) -> Block:
     return tuple(replace(stmt, location=stmt.location or origin.location) for stmt in block)
 
 
+def _split(kernel: Kernel, setting: Setting) -> tuple[list[_Ring], Block, Block]:
+    splitter, room = _Splitter(kernel), setting.target.max_threads - WARPGROUP
+    has_roles = any(
+        isinstance(it, Split) or unit_started_by(it) or signals(it) or _is_wide(it) for it in statements(kernel.body)
+    )
+    if not setting.options.warp_roles or kernel.threads % WARPGROUP or kernel.threads > room or has_roles:
+        return [], (), ()
+    return splitter.rings, *splitter.split(kernel.body, setting.enter(kernel), stages=0)
+
+
+def producer_loads(kernel: Kernel, setting: Setting) -> list[Copy]:
+    """Those that `split_roles` would give a producer."""
+    return [load.copy for ring in _split(kernel, setting)[0] for load in ring.loads if isinstance(load.copy, Copy)]
+
+
 def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
     consumers, threads = kernel.threads, kernel.threads + WARPGROUP
-    if not setting.options.warp_roles or consumers % WARPGROUP or threads > setting.target.max_threads:
-        return kernel
-    if any(
-        isinstance(it, Split) or unit_started_by(it) or signals(it) or _is_wide(it) for it in statements(kernel.body)
-    ):
-        return kernel
-    splitter = _Splitter(kernel)
-    consumer, producer = splitter.split(kernel.body, setting.enter(kernel), stages=0)
-    if not (rings := splitter.rings):
+    rings, consumer, producer = _split(kernel, setting)
+    if not rings:
         return kernel
     grow, shrink = _move_registers(kernel, setting.target.registers)
     barriers = (*(stmt for ring in rings for stmt in ring.initialise(consumers)), Invoke("barrier_init_fence"))
     body = (
         *(Store(counter, (), ZERO) for ring in rings for counter in (ring.slot, ring.phase)),
         If(binary("==", kernel.thread, 0), barriers),
-        Sync(),
+        Sync("cluster" if any(ring.is_paired for ring in rings) else "team"),
         Split(
             consumers, (*grow, *consumer), (*shrink, If(binary("==", kernel.thread, consumers), producer)), feeds=True
         ),

@@ -1,0 +1,151 @@
+"""Which block takes which tile of the grid, and when: in bands, longest first, in pairs that share loads, or many each.
+
+Blocks that do not wait for each other may run in any order, so all of this changes only speed.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.expressions import ONE, Call, Var, as_index, binary, cast
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Atomic, Block, Copy, For, If, Invoke, Let, Loop, Stmt, Sync
+from pytile.ir.walk import bound_by, is_collective, statements, variables
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.schedule.roles import PAIR, half_of, producer_loads
+from pytile.passes.schedule.staging import loaded_tile
+from pytile.passes.schedule.tma import tensor_map
+
+_LONG = 1 << 20  # stands in for a run-time size, in a guess
+
+
+@dataclass(frozen=True)
+class _Order:
+    """Blocks cross a band of `thickness` tiles along the `fast` axes before they take a step along `slow`."""
+
+    fast: tuple[int, ...]
+    slow: int
+    thickness: int
+    backwards: bool = False  # along `slow`
+
+
+def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
+    options, hint = setting.options, kernel.block_order
+    kernel = replace(kernel, block_order=None)
+    if kernel.cluster != (1, 1, 1) or any(map(_may_wait_for_others, statements(kernel.body))):
+        return kernel
+    sources = _block_axes_behind(kernel)
+    control = (stmt for stmt in statements(kernel.body) if isinstance(stmt, If | For) and is_collective(stmt))
+    uneven = {axis for stmt in control for var in variables(stmt) for axis in sources.get(var, ())}
+    loads = producer_loads(kernel, setting)
+    # The bytes of a step that stay the same along each axis.
+    constant = [
+        [it for it in loads if all(axis not in sources.get(var, ()) for var in variables(it))] for axis in (0, 1)
+    ]
+    shared = [sum(copy.dst.buffer.bytes for copy in copies) for copies in constant]
+
+    order = _Order((int(hint.order == "row"),), int(hint.order != "row"), hint.panel) if hint else None
+    if options.block_order and (growing := _growing_axis(kernel, setting, uneven)) is not None:
+        tiles = setting.facts.constant(kernel.grid[growing]) or setting.target.processors
+        others = tuple(axis for axis in range(3) if axis != growing)
+        order = _Order(others, growing, -(-2 * setting.target.processors // tiles), backwards=True)
+    elif options.block_order and any(shared):
+        fast = max(
+            (0, 1), key=lambda axis: (_can_pair(kernel, setting, axis, uneven) * shared[axis], shared[axis], axis)
+        )
+        # A wave of blocks loads least when it is square in bytes.
+        side = math.sqrt(setting.target.processors * shared[fast] / shared[1 - fast]) if all(shared) else _LONG
+        order = _Order((fast,), 1 - fast, max(PAIR, 1 << round(math.log2(side))))
+        if _can_pair(kernel, setting, fast, uneven):
+            kernel = _in_pairs(kernel, setting, constant[fast])
+    all_staged = all(
+        stmt in loads for stmt in statements(kernel.body) if loaded_tile(stmt) and not getattr(stmt, "paired", False)
+    )
+    persists = options.persistent and bool(loads) and not uneven and all_staged
+    return _numbered(kernel, setting, order or _Order((0,), 1, _LONG), persists) if order or persists else kernel
+
+
+def _may_wait_for_others(stmt: Stmt) -> bool:
+    match stmt:
+        case Atomic():
+            return stmt.buffer.scope == "global" and (stmt.result is not None or stmt.order != "relaxed")
+        case Sync():
+            return stmt.reach != "team"
+    return isinstance(stmt, Loop) or (isinstance(stmt, Invoke) and (stmt.foreign or stmt.name.startswith("pdl_")))
+
+
+def _block_axes_behind(kernel: Kernel) -> dict[Var, set[int]]:
+    """The axes of the grid that each variable may depend on."""
+    sources = {block: {axis} for axis, block in enumerate(kernel.blocks)}
+    for stmt in statements(kernel.body):
+        behind = {axis for var in variables(stmt) for axis in sources.get(var, ())}
+        sources.update(dict.fromkeys(bound_by(stmt), behind))
+    return sources
+
+
+def _growing_axis(kernel: Kernel, setting: Setting, uneven: set[int]) -> int | None:
+    """One along which a pipelined loop gets longer, as in causal attention."""
+    loops = [
+        (it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, For) and it.stages
+    ]
+    for loop, place in loops:
+        trips = place.facts.expand(loop.extent)
+        start = dict.fromkeys(variables(trips), _LONG) | dict.fromkeys(kernel.blocks, 0)
+        for axis in sorted(uneven):
+            with suppress(LookupError):
+                if evaluate(trips, start | {kernel.blocks[axis]: 16}) > evaluate(trips, start):
+                    return axis
+    return None
+
+
+def _can_pair(kernel: Kernel, setting: Setting, axis: int, uneven: set[int]) -> bool:
+    """Both blocks of a pair must exist, and take the same steps."""
+    return setting.options.multicast and axis not in uneven and setting.facts.multiple(kernel.grid[axis]) % PAIR == 0
+
+
+def _in_pairs(kernel: Kernel, setting: Setting, copies: list[Copy]) -> Kernel:
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        if not isinstance(stmt, Copy) or stmt not in copies or not (half := half_of(stmt, Var("rank"))):
+            return None
+        return (replace(stmt, paired=True),) if tensor_map(half, kernel.swizzles.get(stmt.dst.buffer), place) else None
+
+    paired = rewrite_kernel(kernel, setting, change)
+    is_used = any(isinstance(stmt, Copy) and stmt.paired for stmt in statements(paired.body))
+    return replace(paired, cluster=(PAIR, 1, 1)) if is_used else kernel
+
+
+def _numbered(kernel: Kernel, setting: Setting, order: _Order, persists: bool) -> Kernel:
+    """With one axis of blocks, whose numbers give the author's indices."""
+    facts, block, tile = setting.facts, Var("block"), Var("tile")
+    grid = [facts.simplify(binary("max", extent, 0)) for extent in kernel.grid]
+    total = facts.simplify(cast(grid[0], INT64) * grid[1] * grid[2])
+    count, extents = facts.simplify(cast(total, INT32)), [facts.simplify(cast(extent, INT32)) for extent in grid]
+    breadth, length = (
+        math.prod((extents[axis] for axis in order.fast[1:]), start=extents[order.fast[0]]),
+        extents[order.slow],
+    )
+    thickness = facts.simplify(binary("min", breadth, order.thickness))
+    within, first, size = Var("within"), Var("band"), Var("thickness")
+    place = tile % (breadth * length)
+    is_ragged = facts.constant(breadth % thickness) != 0
+    lets = [
+        Let(first, place // (thickness * length) * thickness),
+        Let(within, place % (thickness * length)),
+        Let(size, binary("min", thickness, breadth - first) if is_ragged else thickness),
+    ]
+    across, along = first + within % size, within // size
+    values = dict.fromkeys(range(3), tile // (breadth * length))
+    values[order.slow] = length - 1 - along if order.backwards else along
+    for axis in order.fast:
+        values[axis], across = across % extents[axis], across // extents[axis]
+    lets += [Let(var, cast(values[axis], var.dtype), below=kernel.grid[axis]) for axis, var in enumerate(kernel.blocks)]
+    body: Block = (*lets, *kernel.body)
+    if persists:
+        turn, workers = Var("turn"), Var("workers")
+        each = (Let(tile, block + turn * workers, below=count), *body)
+        turns = For(turn, (count - 1 - block) // workers + 1, each, unroll=1, independent=True)
+        body = (Let(workers, Call("grid_extent", ()), below=as_index(_LONG)), turns)
+    blocks = (block if persists else tile, Var("y"), Var("z"))
+    return replace(kernel, grid=(total, ONE, ONE), blocks=blocks, body=body, persistent=persists)

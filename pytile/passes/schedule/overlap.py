@@ -1,0 +1,63 @@
+"""Delays the last gemm of a pipelined loop by one trip, so that it runs under the next trip's ordinary arithmetic.
+
+    head; middle; tail     becomes     head(0); middle(0);  for n: head(n); tail(n - 1); middle(n);  tail(last)
+
+The waits that are placed later do the rest: the tail stays in flight until the middle needs its operands.
+"""
+
+from dataclasses import replace
+
+from pytile.ir.effects import accesses, conflict, touched
+from pytile.ir.expressions import Expr, Var, as_index, cast
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, MoveRegisters, Stmt
+from pytile.ir.walk import bound_by, jumps, statements, substitute, variables
+from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.schedule.by_hand import registers_at_entry, signals_by_hand
+
+_SPARE_REGISTERS = 24
+
+
+def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
+    if not setting.options.overlap or signals_by_hand(kernel.body):
+        return kernel
+    grown = (stmt.count for stmt in statements(kernel.body) if isinstance(stmt, MoveRegisters))
+    registers = max([registers_at_entry(kernel.threads, setting.target.registers), *grown])
+
+    def change(loop: Stmt, place: Place) -> Block | None:
+        if not isinstance(loop, For) or not loop.stages or jumps(*loop.body) or not (parts := _parts(loop.body)):
+            return None
+        held = sum(buffer.bytes for buffer in touched(loop) if buffer.scope == "fragment" and len(buffer.shape) > 1)
+        return _rotated(loop, *parts) if held // 4 // place.threads + _SPARE_REGISTERS <= registers else None
+
+    return rewrite_kernel(kernel, setting, change)
+
+
+def _is_bookkeeping(stmt: Stmt) -> bool:
+    return isinstance(stmt, Let | AwaitPhase | Arrive) or (isinstance(stmt, Invoke) and stmt.name == "next_stage")
+
+
+def _parts(body: Block) -> tuple[Block, Block, Block] | None:
+    gemms = [at for at, stmt in enumerate(body) if isinstance(stmt, Gemm) and stmt.is_wgmma and not stmt.by_hand]
+    work = [at for at, stmt in enumerate(body) if at not in gemms and not _is_bookkeeping(stmt)]
+    between = [at for at in work if gemms and gemms[0] < at < gemms[-1]]
+    if not between or work[-1] > gemms[-1] or any(between[0] < at < between[-1] for at in gemms):
+        return None
+    head, middle, tail = body[: between[0]], body[between[0] : between[-1] + 1], body[between[-1] + 1 :]
+    # The tail must take its own tiles from the producer, and nothing from its trip but what is in buffers.
+    bound = {var for stmt in (*head, *middle) for var in bound_by(stmt)}
+    if any(variables(stmt) & bound for stmt in tail) or not any(isinstance(stmt, AwaitPhase) for stmt in tail):
+        return None
+    return None if conflict(accesses(*head), accesses(*tail)) else (head, middle, tail)
+
+
+def _rotated(loop: For, head: Block, middle: Block, tail: Block) -> Block:
+    def at(trip: Expr, block: Block) -> Block:
+        """A copy for another trip, with names of its own."""
+        fresh: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
+        copies = (replace(stmt, var=fresh[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
+        return tuple(substitute(stmt, fresh | {loop.var: trip}) for stmt in copies)
+
+    first, later = cast(as_index(0), loop.var.dtype), at(loop.var + 1, (*head, *middle))
+    steady = replace(loop, extent=loop.extent - 1, body=(*later[: len(head)], *tail, *later[len(head) :]), stages=0)
+    return (If(loop.extent > 0, (*at(first, (*head, *middle)), steady, *at(loop.extent - 1, tail))),)
