@@ -37,9 +37,9 @@ template <class T> TL_INLINE T narrow(float x) {
 template <> TL_INLINE float widen(float8_e8m0 x) {
   return x.bits == 0xff ? not_a_number<float>() : reinterpret<float>(x.bits ? u32(x.bits) << 23 : 1u << 22);
 }
-// Rounds up, so that a scale is never too small for the values that it came from.
+// Rounds the magnitude up, as CUDA does, so that a scale is never too small for the values that it came from.
 template <> TL_INLINE float8_e8m0 narrow(float x) {
-  const int bits = reinterpret<int>(x);
+  const int bits = reinterpret<int>(x) & 0x7fffffff;
   if (x != x) return not_a_number<float8_e8m0>();
   return {u8(bits <= 1 << 22 ? 0 : bits >= 0xfe << 23 ? 0xfe : (bits + (1 << 23) - 1) >> 23)};
 }

@@ -7,18 +7,16 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from pytile.errors import CompileError, Location, PytileError
-from pytile.frontend.functions import annotation_names, finished, is_macro, traced
+from pytile.frontend.functions import TracedFunc, annotation_names, finished, is_macro, parameter_node, traced
 from pytile.frontend.names import Names, python_names
 from pytile.frontend.source import read
 from pytile.frontend.statements import Interpreter
 from pytile.ir.expressions import Buffer
-from pytile.ir.function import PrimFunc
 from pytile.language.control.kernels import Kernel
 from pytile.language.core.arrays import Array
 from pytile.language.core.trace import EagerDraft, Trace
@@ -27,13 +25,6 @@ from pytile.language.storage.eager import const, empty
 from pytile.language.storage.parameters import Tensor, declare, is_declarator, split_names
 
 _UNKNOWN = object()
-
-
-@dataclass(frozen=True, eq=False)
-class EagerFunc(PrimFunc):
-    """Its outputs follow its inputs among the parameters."""
-
-    out_idx: tuple[int, ...] = ()  # in the order that they are returned
 
 
 class Place(NamedTuple):
@@ -84,7 +75,8 @@ class Definition:
                         break
                 except PytileError as error:  # it needs the values; if it is a mistake, it will fail with them too
                     failures.append(error)
-            tensors = {i: interpreter.declared.get(name) for i, name in enumerate(self.run_time)}
+            declared = interpreter.declared
+            tensors = {i: parameter_node(declared[name]) for i, name in enumerate(self.run_time) if name in declared}
             places = {
                 name: list(_places(symbol, tensors)) for name, symbol in draft.constants.items() if name not in given
             }
@@ -92,7 +84,7 @@ class Definition:
                 raise failures[0]
         return places
 
-    def trace(self, statics: Mapping[str, Any], constants: Mapping[str, Any]) -> EagerFunc:
+    def trace(self, statics: Mapping[str, Any], constants: Mapping[str, Any]) -> TracedFunc:
         with self._tracing(statics, draft := EagerDraft(dict(constants))) as interpreter:
             jump = interpreter.run(self.source.definition.body)
             for name in [name for name in self.run_time if name in interpreter.pending]:
@@ -100,8 +92,8 @@ class Definition:
             inputs = [interpreter.declared[name] for name in self.run_time]
             with interpreter.at(jump.node if jump and jump.node else self.source.definition):
                 order = _returned(jump and jump.value, draft.outputs)
-            function = finished(self.function.__name__, [*inputs, *draft.outputs])
-            return EagerFunc(**vars(function), out_idx=tuple(len(inputs) + position for position in order))
+            out_idx = tuple(len(inputs) + position for position in order)
+            return finished(self.function.__name__, [*inputs, *draft.outputs], out_idx)
 
     @contextmanager
     def _tracing(self, statics: Mapping[str, Any], draft: EagerDraft) -> Iterator[_Declaring]:
@@ -211,9 +203,8 @@ def _head(annotation: ast.expr) -> ast.expr:
 
 
 def _places(symbol: Value, arguments: Mapping[int, object]) -> Iterator[Place]:
-    for position, argument in arguments.items():
-        if isinstance(argument, Array):
-            buffer = argument.buffer
+    for position, buffer in arguments.items():
+        if isinstance(buffer, Buffer):
             for is_stride, sizes in ((False, buffer.shape), (True, buffer.strides or ())):
                 yield from (Place(position, buffer, i, is_stride) for i, n in enumerate(sizes) if n is symbol.expr)
 

@@ -6,8 +6,9 @@ import __future__
 import ast
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import wraps
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -26,6 +27,15 @@ from pytile.language.storage.parameters import declare
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class TracedFunc(PrimFunc):
+    """With the keywords of `compile` that its own body gives."""
+
+    out_idx: tuple[int, ...] = ()  # an eager function's outputs follow its inputs, and are returned in this order
+    pass_configs: Mapping[Any, Any] = field(default_factory=dict)
+    compile_flags: tuple[str | Sequence[str], ...] = ()
 
 
 def prim_func(func: Callable[..., None]) -> PrimFunc:
@@ -78,17 +88,17 @@ def traced(trace: Trace) -> Iterator[None]:
         raise error.with_traceback(None) from error.__cause__
 
 
-def finished(name: str, parameters: Iterable[Array | Value | Buffer]) -> PrimFunc:
+def finished(name: str, parameters: Iterable[Array | Value | Buffer], out_idx: tuple[int, ...] = ()) -> TracedFunc:
     trace = current()
     if not trace.kernels:
         raise CompileError(f"`{name}` launches no kernel", "put its work inside `with T.Kernel(...):`")
-    params = tuple(map(_node, parameters))
+    params = tuple(map(parameter_node, parameters))
     uses = [(size, buffer.location) for buffer in (*trace.tensors, *trace.workspaces) for size in buffer.shape]
     uses += [(extent, kernel.location) for kernel in trace.kernels for extent in kernel.grid]
     for value, location in (*uses, *((check.condition, check.location) for check in trace.checks)):
         with located(location):
             trace.at_launch(value, "this")
-    return PrimFunc(
+    return TracedFunc(
         name,
         params,
         tuple(trace.kernels),
@@ -96,13 +106,16 @@ def finished(name: str, parameters: Iterable[Array | Value | Buffer]) -> PrimFun
         tuple(trace.checks),
         trace.location,
         tuple(trace.preludes),
+        out_idx=out_idx,
+        pass_configs=trace.pass_configs,
+        compile_flags=tuple(trace.compile_flags),
     )
 
 
-def _node(parameter: Array | Value | Buffer) -> Buffer | Var:
+def parameter_node(parameter: Array | Value | Buffer) -> Buffer | Var:
     node = parameter.buffer if isinstance(parameter, Array) else getattr(parameter, "expr", parameter)
     assert isinstance(node, Buffer | Var)
-    return node
+    return current().matched.get(node, node) if isinstance(node, Var) else node
 
 
 def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Value]:

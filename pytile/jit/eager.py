@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytile.errors import ArgumentError
-from pytile.frontend.eager import Definition, EagerFunc, Place
+from pytile.frontend.eager import Definition, Place
+from pytile.frontend.functions import TracedFunc
 from pytile.jit.keys import frozen
 from pytile.language.core.trace import warn
 from pytile.language.storage.parameters import Tensor
@@ -27,7 +28,7 @@ class Template:
         """Each is read from the first tensor that gives it. The launch checks the other tensors."""
         return tuple([self._read(places, arguments) for places in self._places.values()])
 
-    def trace(self, constants: Sequence[int | None]) -> EagerFunc:
+    def trace(self, constants: Sequence[int | None]) -> TracedFunc:
         found = {name: value for name, value in zip(self._places, constants, strict=True) if value is not None}
         return self._definition.trace(self._statics, self._given | found)
 

@@ -150,8 +150,7 @@ class JITFunction(Generic[P]):
         values = (choose_target(self.settings.get("target")).name, template, constants)
         if kernel := self._by_values.get(values):
             return kernel
-        function = template.trace(constants)
-        return self._by_values.setdefault(values, compile(function, function.out_idx, **self.settings))
+        return self._by_values.setdefault(values, compile(template.trace(constants), **self.settings))
 
 
 class _Decorator(Protocol):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pytile import emit
 from pytile.errors import CompileError
+from pytile.frontend.functions import TracedFunc
 from pytile.ir.expressions import Var
 from pytile.ir.function import PrimFunc
 from pytile.jit.params import KernelParam
@@ -44,7 +45,7 @@ def check_settings(settings: Settings) -> None:
 class JITKernel:
     """Takes the function's parameters, in order, less those in `out_idx`, which it allocates and returns.
 
-    One output comes back as a tensor, and any other number as a list.
+    By default those are an eager function's outputs. One comes back as a tensor, and any other number as a list.
     """
 
     # The tuner sets these on a winner. Times are in milliseconds.
@@ -58,13 +59,16 @@ class JITKernel:
         check_settings(settings)
         if not isinstance(function, PrimFunc):
             raise CompileError(f"expected a @T.prim_func, not {type(function).__name__}")
-        configs = settings.get("pass_configs") or {}
+        configs, flags = settings.get("pass_configs") or {}, [settings.get("compile_flags")]
+        if isinstance(function, TracedFunc):
+            configs, flags = {**function.pass_configs, **configs}, [*function.compile_flags, *flags]
+            out_idx = function.out_idx if out_idx is None else out_idx
         options = read_options(configs)
         self.prim_func, self.settings = function, settings
         self.out_idx = _output_positions(function, out_idx)
         self.target = devices.choose_target(settings.get("target"))
         self.program = emit.compile_program(function, self.target, options)
-        self.compile_flags = read_flags(configs, settings.get("compile_flags"))
+        self.compile_flags = read_flags(configs, *flags)
         if self.program.fast_math:
             self.compile_flags.append("--use_fast_math")
         compile_unaligned = partial(emit.compile_program, function, self.target, replace(options, aligned=False))

@@ -82,8 +82,9 @@ def read_options(configs: PassConfigs) -> Options:
     )
 
 
-def read_flags(configs: PassConfigs, compile_flags: Flags) -> list[str]:
-    flags = [*_split(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)), *_split(compile_flags)]
+def read_flags(configs: PassConfigs, *compile_flags: Flags) -> list[str]:
+    groups = (configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS), *compile_flags)
+    flags = [flag for group in groups for flag in _split(group)]
     if (level := configs.get(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL)) is not None:
         flags.append(f"--ptxas-options=--register-usage-level={level}")
     return flags

@@ -14,6 +14,7 @@ from pytile.language.control.loops import (
     Parallel, Pipelined, grid, loop_break, serial, static_range, unroll, vectorized,
 )
 from pytile.language.control.scheduler import PersistentTileScheduler
+from pytile.language.control.settings import annotate_compile_flags, annotate_pass_configs, annotate_restrict_buffers
 from pytile.language.control.workers import Persistent, thread_binding
 from pytile.language.core.arrays import Ref
 from pytile.language.core.dtypes import dtype
@@ -58,7 +59,7 @@ from pytile.language.storage.layouts import (
 )
 from pytile.language.storage.parameters import FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, dynamic
 from pytile.language.storage.pointers import handle, make_tensor, make_tensor_from_addr, ptr
-from pytile.language.storage.views import reshape, view
+from pytile.language.storage.views import match_buffer, reshape, view
 from pytile.language.threads.allreduce import (
     attr, comm_reducer, syncthreads_and, syncthreads_count, syncthreads_or, tvm_thread_allreduce,
 )
@@ -66,9 +67,9 @@ from pytile.language.threads.foreign import access_ptr, address_of, call_extern,
 from pytile.language.threads.printing import device_assert, print
 from pytile.language.threads.random_numbers import rng_init, rng_rand, rng_rand_float
 from pytile.language.threads.shuffles import (
-    all_sync, any_sync, ballot, ballot_sync, match_all_sync, match_any_sync, shfl_down, shfl_sync, shfl_up, shfl_xor,
-    sync_warp, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor, warp_reduce_bitand,
-    warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+    activemask, all_sync, any_sync, ballot, ballot_sync, match_all_sync, match_any_sync, shfl_down, shfl_sync, shfl_up,
+    shfl_xor, sync_warp, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, tvm_warp_shuffle_xor,
+    warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from pytile.language.threads.warps import (
     get_lane_idx, get_warp_group_idx, get_warp_idx, get_warp_idx_sync, shuffle_elect,
@@ -106,15 +107,15 @@ Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, serial
 
 __all__ = [
     # Functions
-    "prim_func", "macro", "Ref",
+    "prim_func", "macro", "Ref", "annotate_pass_configs", "annotate_compile_flags", "annotate_restrict_buffers",
     # Dtypes
-    "dtype", "int4", "uint4", "ulong", "tfloat32", "float4_e2m1fn", "float4_e2m1fnx2", "float4_e2m1fn_x2",
-    "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float8_e4m3fnx2", "float8_e4m3fnx4", "float8_e5m2x2",
-    "float8_e5m2x4", "float16x2", "float16x4", "float16x8", "bfloat16x2", "bfloat16x4", "bfloat16x8", "float32x2",
-    "float32x4", "float64x2", "int8x2", "int8x4", "int16x2", "int32x2", "int32x4", "uint8x2", "uint8x4", "uint16x2",
-    "uint32x2", "uint32x4", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64", "short", "int", "long",
-    "uint", "half", "float", "double",
+    "dtype", "bool", "int4", "int8", "int16", "int32", "int64", "uint4", "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "float64", "tfloat32", "float4_e2m1fn", "float8_e8m0fnu", "float8_e4m3",
+    "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fnx2", "float4_e2m1fn_x2",
+    "float8_e4m3fnx2", "float8_e4m3fnx4", "float8_e5m2x2", "float8_e5m2x4", "float16x2", "float16x4", "float16x8",
+    "bfloat16x2", "bfloat16x4", "bfloat16x8", "float32x2", "float32x4", "float64x2", "int8x2", "int8x4", "int16x2",
+    "int32x2", "int32x4", "uint8x2", "uint8x4", "uint16x2", "uint32x2", "uint32x4", "short", "int", "long", "uint",
+    "ulong", "half", "float", "double",
     # Storage
     "alloc_buffer", "alloc_shared", "alloc_fragment", "alloc_local", "alloc_global", "alloc_var", "Tensor",
     "StridedTensor", "SharedBuffer", "FragmentBuffer", "LocalBuffer", "dynamic", "const", "empty", "ptr", "handle",
@@ -122,7 +123,7 @@ __all__ = [
     "make_wgmma_swizzled_layout", "make_full_bank_swizzled_layout", "make_half_bank_swizzled_layout",
     "make_quarter_bank_swizzled_layout", "make_fully_replicated_layout_fragment", "annotate_layout",
     "annotate_safe_value", "annotate_l2_hit_ratio", "annotate_min_blocks_per_sm", "Layout", "Fragment", "Buffer",
-    "symbolic",
+    "symbolic", "match_buffer",
     # Launches, loops and branches
     "Kernel", "get_thread_binding", "get_block_binding", "get_thread_bindings", "get_block_bindings",
     "get_thread_extent", "get_block_extent", "use_swizzle", "sync_threads", "serial", "unroll", "vectorized",
@@ -151,7 +152,7 @@ __all__ = [
     "warp_reduce_max", "warp_reduce_min", "warp_reduce_bitand", "warp_reduce_bitor", "comm_reducer", "attr",
     "tvm_thread_allreduce", "syncthreads_count", "syncthreads_and", "syncthreads_or", "print", "device_assert",
     "rng_init", "rng_rand", "rng_rand_float", "import_source", "address_of", "access_ptr", "call_extern",
-    "call_pure_extern",
+    "call_pure_extern", "activemask",
     # The explicit level
     "ws", "set_max_nreg", "inc_max_nreg", "dec_max_nreg", "annotate_producer_reg_dealloc",
     "annotate_consumer_reg_alloc", "no_set_max_nreg", "disable_warp_group_reg_alloc", "alloc_barrier",

@@ -9,6 +9,7 @@ import torch
 
 from pytile.errors import ArgumentError
 from pytile.ir.arithmetic import evaluate
+from pytile.ir.dtypes import POINTER
 from pytile.ir.walk import variables
 from pytile.jit.kernel import JITKernel
 from pytile.jit.params import KernelParam
@@ -32,19 +33,20 @@ class TensorSupplyType(Enum):
 def generate(param: KernelParam, supply: TensorSupplyType, device: torch.device, sizes: Sizes) -> torch.Tensor:
     if param.is_scalar():
         raise ArgumentError(f"no value can be made up for the scalar {param.name}", "pass input_tensors")
+    if param.dtype == POINTER:
+        raise ArgumentError(f"no addresses can be made up for {param.name}", "pass input_tensors")
     if unknown := _unknown(param.shape, sizes):
         raise ArgumentError(
             f"the shape of {param.name} depends on the run-time size {unknown[0]}",
             f"pass input_tensors, or dynamic_symbolic_constraints={{{unknown[0]!r}: ...}}",
         )
     shape = [_value(extent, sizes) for extent in param.shape]
-    if param.dtype.bits < 8:
-        shape[-1] = shape[-1] * param.dtype.width // 8
-        packed = torch.randint(0, 1 if supply is TensorSupplyType.Zero else 256, shape, device=device)
-        return packed.to(torch.uint8).view(param.torch_dtype())
+    per_unit = 2 if param.dtype.is_packed else 1  # torch counts bytes
+    shape[-1:] = [extent // per_unit for extent in shape[-1:]]
     if param.strides is None or _unknown(param.strides, sizes) or 0 in shape:
         return _numbers(math.prod(shape), param, supply, device).view(shape)
     strides = [_value(stride, sizes) for stride in param.strides]
+    strides[:-1] = [stride // per_unit for stride in strides[:-1]]
     span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     return _numbers(span, param, supply, device).as_strided(shape, strides)
 
@@ -88,6 +90,9 @@ def _value(extent: Index, sizes: Sizes) -> int:
 
 
 def _numbers(count: int, param: KernelParam, supply: TensorSupplyType, device: torch.device) -> torch.Tensor:
+    if param.dtype.bits < 8:
+        packed = torch.randint(0, 1 if supply is TensorSupplyType.Zero else 256, (count,), device=device)
+        return packed.to(torch.uint8).view(param.torch_dtype())
     numbers = torch.empty(count, dtype=torch.float32, device=device)
     if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
         numbers.fill_(supply is TensorSupplyType.One)

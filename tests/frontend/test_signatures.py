@@ -1,6 +1,7 @@
 """Parameters, run-time sizes, several kernels, and what the IR records of the source."""
 
 from concurrent.futures import ThreadPoolExecutor
+from inspect import ismodule
 from pathlib import Path
 from re import findall
 
@@ -107,8 +108,9 @@ def test_threads_trace_independently():
 
 
 def test_every_public_name_exists_and_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
+    docs, pages = Path(__file__).parents[2] / "docs", ("language", "storage", "intrinsics", "explicit")
+    manual = "".join((docs / f"{page}.md").read_text(encoding="utf-8") for page in pages)
     assert all(getattr(T, name).__doc__ for name in T.__all__)
-    assert {name for name in T.__all__ if not isinstance(getattr(T, name), T.dtype)} <= set(
-        findall(r"T\.(\w+)", manual)
-    )
+    assert set(T.__all__) == set(findall(r"\bT\.(\w+)", manual.partition("## Not provided")[0]))
+    offered = {name for name, value in vars(T).items() if not name.endswith("__") and not ismodule(value)}
+    assert sorted(offered) == sorted(T.__all__)

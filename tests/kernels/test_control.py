@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,7 +86,7 @@ def test_the_scheduler_visits_each_tile_once_in_order(chip, panel, column_major,
     @T.prim_func
     def main(Visits: T.Tensor((7, 5), "int32"), columns: T.int32):
         with T.Kernel(4, threads=1) as block:
-            tiles = T.PersistentTileScheduler(7, columns, None, panel, column_major, cluster)
+            tiles = T.PersistentTileScheduler(7, columns, 4 // cluster, panel, column_major, cluster)
             tiles.init(block // cluster)
             while tiles.valid():
                 number = tiles.current_iter * (4 // cluster) + block // cluster
@@ -100,6 +101,26 @@ def test_the_scheduler_visits_each_tile_once_in_order(chip, panel, column_major,
     visits = torch.zeros(7, 5, dtype=torch.int32)
     chip.run(main, visits, 5)
     assert visits.tolist() == [[order.index((m // cluster, n)) + 1 for n in range(5)] for m in range(7)]
+
+
+def test_a_scheduler_has_a_worker_for_each_multiprocessor(monkeypatch):
+    def workers(blocks):
+        found = []
+
+        @T.prim_func
+        def main():
+            with T.Kernel(blocks):
+                found.append(T.PersistentTileScheduler(9, 9).num_workers)
+
+        return found[0]
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert workers(4) == 4
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(multi_processor_count=10))
+    assert workers(10) == 10
+    with pytest.warns(UserWarning, match="steps by 10 blocks, but the grid has 4"):
+        assert workers(4) == 10
 
 
 def test_a_scheduler_with_no_state_only_decodes(hopper):

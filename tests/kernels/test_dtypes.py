@@ -42,7 +42,7 @@ def rounded(values, dtype):
         return values.to(dtype.as_torch()).double()
     table = decoded(torch.arange(256, dtype=torch.uint8).view(dtype.as_torch()), dtype)
     table = table[table.isfinite() & (table >= 0)].unique()  # in the order of their codes
-    size = (values if dtype == "float8_e8m0fnu" else values.abs()).nan_to_num().clamp(table[0], table[-1])
+    size = values.abs().nan_to_num().clamp(table[0], table[-1])
     up = torch.searchsorted(table, size.contiguous())
     if dtype == "float8_e8m0fnu":
         return table[up].where(~values.isnan(), values)

@@ -123,7 +123,7 @@ def test_other_shared_layouts_are_hints_until_a_pointer_shows_them(hopper):
     ("layout", "cause"),
     [
         (T.Fragment((8, 8), forward_thread_fn=lambda i, j: i ^ j), "cannot be honoured"),
-        (T.Fragment((8, 8), forward_thread_fn=lambda i, j: i * 8 + j), "uses threads 0 to 63, but the block has 32"),
+        (T.Fragment((8, 8), forward_thread_fn=lambda i, j: i * 8 + j), "uses threads 0 to 63, but only 32 take part"),
         (T.Fragment((4, 8), forward_thread_fn=lambda i, j: j), r"cannot describe the shape \(8, 8\)"),
         (T.Layout((8, 8), lambda i, j: (j, i)), "cannot have this Layout"),
     ],
@@ -138,3 +138,20 @@ def test_mistaken_fragments(layout, cause):
                 T.annotate_layout({x: layout})
                 for i, j in T.Parallel(8, 8):
                     x[i, j] = T.get_thread_binding()
+
+
+def test_an_irregular_fragment_is_ignored_where_the_kernel_cannot_tell(hopper):
+    layout = T.Fragment((8, 8), forward_thread_fn=lambda i, j: i ^ j)
+
+    @T.prim_func
+    def main(X: T.Tensor((8, 8)), Y: T.Tensor((8, 8))):
+        with T.Kernel(1, threads=32):
+            x = T.alloc_fragment((8, 8), "float32")
+            T.annotate_layout({x: layout})
+            T.copy(X, x)
+            for i, j in T.Parallel(8, 8, loop_layout=layout):
+                Y[i, j] = 2 * x[i, j]
+
+    x, y = whole(8, 8), poisoned(8, 8)
+    hopper.run(main, x, y)
+    assert_equal(y, 2 * x)

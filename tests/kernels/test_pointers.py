@@ -1,11 +1,16 @@
 """Tensors that are opened from an address."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import pytile
 import pytile.language as T
 from pytile.errors import ArgumentError, PytileError
+from pytile.ir.expressions import Load
+from pytile.ir.statements import Parallel
+from pytile.ir.walk import statements
 from tests.kernels.data import assert_equal, poisoned, whole
 
 
@@ -94,3 +99,33 @@ def test_an_address_has_64_bits():
         @T.prim_func
         def main(x: T.int32):
             T.make_tensor(x, (4,))
+
+
+def test_the_check_of_an_address_is_a_bare_trap(hopper, tmp_path):
+    @T.prim_func
+    def main(Table: T.Tensor((1,), T.ptr)):
+        with T.Kernel(1, threads=1):
+            T.make_tensor(Table[0], (1,))[0] = 1
+
+    hopper.compile(main)
+    code = hopper.machine_code(tmp_path)
+    assert "BPT.TRAP" in code and "CALL" not in code
+    assert str(Path(__file__).parent) not in hopper.source
+
+
+def test_a_tile_is_filled_by_loops_of_one_guarded_load():
+    @T.prim_func
+    def main(x: T.ptr, Image: T.Tensor((2, 9, 9, 32), "float16"), n: T.int32):
+        X = T.make_tensor(x, (n, 64), "float16")
+        with T.Kernel(2) as block:
+            tile = T.alloc_shared((16, 32), "float16")
+            T.copy(X[block * 16, 0], tile)
+            T.copy(X[block : block + n, 0:32], tile)
+            T.im2col(Image, tile, block, n, 3, 1, 1, 1)
+
+    loops = [stmt for stmt in statements(main.kernels[0].body) if isinstance(stmt, Parallel)]
+    assert len(loops) == 5  # each copy has a wide form and a narrow one
+    for loop in loops:
+        (store,) = loop.body
+        assert loop.overwrites is store.buffer
+        assert isinstance(store.value.then, Load) and store.value.otherwise.value == 0

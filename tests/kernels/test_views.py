@@ -143,7 +143,7 @@ def test_remap_permutes_a_tensor_and_keeps_its_guards(chip, rows):
     [
         (lambda X, S, f: T.reshape(f, (5, 5)), "another number of bits"),
         (lambda X, S, f: T.view(X, dtype="float16"), "another number of bits"),
-        (lambda X, S, f: T.reshape(X[0:2, :], (16,)), "whole buffer"),
+        (lambda X, S, f: T.view(X[0:2, :], (32,), "float16"), "keeps its dtype"),
         (lambda X, S, f: T.reshape(S, (32,)), "contiguous"),
         (lambda X, S, f: remap(X, lambda i, j: (2 * i, j)), "gaps"),
         (lambda X, S, f: T.view(f, (4, 32), "int8")[0, T.get_thread_binding() % 32].store(1), "two threads"),
@@ -156,3 +156,23 @@ def test_mistaken_views_are_refused(mistake, message):
         def main(X: T.Tensor((4, 8)), S: T.StridedTensor((4, 8), (16, 1))):
             with T.Kernel(1):
                 mistake(X, S, T.alloc_fragment((4, 8), "float32"))
+
+
+@pytest.mark.parametrize("scope", ["shared", "local.fragment"])
+def test_a_view_of_a_slice_reaches_only_the_slice(hopper, scope):
+    @T.prim_func
+    def main(X: T.Tensor((8, 16)), Y: T.Tensor((8, 16)), Bits: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_buffer((8, 16), "float32", scope)
+            T.copy(X, tile)
+            T.copy(T.reshape(X[4:8, 8:16], (2, 16)), T.reshape(tile[0:8, 2:6], (2, 16)))
+            T.cumsum(T.reshape(tile[7, :], (4, 4)), dim=1)
+            T.copy(T.view(tile[2:4, :], (32,), "int32"), Bits)
+            T.copy(tile, Y)
+
+    x, y, bits = whole(8, 16), poisoned(8, 16), poisoned(32, dtype="int32")
+    hopper.run(main, x, y, bits)
+    x[:, 2:6] = x[4:, 8:].reshape(8, 4)
+    x[7] = x[7].view(4, 4).cumsum(1).flatten()
+    assert_equal(y, x)
+    assert_equal(bits, x[2:4].flatten().view(torch.int32))

@@ -84,7 +84,7 @@ def If(condition: Scalar) -> Iterator[None]:
     """A device branch, whose arms are `with T.Then():` and `with T.Else():`."""
     trace = current()
     with trace.block("branch") as scope:
-        scope.condition = values.condition(condition)
+        scope.condition, scope.is_by_thread = values.condition(condition), True
         yield
     if len(scope.body) != 1 or not isinstance(scope.body[0], ir.If) or scope.body[0].condition is not scope.condition:
         raise CompileError("T.If holds something other than its arms", _FORM)

@@ -29,6 +29,12 @@ def thread_return() -> None:
     trace.emit(_Return())
     for scope in trace.scope.since(trace.root):
         scope.is_certain = False
+    trace.require_kernel().has_returns = True
+    leaving = trace.scope.threads
+    for scope in trace.scope.outwards():
+        scope.threads &= ~leaving
+        if not scope.is_by_thread:
+            break
 
 
 def without_returns(body: Block) -> Block:

@@ -12,6 +12,8 @@ from pytile.ir import function
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
 from pytile.ir.statements import NamedBarrier, Sync
 from pytile.language.control.exits import without_returns
+from pytile.language.control.fixed_layouts import fragment_layouts
+from pytile.language.core.ranges import everyone
 from pytile.language.core.trace import KernelDraft, current
 from pytile.language.core.values import Index, Value, index, plain, static_int
 
@@ -43,12 +45,13 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
         )
     x, y, z = [trace.at_launch(index(n, "a grid extent"), "a grid extent") for n in blocks] + [ONE] * (3 - len(blocks))
     bx, by, bz, thread = (trace.variable(name, ZERO) for name in ("bx", "by", "bz", "tx"))
-    trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), _thread_extents(threads))
+    trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), thread, _thread_extents(threads))
     if prelude and prelude not in trace.preludes:
         trace.preludes.append(prelude)
     with trace.block("kernel") as scope:
         for var, extent in zip((*draft.blocks, thread), (*draft.grid, Const(draft.threads)), strict=True):
             trace.count(var, extent)
+        scope.threads = everyone(draft.threads)
         scope.is_certain = True  # a run-time grid may be empty, but no kernel is written for that case alone
         draft.thread_indices = _thread_indices(thread, draft.thread_extents)
         yield _LoneIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
@@ -63,7 +66,7 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
             body,
             draft.block_order,
             trace.location,
-            layouts=draft.layouts,
+            layouts=fragment_layouts(draft, body),
             swizzles=draft.swizzles,
         )
     )

@@ -5,25 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from pytile.errors import CompileError
 from pytile.ir import statements as ir
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import ONE, ZERO, Const, Expr
 from pytile.ir.walk import bound_by, statements, variables
+from pytile.language.control.fixed_layouts import loop_layout_of
 from pytile.language.core.arrays import length
 from pytile.language.core.promotion import negation, operate, select
-from pytile.language.core.trace import LOOPS, ScopeKind, current
+from pytile.language.core.trace import LOOPS, LoopLayout, ScopeKind, current
 from pytile.language.core.values import Index, Value, index, static_int
-from pytile.layout import Layout
 
 Hints = Mapping[str, object] | None
-
-
-class LoopLayout(Protocol):
-    def for_loop(self, extents: tuple[Expr, ...], threads: int) -> Layout | None:
-        """Which thread runs which iteration, or None to leave that to the compiler."""
 
 
 class DeviceLoop:
@@ -79,7 +74,7 @@ def distributed(extents: Sequence[Expr], loop_layout: LoopLayout | None = None) 
     if scope.jumps:  # `continue` has become a Break out of this
         body = (ir.Loop((*body, ir.Break(location=trace.location)), location=trace.location),)
     if ZERO not in extents:
-        layout = None if loop_layout is None else loop_layout.for_loop(extents, trace.require_kernel().threads)
+        layout = None if loop_layout is None else loop_layout_of(loop_layout, extents)
         trace.emit(_merged(ir.Parallel(counters, extents, body, layout)))
 
 

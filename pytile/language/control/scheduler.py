@@ -8,8 +8,8 @@ from pytile.errors import CompileError
 from pytile.language.control.kernels import get_block_extent
 from pytile.language.control.workers import held
 from pytile.language.core.arrays import Ref
-from pytile.language.core.trace import current
-from pytile.language.core.values import Index, Value
+from pytile.language.core.trace import current, warn
+from pytile.language.core.values import Index, Value, condition
 from pytile.language.scalars import maths
 from pytile.language.storage.allocation import alloc_var
 
@@ -18,7 +18,8 @@ class PersistentTileScheduler:
     """Numbers the tiles, and gives each worker every `num_workers`-th of them.
 
     Tiles are numbered panel by panel. A panel is `swizzle_size` columns (rows, unless `column_major`), and is walked
-    across first. With a `cluster_size`, that many rows count as one. By default each block along x is a worker.
+    across first. With a `cluster_size`, that many rows count as one. By default there is a worker for each
+    multiprocessor of the GPU or, with no GPU, for each block along x.
     """
 
     def __init__(
@@ -36,13 +37,23 @@ class PersistentTileScheduler:
             raise CompileError("`swizzle_size` and `cluster_size` must be at least 1", "pass 1 to turn either off")
         rows, columns = held(maths.ceildiv(num_m_tiles, cluster_size)), held(num_n_tiles)
         self._length, self._breadth = (rows, columns) if column_major else (columns, rows)
-        self._workers = None if num_workers is None else held(num_workers)
+        self._workers: Index | None = None if num_workers is None else held(num_workers)
         self.swizzle_size, self.cluster_size, self._column_major = swizzle_size, cluster_size, column_major
         self._state = {role: _variable(f"{name}_{role}" if name else role) for role in ("tile", "wave") if stateful}
 
     @property
     def num_workers(self) -> Index:
-        return get_block_extent() // self.cluster_size if self._workers is None else self._workers
+        if self._workers is not None:
+            return self._workers
+        blocks, multiprocessors = get_block_extent(), _multiprocessors()
+        if multiprocessors is None:
+            return blocks // self.cluster_size
+        tiles = self._length * self._breadth * self.cluster_size
+        is_one_wave = current().facts.proves(condition((tiles <= blocks) & (tiles <= multiprocessors)))
+        if isinstance(blocks, int) and blocks != multiprocessors and not is_one_wave:
+            message = f"the scheduler steps by {multiprocessors} blocks, but the grid has {blocks}: pass `num_workers`"
+            warn(message, current().location)
+        return multiprocessors // self.cluster_size
 
     def coord(self, tile_id: Index) -> tuple[Any, Any]:
         """The row and the column of a tile."""
@@ -88,6 +99,12 @@ class PersistentTileScheduler:
         if not self._state:
             raise CompileError("a scheduler with `stateful=False` has no current tile", "use `coord(tile_id)`")
         return self._state[role]
+
+
+def _multiprocessors() -> int | None:
+    import torch
+
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else None
 
 
 def _variable(name: str) -> Ref:

@@ -40,7 +40,4 @@ def result_of(call: Invoke, dtype: DType, default_name: str) -> Value:
 
 def thread_number() -> Value:
     """This thread's place in its block, with x fastest."""
-    trace = current()
-    draft = trace.require_kernel()
-    (x, y, z), (width, height, _) = draft.thread_indices, draft.thread_extents
-    return Value(trace.facts.simplify(trace.facts.expand(x + y * width + z * (width * height))))
+    return Value(current().require_kernel().thread)

@@ -138,7 +138,18 @@ def guarded(guard: Expr) -> Iterator[None]:
     current().emit(If(guard, scope.block))
 
 
+def safe_value(buffer: Buffer) -> Expr | None:
+    """What the author wants a load outside it to give."""
+    draft = current().draft
+    return draft.safe_values.get(owner(buffer)) if draft else None
+
+
 def load(buffer: Buffer, at: Position) -> Expr:
+    value, safe = _load(buffer, at), safe_value(buffer)
+    return value if safe is None else select(_inside(buffer, at), value, convert(safe, value.dtype))
+
+
+def _load(buffer: Buffer, at: Position) -> Expr:
     buffer, at, guard = located(buffer, at)
     value = _load_recast(buffer, at) if isinstance(buffer, Recast) else Load(buffer, at)
     return value if guard == TRUE else select(guard, value, convert(0, value.dtype))
@@ -183,11 +194,11 @@ def _pieces(buffer: Recast, at: Position) -> list[Position]:
 def _load_recast(buffer: Recast, at: Position) -> Expr:
     under = buffer.under
     if buffer.parts == 1:
-        return reinterpreted(load(under, at), buffer.dtype)
+        return reinterpreted(_load(under, at), buffer.dtype)
     if not buffer.parts:
-        return joined([load(under, piece) for piece in _pieces(buffer, at)], buffer.dtype)
+        return joined([_load(under, piece) for piece in _pieces(buffer, at)], buffer.dtype)
     holder, shift = _holder(buffer, at)
-    bits = bits_of(load(under, holder), under.dtype)
+    bits = bits_of(_load(under, holder), under.dtype)
     return from_bits(operate(">>", bits, convert(shift, bits.dtype)), buffer.dtype)
 
 

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pytile.errors import CompileError, Location
 from pytile.ir.arithmetic import Facts
-from pytile.ir.effects import own_accesses
-from pytile.ir.expressions import Buffer, Const, Expr, Var, is_memory
+from pytile.ir.effects import own_accesses, touched
+from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
-from pytile.ir.statements import Assume, Atomic, Block, Invoke, Let, Parallel, Stmt, Store, TileOp
+from pytile.ir.statements import Assume, Atomic, Block, Fill, Invoke, Let, Parallel, Stmt, Store, TileOp
 from pytile.ir.walk import loads, variables
 from pytile.language.core.indexing import check_indices
 from pytile.language.core.promotion import negation
+from pytile.language.core.ranges import admitted
 from pytile.layout import Layout, Swizzle
 
 ScopeKind = Literal["function", "kernel", "branch", "loop", "grid", "parallel"]
 LOOPS = ("loop", "grid", "parallel")
+
+
+class LoopLayout(Protocol):
+    def as_digits(self, extents: tuple[Expr, ...], threads: int) -> Layout | None:
+        """Which thread has which element or iteration. None if digits cannot say it."""
 
 
 @dataclass(eq=False)
@@ -36,6 +43,9 @@ class Scope:
     variables: set[Var] = field(default_factory=set)
     counters: dict[Var, Expr] = field(default_factory=dict)  # those that run from 0, with their extents
     condition: Expr | None = None  # of a `with T.If`, for the arms inside it
+    guard: Expr = TRUE  # of a branch
+    threads: int = 0  # a bit for each thread of the block that may get here
+    is_by_thread: bool = False  # whether it is a branch that the thread's number alone decides
     is_open: bool = True
     is_certain: bool = True  # whether it runs whenever its parent does, and to its end
     is_dead: bool = False  # whether it provably never runs
@@ -62,12 +72,17 @@ class Scope:
 class KernelDraft:
     grid: tuple[Expr, Expr, Expr]
     blocks: tuple[Var, Var, Var]
+    thread: Var
     thread_extents: tuple[int, ...]
     thread_indices: list[Expr] = field(default_factory=list)
     prologue: list[Stmt] = field(default_factory=list)
     buffers: set[Buffer] = field(default_factory=set)
     block_order: BlockOrder | None = None
-    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # those that the author fixed
+    layouts: dict[Buffer, tuple[LoopLayout, Location | None]] = field(default_factory=dict)  # the author's
+    irregular_layouts: list[Location | None] = field(default_factory=list)  # of loops, which were left out
+    teams: dict[Buffer, set[int]] = field(default_factory=lambda: defaultdict(set))  # whose tile operations use each
+    safe_values: dict[Buffer, Expr] = field(default_factory=dict)  # what a load outside each gives, if not 0
+    has_returns: bool = False
     swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
     used: set[Buffer] = field(default_factory=set)
 
@@ -97,6 +112,9 @@ class Trace:
         self.checks: list[LaunchCheck] = []
         self.assumptions: list[Assume] = []  # checked at launch, so they hold in every kernel
         self.preludes: list[str] = []
+        self.pass_configs: dict[Any, Any] = {}
+        self.compile_flags: list[str | Sequence[str]] = []
+        self.matched: dict[Expr, Buffer] = {}  # the pointer parameters that T.match_buffer has made tensors
         self.unnamed: set[Var | Buffer] = set()
         self.declarations: set[Buffer] = set()  # the T.alloc_var calls of the statement being traced
         self.atomic_results: set[Var] = set()  # and those of other calls with effects
@@ -127,7 +145,7 @@ class Trace:
     def block(self, kind: ScopeKind) -> Iterator[Scope]:
         self.require_kernel()
         outer, location = self.scope, self.location
-        self.scope = scope = Scope(kind, outer, outer.facts, is_dead=outer.is_dead)
+        self.scope = scope = Scope(kind, outer, outer.facts, threads=outer.threads, is_dead=outer.is_dead)
         try:
             yield scope
         finally:
@@ -137,7 +155,9 @@ class Trace:
     @contextmanager
     def branch(self, condition: Expr) -> Iterator[Scope]:
         with self.block("branch") as scope:
-            scope.is_certain = False
+            draft = self.require_kernel()
+            threads, scope.is_by_thread = admitted(scope.facts.expand(condition), draft.thread, draft.threads)
+            scope.guard, scope.threads, scope.is_certain = condition, scope.threads & threads, False
             scope.is_dead |= scope.facts.proves(negation(condition))
             scope.facts = scope.facts.assuming(condition)
             yield scope
@@ -196,6 +216,9 @@ class Trace:
             self._lengthen_fragment(stmt, kernel, exhaustive & parallel)
             check_indices(stmt, self.facts, exhaustive, parallel)
         kernel.used.update(access.buffer for access in own_accesses(stmt))
+        if isinstance(stmt, TileOp) and not (isinstance(stmt, Fill) and stmt.dst.is_whole):  # which any team can do
+            for buffer in touched(stmt):
+                kernel.teams[buffer].add(self.scope.threads)
         self.scope.body.append(replace(stmt, location=self.location))
         if isinstance(stmt, Let):
             self.scope.variables.add(stmt.var)

@@ -9,10 +9,10 @@ from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ONE, TRUE, ZERO, Const, View, all_of, cast, product
 from pytile.ir.statements import AsyncCopy, AsyncUnit, Copy, Invoke, Parallel, Stmt, TmaCopy, Wait
 from pytile.ir.walk import map_blocks
-from pytile.language.control.loops import Hints, LoopLayout
+from pytile.language.control.loops import Hints
 from pytile.language.core.arrays import Array
 from pytile.language.core.lenses import Pointed, located
-from pytile.language.core.trace import current
+from pytile.language.core.trace import LoopLayout, current
 from pytile.language.core.values import Scalar, condition, static_int
 from pytile.language.explicit.barriers import Barrier, barrier_view, emit_per_thread
 from pytile.language.explicit.clusters import cluster_size

@@ -82,16 +82,13 @@ class Fragment(Layout):
     def get_thread_size(self) -> int:
         return int(self._holders().max()) + 1
 
-    def for_loop(self, extents: tuple[Expr, ...], threads: int) -> digits.Layout:
-        return self.as_digits(tuple(map(plain, extents)), threads)
-
-    def as_digits(self, shape: Sequence[Index], threads: int) -> digits.Layout:
-        require_shape(self, shape)
+    def as_digits(self, extents: tuple[Expr, ...], threads: int) -> digits.Layout | None:
+        require_shape(self, tuple(map(plain, extents)))
         holders = self._holders()
         if holders.min() < 0 or holders.max() >= threads:
             raise CompileError(
-                f"this T.Fragment uses threads {holders.min()} to {holders.max()}, but the block has {threads}",
-                "change its thread function, or `threads` in T.Kernel",
+                f"this T.Fragment uses threads {holders.min()} to {holders.max()}, but only {threads} take part",
+                "change `threads` in T.Kernel, or its thread function, which in a thread range counts from the first",
             )
         elements = np.arange(len(holders)) // self.replicate_size
         wanted = np.unique(holders * len(holders) + elements)
@@ -99,10 +96,7 @@ class Fragment(Layout):
             held = (np.arange(threads)[:, None] * len(holders) + layout.elements)[layout.live]
             if np.array_equal(np.sort(held), wanted):
                 return layout
-        raise CompileError(
-            "this T.Fragment cannot be honoured: the threads do not hold shifted copies of one regular pattern",
-            "build its thread and register numbers from `//`, `%`, `*` and `+` of the indices, or leave it out",
-        )
+        return None
 
     def _holders(self) -> Table:
         """The thread of each copy of each element."""

@@ -109,13 +109,14 @@ def annotate_layout(layout_map: Mapping[Array, Layout | IndexFunction]) -> None:
 
 
 def annotate_safe_value(safe_value_map: Mapping[Array, Scalar]) -> None:
-    """Says what a load outside a global tensor gives."""
+    """Says what this kernel's loads and copies give outside a global tensor, in place of 0."""
+    trace, draft = current(), current().require_kernel()
     for array, value in safe_value_map.items():
-        dtype = as_array(array, "the subject of a safe value").buffer.dtype
-        if converted(value, dtype) != converted(0, dtype):
-            raise CompileError(
-                f"a load outside `{array.name}` always gives 0", "choose the other value with T.if_then_else"
-            )
+        tensor = owner(as_array(array, "the subject of a safe value").buffer)
+        if tensor in draft.used:
+            raise CompileError(f"`{array.name}` is used before it has its safe value", "move this line above the use")
+        if tensor.scope == "global":
+            draft.safe_values[tensor] = trace.pin(converted(value, array.buffer.dtype), "safe")
 
 
 def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Array, float]) -> None:
@@ -142,7 +143,7 @@ def _fix(array: Array, layout: Fragment) -> None:
     draft = current().require_kernel()
     if isinstance(array.buffer, Lens):
         raise CompileError(f"`{array.name}` is a view, so it has no layout of its own", "annotate what it shows")
-    draft.layouts[array.buffer] = layout.as_digits(array.shape, draft.threads)
+    draft.layouts[array.buffer] = layout, current().location
 
 
 def _permute(array: Array, layout: Layout) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT64, UINT8, DType
-from pytile.ir.expressions import Buffer, Const, Expr, Text, View
+from pytile.ir.expressions import Buffer, Expr, Text, View
 from pytile.ir.function import LaunchCheck
 from pytile.ir.statements import Invoke
 from pytile.language.core import dtypes
@@ -73,5 +73,4 @@ def require(condition: Expr, message: str) -> None:
         trace.checks.append(LaunchCheck(expanded, message, trace.location))
     else:
         with guarded(negation(condition)):
-            file, line = (trace.location.file, trace.location.line) if trace.location else ("", 0)
-            trace.emit(Invoke("fail_assertion", (Text(message), Text(file), Const(line))))
+            trace.emit(Invoke("trap", (Text(message),)))

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import INT32, INT64, UINT8, DType
+from pytile.ir.dtypes import INT32, INT64, POINTER, UINT8, DType
 from pytile.ir.expressions import Buffer, Const, Expr, Var, View, product, static
 from pytile.ir.walk import substitute
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array, as_array, static_shape
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.lenses import Lens, Pointed, Position, Recast, in_bytes, moved, offset, recast
 from pytile.language.core.promotion import operate, to_index
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, index, plain, static_int
-from pytile.language.storage.parameters import Shape, extents
+from pytile.language.storage.parameters import Shape, StridedTensor, Tensor, declare, extents
 from pytile.language.storage.pointers import opened, require
 
 _LONGEST_PERIOD = 1 << 16  # a part of an index that can pass this is taken to grow with a run-time size
@@ -28,7 +28,7 @@ def reshape(src: Array, shape: Shape) -> Array:
 
 def view(src: Array, shape: Shape | None = None, dtype: DTypeLike | None = None) -> Array:
     """The same bits, in row-major order, under another shape or dtype. Nothing is copied."""
-    trace, buffer = current(), _whole(src, "a view")
+    trace, buffer = current(), _as_buffer(as_array(src, "the source of a view"))
     element = buffer.dtype if dtype is None else ir_dtype(dtype)
     sizes = buffer.shape if shape is None else extents(shape)
     if buffer.scope != "global":
@@ -45,13 +45,33 @@ def view(src: Array, shape: Shape | None = None, dtype: DTypeLike | None = None)
     return Array(View.whole(result))
 
 
+def match_buffer(
+    param: Array | Value, shape: Shape, dtype: DTypeLike = "float32", *, strides: Shape | None = None
+) -> Array:
+    """Makes a T.ptr parameter a tensor parameter, as if it were annotated so. Of a buffer or a slice, it is T.view."""
+    trace = current()
+    if isinstance(param, Array) and strides is None:
+        return view(param, shape, dtype)
+    var = param.expr if isinstance(param, Value) else None
+    if not isinstance(var, Var) or var.dtype != POINTER or var not in trace.root.variables:
+        raise CompileError(
+            f"T.match_buffer takes a T.ptr parameter, once, not {param!r}", "open any other address with T.make_tensor"
+        )
+    if trace.draft or trace.kernels:
+        raise CompileError("T.match_buffer must come before the kernels", "move it to the top of the function")
+    tensor = declare(var.name, Tensor(shape, dtype) if strides is None else StridedTensor(shape, strides, dtype))
+    assert isinstance(tensor, Array)
+    trace.root.variables.remove(var)
+    trace.matched[var] = tensor.buffer
+    return tensor
+
+
 def remap(array: Array, index_function: Callable[..., Index | Sequence[Index]]) -> None:
     """From now on, each element of `array` lies where `index_function` sends its indices.
 
     That gives an offset, or indices into the smallest row-major box that holds them all, which starts where the array
     does. It must send no two elements to one place.
     """
-    _whole(array, "a layout")
     buffer = array.buffer
     if buffer.dtype.is_packed:
         raise CompileError(f"`{array.name}` holds {buffer.dtype}, so it cannot take a layout", "lay out its bytes")
@@ -86,10 +106,12 @@ def _box(image: Callable[[Position], Position], shape: Position) -> Position:
     return tuple(map(extent, image(at)))
 
 
-def _whole(array: Array, role: str) -> Buffer:
-    if not as_array(array, f"the source of {role}").view.is_whole or len(array.axes) != len(array.view.extents):
-        raise CompileError(f"{role} needs a whole buffer, not {array!r}", "apply it to the buffer, and slice that")
-    return array.view.buffer
+def _as_buffer(array: Array) -> Buffer:
+    box, axes = array.view, array.axes
+    if box.is_whole and len(axes) == len(box.extents):
+        return box.buffer
+    shape = array.shape if box.buffer.scope == "global" else static_shape(array, "a slice that is viewed")
+    return moved(box.buffer, extents(shape), lambda at: box.at(at, axes))
 
 
 def _bits(shape: Position, dtype: DType) -> Expr:
@@ -122,7 +144,10 @@ def _through_lenses(buffer: Buffer, shape: Position, dtype: DType) -> Buffer:
     if max(old, new) > INT64.width:
         raise CompileError(f"`{buffer.name}` can be viewed only in dtypes of up to 64 bits", "view a shared copy of it")
     if buffer.scope == "global":
-        raise CompileError(f"`{buffer.name}` has a layout, so it keeps its dtype", "use T.reinterpret on its elements")
+        raise CompileError(
+            f"`{buffer.name}` is sliced or has a layout, so it keeps its dtype",
+            "view the whole tensor and slice that, or use T.reinterpret on its elements",
+        )
     if shape and static(shape[-1]) * new % old == 0:
         return recast(_reshaped(buffer, (*shape[:-1], Const(static(shape[-1]) * new // old))), shape, dtype)
     return _reshaped(recast(_reshaped(buffer, (product(buffer.shape),)), (product(shape),), dtype), shape)

@@ -15,6 +15,7 @@ from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import counted
 from pytile.language.core.arrays import Element
 from pytile.language.core.intrinsics import PerKernel, thread_number
+from pytile.language.core.ranges import described
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, static_int
 from pytile.language.storage.allocation import alloc_var, scratch
@@ -129,12 +130,23 @@ def _axes_of(thread: Expr) -> list[int]:
     return axes
 
 
+def _require_whole_runs(stride: int, extent: int) -> None:
+    trace, run = current(), sum(1 << step * stride for step in range(extent))
+    firsts = (first for first in range(trace.require_kernel().threads) if first // stride % extent == 0)
+    if any(trace.scope.threads >> first & run not in (0, run) for first in firsts):
+        raise CompileError(
+            f"this folds runs of {extent} threads, but only {described(trace.scope.threads)} get here",
+            "move it out of the branch, and let the other threads give the identity",
+        )
+
+
 def _fold_threads(reducer: comm_reducer, totals: Sequence[Element], stride: int, extent: int) -> None:
     """Folds runs of `extent` threads that are `stride` apart: by shuffles within a warp, then in shared memory."""
     trace, thread = current(), thread_number()
+    _require_whole_runs(stride, extent)
     near = math.gcd(extent, NARROWEST_WARP // stride) if NARROWEST_WARP % stride == 0 else 1
     mask: Index = ALL_LANES
-    if trace.within("branch"):  # which the warp's other runs may not have taken
+    if trace.within("branch") or trace.require_kernel().has_returns:  # which the warp's other runs may not have taken
         first = (thread - thread // stride % near * stride) % NARROWEST_WARP
         mask = Value(converted(sum(1 << (step * stride) for step in range(near)), UINT32)) << first.astype(UINT32)
     for bit in range(near.bit_length() - 1):

@@ -34,6 +34,9 @@ class RawPointer:
     touches: tuple[Access, ...]
     inside: Expr  # the bounds that the address no longer shows, such as those of a tensor opened from a pointer
 
+    def __repr__(self) -> str:
+        return f"a pointer into `{self.address.buffer.name}`"
+
 
 def import_source(source: str | None = None) -> None:
     """Puts C++ text before the function's kernels, once."""

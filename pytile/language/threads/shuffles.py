@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32, UINT32, UINT64, DType
-from pytile.ir.expressions import Const, Expr
+from pytile.ir.expressions import TRUE, Const, Expr
 from pytile.ir.statements import Invoke
-from pytile.language.core.intrinsics import result_of
-from pytile.language.core.promotion import typed
-from pytile.language.core.trace import current
+from pytile.language.core.intrinsics import result_of, thread_number
+from pytile.language.core.promotion import select, typed
+from pytile.language.core.trace import LOOPS, current
 from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, term
 
 ALL_LANES = 0xFFFFFFFF
@@ -68,6 +68,29 @@ def ballot_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:
 def ballot(predicate: Scalar) -> Value:
     """T.ballot_sync over the whole warp."""
     return ballot_sync(predicate)
+
+
+def activemask() -> Value:
+    """A uint64 with a bit for each lane that takes the branches around this call."""
+    trace, draft = current(), current().require_kernel()
+    here = trace.scope
+    if draft.has_returns or any(scope.kind in LOOPS for scope in here.outwards()):
+        raise CompileError(
+            "in a loop, or after T.thread_return, it is not known which lanes are together",
+            "call T.activemask() earlier, and narrow it with T.ballot_sync(condition, mask)",
+        )
+    in_whole_warp = thread_number() < draft.threads - draft.threads % NARROWEST_WARP
+    lanes = converted((1 << draft.threads % NARROWEST_WARP) - 1, UINT64)
+    mask = Value(trace.facts.simplify(select(condition(in_whole_warp), converted(ALL_LANES, UINT64), lanes)))
+    try:
+        # The lanes vote just before each branch, while they are surely together.
+        for branch in (scope for scope in reversed(here.outwards()) if scope.guard != TRUE):
+            trace.scope = next(scope for scope in branch.outwards()[1:] if scope.condition is None)
+            mask = ballot_sync(Value(branch.guard), mask.astype(UINT32))
+            trace.name(mask.expr, "lanes")
+    finally:
+        trace.scope = here
+    return mask
 
 
 def any_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:

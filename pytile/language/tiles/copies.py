@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, ZERO, Const, View
-from pytile.language.control.loops import Hints, LoopLayout
+from pytile.language.control.loops import Hints
 from pytile.language.core.arrays import Array, Element, length
 from pytile.language.core.lenses import owner
 from pytile.language.core.promotion import check_convertible, operate
-from pytile.language.core.trace import current
+from pytile.language.core.trace import LoopLayout, current
 from pytile.language.core.values import Scalar, converted, plain
 from pytile.language.storage.allocation import scratch
 from pytile.language.tiles.moves import (

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from pytile.errors import CompileError
-from pytile.ir.expressions import ONE, TRUE, Buffer, Const, Expr, View, all_of
+from pytile.ir.dtypes import DType
+from pytile.ir.expressions import ONE, TRUE, Buffer, Const, Expr, Select, View, all_of
 from pytile.ir.statements import Copy, Fill, If, Parallel
 from pytile.language.control.loops import counted, distributed, nested
 from pytile.language.core.lenses import (
@@ -22,6 +23,7 @@ from pytile.language.core.lenses import (
     load,
     owner,
     pointed,
+    safe_value,
     store,
 )
 from pytile.language.core.promotion import convert, negation, operate, select
@@ -58,10 +60,13 @@ def fill_together(target: View, value: Expr) -> None:
         count = units.buffer.dtype.width // value.dtype.width
         fill_together(units, joined([value] * count, units.buffer.dtype))
     else:
-        _by_alignment(lambda aligned: _store_each(aligned, lambda position: value), target)
+        _by_alignment(lambda aligned: store_each(aligned, lambda position: value), target)
 
 
 def copy_together(source: View, target: View, allow_tma: bool = True) -> None:
+    if safe_value(source.buffer) is not None:
+        _by_alignment(_copy_elements, source, target)
+        return
     if not isinstance(source.buffer, Lens) and not isinstance(target.buffer, Lens):
         current().emit(Copy(source, target, allow_tma))
         return
@@ -75,8 +80,15 @@ def copy_together(source: View, target: View, allow_tma: bool = True) -> None:
 
 def _element(source: View, target: View, position: Position) -> Expr:
     inside = all_of(*(i < n for i, n, m in zip(position, source.shape, target.shape, strict=True) if n != m))
-    value = convert(load(source.buffer, source.at(position)), target.buffer.dtype)
-    return select(inside, value, convert(0, value.dtype))
+    return guarded_load(source.buffer, source.at(position), inside, target.buffer.dtype)
+
+
+def guarded_load(buffer: Buffer, at: Position, inside: Expr, dtype: DType) -> Expr:
+    """The element in `dtype` where `inside` holds, and zero elsewhere."""
+    value = load(buffer, at)
+    if isinstance(value, Select) and value.otherwise == convert(0, value.dtype):  # one guard, as cp.async takes
+        inside, value = all_of(inside, value.condition), value.then
+    return select(inside, convert(value, dtype), convert(0, dtype))
 
 
 def _units(view: View) -> View | None:
@@ -92,7 +104,7 @@ def _units(view: View) -> View | None:
 
 def _copy_elements(source: View, target: View) -> None:
     if not (units := _units(target)):
-        _store_each(target, lambda position: _element(source, target, position))
+        store_each(target, lambda position: _element(source, target, position))
         return
     unit, width = units.buffer.dtype, target.buffer.dtype.width
 
@@ -106,10 +118,10 @@ def _copy_elements(source: View, target: View) -> None:
             bits.store(bits | Value(bits_of(value, unit)) << Value(part * width))
         return from_bits(bits.expr, unit)
 
-    _store_each(units, gathered)
+    store_each(units, gathered)
 
 
-def _store_each(target: View, value: Callable[[Position], Expr]) -> None:
+def store_each(target: View, value: Callable[[Position], Expr]) -> None:
     trace, buffer = current(), target.buffer
     if trace.within("parallel"):
         raise CompileError(
@@ -119,10 +131,15 @@ def _store_each(target: View, value: Callable[[Position], Expr]) -> None:
     with distributed(target.shape or (ONE,)) as position:
         at = position[: len(target.shape)]
         store(buffer, target.at(at), value(at))
-    # A fragment has no gaps, so all of a view is all of it.
-    is_whole = target.is_whole and (buffer.scope == "fragment" or owner(buffer) is buffer) and buffer.scope != "global"
-    if is_whole and isinstance(loop := trace.scope.body[-1], Parallel):
+    if _covers_owner(target) and isinstance(loop := trace.scope.body[-1], Parallel):
         trace.scope.body[-1] = replace(loop, overwrites=owner(buffer))
+
+
+def _covers_owner(target: View) -> bool:
+    buffer, whole = target.buffer, owner(target.buffer)
+    if not target.is_whole or buffer.scope == "global" or (buffer.scope != "fragment" and whole is not buffer):
+        return False
+    return math.prod(buffer.static_shape) * buffer.dtype.width == math.prod(whole.static_shape) * whole.dtype.width
 
 
 def _by_alignment(move: Callable[..., None], *views: View) -> None:

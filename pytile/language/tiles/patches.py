@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from typing import Any
-
 from pytile.errors import CompileError
-from pytile.ir.expressions import as_index
-from pytile.language.control import branches
-from pytile.language.control.loops import Hints, distributed
+from pytile.ir.expressions import ZERO, Expr, all_of
+from pytile.language.control.loops import Hints
 from pytile.language.control.workers import held
-from pytile.language.core.arrays import Array, Element, as_array, static_shape
+from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.lenses import Position
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, condition, index, static_int
+from pytile.language.tiles.moves import guarded_load, store_each
 
 
 def im2col(
@@ -46,24 +44,25 @@ def im2col(
             "pad the image more, or shrink the kernel",
         )
     first_row, first_column = held(nhw_step * rows), held(c_step * columns)
-    with distributed([as_index(rows), as_index(columns)]) as counters:
-        i, j = map(Value, counters)
-        line, out_x = divmod(_named(first_row + i, "patch"), out_width)
+
+    def patch_element(position: Position) -> Expr:
+        """One guarded load, with no names bound, which a pipeline can run ahead."""
+        steps = dict(zip(col.view.axes, position, strict=True))
+        i, j = (Value(steps.get(axis, ZERO)) for axis in col.axes)
+        line, out_x = divmod(first_row + i, out_width)
         image, out_y = divmod(line, out_height)
         if isinstance(channels, int) and channels % columns == 0:  # a row of the tile is one run of one pixel
             tap, channel = first_column // channels, first_column % channels + j
         else:
             tap, channel = divmod(first_column + j, channels)
-        tap, image = _named(tap, "tap"), _named(image, "image")
-        y = _named(out_y * stride + tap // kernel * dilation - pad, "y")
-        x = _named(out_x * stride + tap % kernel * dilation - pad, "x")
+        y = out_y * stride + tap // kernel * dilation - pad
+        x = out_x * stride + tap % kernel * dilation - pad
         # The tests are spelt out, as the padding must be zero even where bounds checks are turned off.
         inside = _within((image, y, x, tap), (*img.shape[:3], kernel * kernel))
-        origin = map(Value, img.view.origin)
-        pixel = tuple(
-            index(n if img.is_whole else start + n) for start, n in zip(origin, (image, y, x, channel), strict=True)
-        )
-        col[i, j] = branches.Select(inside, Element(img.view.buffer, pixel), img.dtype(0))
+        pixel = img.view.at(tuple(map(index, (image, y, x, channel))), img.axes)
+        return guarded_load(img.view.buffer, pixel, inside, col.buffer.dtype)
+
+    store_each(col.view, patch_element)
 
 
 c2d_im2col = im2col
@@ -85,11 +84,6 @@ def _tile_shape(img: Array, col: Array) -> tuple[int, ...]:
     return static_shape(col, "the tile")
 
 
-def _named(value: Index, name: str) -> Any:
-    return Value(current().let(index(value), name))
-
-
-def _within(position: tuple[Value, ...], extents: tuple[Index, ...]) -> Any:
-    tests = [test for n, extent in zip(position, extents, strict=True) for test in (n >= 0, n < extent)]
-    open_tests = [test for test in tests if not current().facts.proves(condition(test))]
-    return reduce(branches.And, open_tests) if open_tests else True
+def _within(position: tuple[Index, ...], extents: tuple[Index, ...]) -> Expr:
+    tests = [condition(test) for n, extent in zip(position, extents, strict=True) for test in (n >= 0, n < extent)]
+    return all_of(*(test for test in tests if not current().facts.proves(test)))

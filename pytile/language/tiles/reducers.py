@@ -14,6 +14,7 @@ from pytile.ir.walk import loads, statements, transform, variables
 from pytile.language.control.loops import Hints, distributed
 from pytile.language.core.arrays import Array, Element, Key, as_array
 from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.ranges import described
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Value, converted, index
 from pytile.language.scalars import maths
@@ -43,6 +44,7 @@ class Reducer(Array):
         lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
         self.identity = converted({"max": lowest, "min": highest, "bitand": -1}.get(op, 0), self.buffer.dtype)
         self._partials: dict[str, Array] = {}  # by scope
+        self._updaters, self._finalisers = 0, -1  # the threads that add to a partial, and those in every finalising
         self._spent_starts: set[Stmt] | None = None  # those traced before it was last finalised
 
     def __getitem__(self, key: Key) -> Any:
@@ -57,6 +59,8 @@ class Reducer(Array):
             trace.emit(Store(self.buffer, target.indices, value))
             return
         part = self._contribution(target, value)
+        self._updaters |= trace.scope.threads
+        self._check_threads()
         if not in_loop:
             total = Element(self._partial("local").buffer, target.indices)
             total.store(self.combine(total, Value(part)))
@@ -70,6 +74,8 @@ class Reducer(Array):
             trace.emit(Atomic(op, self._partial("shared").buffer, target.indices, part))
 
     def finalise(self) -> None:
+        self._finalisers &= current().scope.threads
+        self._check_threads()
         for scope, partial in self._partials.items():
             parts = _by_thread(partial) if scope == "local" else partial
             with distributed(parts.view.extents) as position:
@@ -77,6 +83,13 @@ class Reducer(Array):
                 total.store(self.combine(total, Element(parts.buffer, position)))
             fill(partial, Value(self.identity))
         self._spent_starts = self._starts()
+
+    def _check_threads(self) -> None:
+        if missed := self._updaters & ~self._finalisers:
+            raise CompileError(
+                f"the reducer `{self.name}` is updated by {described(missed)}, but is finalised without them",
+                "update and finalise it in one range of threads, and give another range a reducer of its own",
+            )
 
     def _starts(self) -> set[Stmt]:
         """The statements so far that fill it, or set an element to a constant."""
@@ -190,9 +203,9 @@ def _filling(buffer: Buffer, value: Expr) -> Stmt:
 
 
 def _by_thread(partial: Array) -> Array:
-    """The threads' local arrays, as the rows of one fragment."""
+    """The local arrays of the threads that get here, as the rows of one fragment."""
     trace = current()
-    threads = trace.require_kernel().threads
+    threads = max(1, trace.scope.threads.bit_count())
     rows = scratch(f"{partial.name}s", (threads, *partial.shape), partial.dtype, "local.fragment")
     with trace.block("parallel") as scope:
         row = trace.count(Var("row"), index(threads))

@@ -1,0 +1,70 @@
+"""Settles the layouts that the author gave a kernel's fragments and loops, once its whole body is known."""
+
+from __future__ import annotations
+
+from pytile.errors import CompileError, located
+from pytile.ir.effects import own_accesses
+from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.statements import Atomic, Block, Invoke, Parallel, Stmt
+from pytile.ir.walk import bound_by, statements, variables
+from pytile.language.core.ranges import described
+from pytile.language.core.trace import KernelDraft, LoopLayout, current
+from pytile.layout import Layout
+
+
+def loop_layout_of(given: LoopLayout, extents: tuple[Expr, ...]) -> Layout | None:
+    """Its threads count from the first of those that reach the loop."""
+    trace = current()
+    if not trace.scope.threads:
+        return None
+    layout = given.as_digits(extents, trace.scope.threads.bit_count())
+    if layout is None:
+        trace.require_kernel().irregular_layouts.append(trace.location)
+    return layout
+
+
+def fragment_layouts(draft: KernelDraft, body: Block) -> dict[Buffer, Layout]:
+    """Each is over the threads whose tile operations use it. With none, a fragment is each thread's own array."""
+    layouts, irregular = {}, list(draft.irregular_layouts)
+    for fragment, (given, location) in draft.layouts.items():
+        teams = sorted(draft.teams[fragment] - {0})
+        with located(location):
+            if len(teams) > 1:
+                raise CompileError(
+                    f"`{fragment.name}` has a layout, but is used by {' and by '.join(map(described, teams))}",
+                    "allocate a fragment for each range of threads",
+                )
+            layout = given.as_digits(fragment.shape, teams[0].bit_count() if teams else draft.threads)
+        if teams and layout:
+            layouts[fragment] = layout
+        elif teams:
+            irregular.append(location)
+    if irregular and (witness := _sees_its_thread(body, draft.thread)):
+        raise CompileError(
+            "this T.Fragment cannot be honoured: the threads do not hold shifted copies of one regular pattern, "
+            f"and line {witness.location and witness.location.line} could tell",
+            "build its thread and register numbers from `//`, `%`, `*` and `+` of the indices, or leave it out",
+            irregular[0],
+        )
+    return layouts
+
+
+def _sees_its_thread(body: Block, thread: Var) -> Stmt | None:
+    """A statement whose effect may depend on which thread the compiler gives its iteration to."""
+    varying = {thread}
+
+    def is_personal(stmt: Stmt) -> bool:
+        is_own = any(_is_per_thread(access.buffer) for access in own_accesses(stmt))
+        return is_own or isinstance(stmt, Invoke) or bool(variables(stmt) & varying)
+
+    for stmt in statements(body):
+        if is_personal(stmt) or isinstance(stmt, Atomic):
+            varying.update(bound_by(stmt))
+        inferred = stmt.body if isinstance(stmt, Parallel) and not stmt.layout else ()
+        if witness := next(filter(is_personal, statements(inferred)), None):
+            return witness
+    return None
+
+
+def _is_per_thread(buffer: Buffer) -> bool:
+    return buffer.scope == "local" or (buffer.scope == "fragment" and buffer.bytes == buffer.dtype.bytes)

@@ -1,0 +1,28 @@
+"""Settings that a function gives itself, beside those of `jit` and `compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.trace import current
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Gives the function `pass_configs`. Those of `jit` or `compile` win over them."""
+    if not isinstance(configs, Mapping):
+        raise CompileError(f"pass configs are a dict, not {configs!r}", "write {pytile.PassConfigKey.<KEY>: value}")
+    current().pass_configs.update(configs)
+
+
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    """Gives the function `compile_flags`. Those of `jit` or `compile` follow them."""
+    current().compile_flags.append(flags if isinstance(flags, str) else tuple(flags))
+
+
+def annotate_restrict_buffers(*buffers: Array) -> None:
+    """Says that these tensors may overlap. No pointer is ever `__restrict__`, so there is nothing to take back."""
+    for buffer in buffers:
+        as_array(buffer, "an argument of T.annotate_restrict_buffers")

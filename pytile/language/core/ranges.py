@@ -1,0 +1,37 @@
+"""Which of a block's threads a condition lets through. A set of threads is an int, with a bit for each."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.expressions import Binary, Call, Const, Expr, Var
+from pytile.ir.walk import transform, variables
+
+_WARP_SIZE: dict[Expr, Expr] = {Call("warp_size", ()): Const(32)}  # on every target
+
+
+def everyone(threads: int) -> int:
+    return (1 << threads) - 1
+
+
+def admitted(condition: Expr, thread: Var, threads: int) -> tuple[int, bool]:
+    """The threads in which it may hold, and whether it surely holds in those."""
+    if isinstance(condition, Binary) and condition.op == "and":
+        (left, is_left_sure), (right, is_right_sure) = (
+            admitted(side, thread, threads) for side in (condition.left, condition.right)
+        )
+        return left & right, is_left_sure and is_right_sure
+    if variables(condition) <= {thread}:
+        known = transform(condition, lambda part: _WARP_SIZE.get(part, part))
+        try:
+            holds = np.broadcast_to(evaluate(known, {thread: np.arange(threads)}), threads)
+            return sum(1 << int(number) for number in np.flatnonzero(holds)), True
+        except LookupError:  # it reads data
+            pass
+    return everyone(threads), False
+
+
+def described(members: int) -> str:
+    first, last = (members & -members).bit_length() - 1, members.bit_length() - 1
+    return f"{'' if members.bit_count() > last - first else 'some of '}threads {first} to {last}"
