@@ -126,27 +126,25 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
     """A fragment lives in the registers of the team that uses it. Teams apart may each have their own."""
     homes: dict[Buffer, dict[Team, Buffer]] = defaultdict(dict)
     filled: dict[Buffer, list[Team]] = defaultdict(list)
-    uses = [(stmt, place.team) for stmt, place in visit(kernel.body, setting.enter(kernel))]
-    for stmt, team in uses:
+    unfed: dict[tuple[Buffer, Team], Stmt] = {}  # reads of a copy that its team has not written
+    for stmt, place in visit(kernel.body, setting.enter(kernel)):
         for access in (it for it in own_accesses(stmt) if it.buffer.scope == "fragment"):
-            fragment, known = access.buffer, homes[access.buffer]
+            fragment, known, team = access.buffer, homes[access.buffer], place.team
             if isinstance(stmt, Fill) and access.whole and not is_scalar(fragment):
                 filled[fragment].append(team)
             elif team in known or (
                 is_scalar(fragment) and not access.writes and any(_holds(home, team) for home in known)
             ):
                 continue
-            elif not known:
-                known[team] = fragment
-            elif _are_apart(team, known) and (access.writes or any(_holds(it, team) for it in filled[fragment])):
-                known[team] = replace(fragment)
+            elif _are_apart(team, known):
+                known[team] = replace(fragment) if known else fragment
+                if not access.writes and not any(_holds(it, team) for it in filled[fragment]):
+                    unfed[fragment, team] = stmt
             else:
-                home = next(iter(known))
-                raise CompileError(
-                    f"{fragment.name} is held by threads {home[0]} to {home[-1]}, not {team[0]} to {team[-1]}",
-                    "pass it between thread ranges through shared memory",
-                    stmt.location,
-                )
+                raise _held_elsewhere(fragment, next(iter(known)), team, stmt)
+    for (fragment, team), stmt in unfed.items():
+        if home := next((it for it in homes[fragment] if it != team), None):
+            raise _held_elsewhere(fragment, home, team, stmt)
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, Fill) and stmt.dst.is_whole and (known := homes.get(stmt.dst.buffer)):
@@ -162,6 +160,14 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
         return (redirect(stmt, {it: (known[place.team], ()) for it, known in homes.items() if place.team in known}),)
 
     return rewrite_kernel(kernel, setting, change)
+
+
+def _held_elsewhere(fragment: Buffer, home: Team, team: Team, stmt: Stmt) -> CompileError:
+    return CompileError(
+        f"{fragment.name} is held by threads {home[0]} to {home[-1]}, not {team[0]} to {team[-1]}",
+        "pass it between thread ranges through shared memory",
+        stmt.location,
+    )
 
 
 def _holds(outer: Team, inner: Team) -> bool:
