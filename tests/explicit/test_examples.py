@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+from tests.explicit.examples import ATTENTION, BY_HAND, CLUSTER_GEMM, RING_GEMM
+
+
+def run(chip, example, **settings):
+    example.check(lambda *tensors: chip.run(example.function(), *tensors, **settings))
+    assert not chip.warnings
+
+
+def calls(source, *names):
+    return [len(re.findall(rf"tl::{name}\b", source)) for name in names]
+
+
+@pytest.mark.parametrize("configs", [BY_HAND, {}], ids=["by hand", "automatic"])
+def test_no_block_barrier_comes_between_roles_that_mbarriers_order(hopper, configs):
+    run(hopper, RING_GEMM, pass_configs=configs)
+    # The one block barrier follows the mbarriers' set-up.
+    assert calls(hopper.source, "sync_block", "proxy_fence") == [1, 1]
+
+
+def test_the_ring_keeps_its_registers_and_its_products_in_flight(hopper, tmp_path):
+    hopper.compile(RING_GEMM.function(), pass_configs=BY_HAND)
+    code = hopper.machine_code(tmp_path)
+    assert code.count("USETMAXREG") == 2
+    assert re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x1", code)
+
+
+@pytest.mark.parametrize("configs", [BY_HAND, {}], ids=["by hand", "automatic"])
+def test_attention_with_named_barriers(chip, configs):
+    run(chip, ATTENTION, pass_configs=configs)
+    assert calls(chip.source, "sync_block", "arrive_threads") == [0, 2]
+
+
+def test_a_cluster_shares_its_loads(hopper):
+    run(hopper, CLUSTER_GEMM, pass_configs=BY_HAND)
+    # The cluster meets once the mbarriers are set up, and before a block may exit.
+    assert calls(hopper.source, "sync_block", "sync_cluster", "tma_multicast") == [0, 2, 1]

@@ -1,0 +1,168 @@
+"""Tile operations under a condition on the thread index use only the threads that it leaves."""
+
+import pytest
+import torch
+
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 32), (64, 192), (160, 256), (3, 20), (200, 201)])
+def test_a_loop_is_shared_by_the_range(chip, low, high):
+    @T.prim_func
+    def main(Owner: T.Tensor((1024,), "int32")):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            if low <= tx < high:
+                for i in T.Parallel(1024):
+                    Owner[i] = tx
+
+    owner = poisoned(1024, dtype="int32") + 1000
+    chip.run(main, owner)
+    assert owner.min() == low and owner.max() < high and len(owner.unique()) > (high - low) // 2
+
+
+def test_each_arm_has_its_own_operations(chip):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Out: T.Tensor((3, 64, 64))):
+        with T.Kernel(1, threads=256):
+            a = T.alloc_shared((64, 64), "float16")
+            product = T.alloc_fragment((64, 64), "float32")
+            rows = T.alloc_fragment((64, 64), "float32")
+            sums = T.alloc_fragment((64,), "float32")
+            scanned = T.alloc_shared((64, 64), "float32")
+            tx = T.get_thread_binding()
+            T.copy(A, a)
+            if tx < 32:
+                T.copy(a, scanned)
+                T.cumsum(scanned, dim=1)
+                T.copy(scanned, Out[0, :, :])
+            elif tx < 128:
+                T.copy(a, rows)
+                T.reduce_sum(rows, sums, dim=0)
+                for i, j in T.Parallel(64, 64):
+                    Out[1, i, j] = rows[i, j] - sums[j]
+            else:
+                T.gemm(a, a, product, clear_accum=True)
+                T.copy(product, Out[2, :, :])
+
+    a, out = whole(64, 64), poisoned(3, 64, 64)
+    chip.run(main, a.half(), out)
+    assert_equal(out, torch.stack([a.cumsum(1), a - a.sum(0), a @ a]))
+
+
+def test_regions_without_signals_run_in_order(chip):
+    @T.prim_func
+    def main(X: T.Tensor((4, 256)), Y: T.Tensor((256,))):
+        with T.Kernel(1, threads=384):
+            tile = T.alloc_shared((256,), "float32")
+            total = T.alloc_fragment((256,), "float32")
+            T.clear(total)
+            for k in T.serial(4):
+                with T.ws(0):
+                    T.copy(X[k, :], tile)
+                with T.ws(1, 2):
+                    for i in T.Parallel(256):
+                        total[i] += tile[255 - i]
+            with T.ws(1, 2):
+                T.copy(total, Y)
+
+    x, y = whole(4, 256), poisoned(256)
+    chip.run(main, x, y)
+    assert_equal(y, x.sum(0).flip(0))
+
+
+def test_two_roles_each_have_their_own_copy_of_a_fragment(chip):
+    @T.prim_func
+    def main(A: T.Tensor((128, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((128, 32))):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            acc = T.alloc_fragment((64, 32), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.fill(acc, 1)
+            for group in (0, 1):
+                with T.ws(group):
+                    T.gemm(a[group * 64 : group * 64 + 64, :], b, acc)
+                    T.copy(acc, C[group * 64, 0])
+
+    a, b, c = whole(128, 32), whole(32, 32), poisoned(128, 32)
+    chip.run(main, a.half(), b.half(), c)
+    assert_equal(c, a @ b + 1)
+
+
+def test_the_compilers_barriers_avoid_the_programs_ids(chip):
+    @T.prim_func
+    def main(X: T.Tensor((128,)), Y: T.Tensor((128,))):
+        with T.Kernel(1, threads=256):
+            first, second = T.alloc_shared((128,), "float32"), T.alloc_shared((128,), "float32")
+            with T.ws(0):
+                T.copy(X, first)
+                T.sync_threads()
+                for i in T.Parallel(128):
+                    second[i] = first[127 - i]
+                T.named_barrier_arrive(1, 256)
+            with T.ws(1):
+                T.sync_threads(1, 256)
+                T.copy(second, Y)
+
+    x, y = whole(128), poisoned(128)
+    chip.run(main, x, y)
+    assert_equal(y, x.flip(0))
+    assert "sync_threads(2, 128)" in chip.source and "sync_block" not in chip.source
+
+
+def test_groups_apart_may_share_plain_statements(chip):
+    @T.prim_func
+    def main(Y: T.Tensor((384,), "int32")):
+        with T.Kernel(1, threads=(32, 12)), T.ws(2, 0):
+            Y[T.get_thread_binding(1) * 32 + T.get_thread_binding(0)] = 1
+
+    y = torch.zeros(384, dtype=torch.int32)
+    chip.run(main, y)
+    assert_equal(y, torch.tensor([1, 0, 1]).repeat_interleave(128))
+
+
+@pytest.mark.parametrize(("threads", "split"), [(256, None), (384, (24, 240)), (512, (32, 160)), (640, (32, 112))])
+def test_annotated_roles_get_a_split_that_fits(hopper, threads, split):
+    @T.prim_func
+    def main(X: T.Tensor((2, 512)), Y: T.Tensor((2, 512))):
+        with T.Kernel(1, threads=threads):
+            T.no_set_max_nreg()
+            if T.get_thread_binding() < 128:
+                T.annotate_producer_reg_dealloc()
+                T.copy(X[0, :], Y[0, :])
+            else:
+                T.annotate_consumer_reg_alloc()
+                T.copy(X[1, :], Y[1, :])
+
+    x, y = whole(2, 512), poisoned(2, 512)
+    hopper.run(main, x, y)
+    assert_equal(y, x)
+    if split:
+        assert f"shrink_registers<{split[0]}>" in hopper.source and f"grow_registers<{split[1]}>" in hopper.source
+    else:
+        assert "_registers" not in hopper.source
+
+
+@T.macro
+def mirror(X, tile, row):
+    T.copy(X[row, :], tile[row, :])
+    for i in T.Parallel(256):
+        X[row, i] = tile[row, 255 - i]
+
+
+def test_both_arms_may_call_one_macro(chip):
+    @T.prim_func
+    def main(X: T.Tensor((2, 256))):
+        with T.Kernel(1, threads=256):
+            tile, group = T.alloc_shared((2, 256), "float32"), T.get_warp_group_idx()
+            if group == 0:
+                mirror(X, tile, group)
+            else:
+                mirror(X, tile, 1)
+
+    x = whole(2, 256)
+    expected = x.flip(1)
+    chip.run(main, x)
+    assert_equal(x, expected)
