@@ -31,7 +31,7 @@ class _StandIn(ModuleType):
             children = [child.rpartition(".")[2] for child in _SUPPORTED if child.rpartition(".")[0] == self.__name__]
             names = [*NAMES.get(self.__name__, ()), *getattr(source, "__all__", ()), *children]
             return [name for name in names if name not in _NOT_FOR_STAR_IMPORTS]
-        if not name.startswith("_") and hasattr(source, name):
+        if name in getattr(source, "__all__", ()) or (not name.startswith("_") and hasattr(source, name)):
             return getattr(source, name)
         raise AttributeError(explanation(path), name=name, obj=source or self)
 
