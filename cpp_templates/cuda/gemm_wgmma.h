@@ -21,7 +21,9 @@ template <class T, int Swizzle, int Rows, bool Transposed, int Stride> struct De
 
 template <int Swizzle, int Rows, bool Transposed, int Stride, class T>
 TL_INLINE Described<T, Swizzle, Rows, Transposed, Stride> described(T *first) {
-  return {(shared_address(first) & 0x3ffff) / 16};
+  u32 start = (shared_address(first) & 0x3ffff) / 16;
+  pin_word(start);  // or the compiler keeps every descriptor of a loop in registers, and spills
+  return {start};
 }
 
 template <class T> struct InRegisters {

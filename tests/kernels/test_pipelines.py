@@ -68,6 +68,27 @@ def test_tile_is_chosen_by_data_changed_in_place_and_loaded_twice(chip):
     assert runs_ahead(chip)
 
 
+def test_branch_on_a_staged_tile_keeps_its_barriers(chip):
+    @T.prim_func
+    def main(X: Tiles, Y: Tile):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            doubled = T.alloc_shared((16, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(8, num_stages=3):
+                T.copy(X[k, :, :], tile)
+                if tile[0, 0] >= 0:
+                    for i, j in T.Parallel(16, 32):
+                        doubled[i, j] = tile[i, j] * 2
+                    gather(total, doubled)
+            T.copy(total, Y)
+
+    x, y = whole(8, 16, 32), poisoned(16, 32)
+    chip.run(main, x, y)
+    assert_equal(y, gathered(2 * x[x[:, 0, 0] >= 0]))
+    assert runs_ahead(chip)
+
+
 def test_a_loop_that_gathers_rows_runs_ahead(chip):
     @T.prim_func
     def main(X: Tile, Rows: T.Tensor((5, 16), "int32"), Y: Tile):

@@ -130,6 +130,9 @@ class _Placer:
 
     def _is_open(self, stmt: Stmt, place: Place) -> bool:
         """Whether barriers can go inside it, and may be needed there."""
+        assert stmt not in self._divergent or not is_collective(stmt), (
+            "the threads must reach a tile operation together"
+        )
         if not isinstance(stmt, If | For | Loop | Split) or stmt in self._divergent:
             return False
         if is_collective(stmt) or signals_by_hand((stmt,)):

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pytile.errors import CompileError, warn_slow
 from pytile.ir import dtypes
 from pytile.ir.effects import exposed, touched
-from pytile.ir.expressions import FALSE, Binary, Buffer, Expr, Load, Scope, Select, Var, View, as_index, cast
+from pytile.ir.expressions import FALSE, Binary, Buffer, Expr, Load, Scope, Select, Var, View, as_index, cast, static
 from pytile.ir.function import Kernel
 from pytile.ir.matrix import GemmPlan
-from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store, TmaCopy
+from pytile.ir.statements import Block, Copy, For, Gemm, Invoke, Stmt, Store, TmaCopy
+from pytile.ir.walk import blocks, named_buffers, statements
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.build import Position, parallel, temporary, zero
@@ -40,7 +41,8 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
         grid = grids[stmt.c.buffer]
         found = _by_warpgroups(stmt, grid, place, fixed)
         if stmt.by_hand and not found:
-            raise _not_wgmma(_wgmma_obstacle(stmt, place, fixed))
+            raise _not_wgmma(_wgmma_obstacle(stmt, place, fixed, kernel))
+        _warn_of_bank_conflicts(stmt, fixed, kernel)
         plan, most = found or (matrices.mma_plan(stmt, grid), {})
         widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in most.items()})
         return (replace(stmt, plan=plan),)
@@ -73,7 +75,7 @@ def _by_warpgroups(
     return found if found and all(0 < fixed.get(it.root, most) <= most for it, most in found[1].items()) else None
 
 
-def _wgmma_obstacle(gemm: Gemm, place: Place, fixed: dict[Buffer, int]) -> str:
+def _wgmma_obstacle(gemm: Gemm, place: Place, fixed: dict[Buffer, int], kernel: Kernel) -> str:
     if not (place.target.has_wgmma and place.options.wgmma):
         return f"{place.target} does not have it, or it is switched off"
     if math.gcd(place.first, place.threads) % matrices.WARPGROUP:
@@ -81,10 +83,25 @@ def _wgmma_obstacle(gemm: Gemm, place: Place, fixed: dict[Buffer, int]) -> str:
     if gemm.sizes[0] % 64:
         return f"M = {gemm.sizes[0]} is not a multiple of 64"
     if laid_out := next((it.buffer for it in (gemm.a, gemm.b) if it.buffer.root in fixed), None):
-        return f"a view, a pointer, a bulk copy or an annotation has fixed the layout of {laid_out.name}"
+        return f"{_what_fixed(laid_out, kernel)} has fixed the layout of {laid_out.name}"
     return (
         "operands in shared memory must start on a multiple of 8 rows and 32 bytes, with K along the rows unless 16-bit"
     )
+
+
+def _what_fixed(tile: Buffer, kernel: Kernel) -> str:
+    causes = [("the view", it.location) for it in named_buffers(*kernel.body) if it.base and it.root is tile.root]
+    for stmt in (it for it in statements(kernel.body) if not blocks(it) and tile.root in touched(it)):
+        if isinstance(stmt, TmaCopy | Invoke):
+            causes.append(("the copy" if isinstance(stmt, TmaCopy) else "the pointer", stmt.location))
+    return next((f"{cause} at line {at.line}" for cause, at in causes if at), "an annotation")
+
+
+def _warn_of_bank_conflicts(gemm: Gemm, fixed: dict[Buffer, int], kernel: Kernel) -> None:
+    for tile in dict.fromkeys(view.buffer for view in (gemm.a, gemm.b)):
+        if tile.scope == "shared" and fixed.get(tile.root) == 0 and static(tile.shape[-1]) * tile.dtype.bytes % 64 == 0:
+            cause = f"{_what_fixed(tile, kernel)} keeps {tile.name} row-major"
+            warn_slow(f"{cause}, so this gemm's loads conflict on shared-memory banks", gemm.location)
 
 
 def _not_wgmma(reason: str) -> CompileError:

@@ -179,7 +179,7 @@ class _Splitter:
             ring = _Ring.of(loads, stages)
             self.rings.append(ring)
             latest = list(loads)[-1].copy
-            producer[block.index(latest)] = _from(latest, ring.fill())
+            producer[block.index(latest)] = _from(latest, replace(ring, stage=replace(ring.stage)).fill())
             self._consume(ring, block, consumer, first, last)
         return sum(consumer, ()), sum(producer, ())
 
@@ -232,12 +232,18 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
         return kernel
     grow, shrink = _move_registers(kernel, setting.target.registers)
     barriers = (*(stmt for ring in rings for stmt in ring.initialise(consumers)), Invoke("barrier_init_fence"))
+    # The producer's counters are its own, so that the consumers' are seen to be the same in every thread.
+    counters = {it: (replace(it, name=f"next_{it.name}"), ()) for ring in rings for it in (ring.slot, ring.phase)}
+    start = tuple(Store(counter, (), ZERO) for counter in counters)
+    producer = tuple(redirect(stmt, counters) for stmt in (*start, *producer))
     body = (
-        *(Store(counter, (), ZERO) for ring in rings for counter in (ring.slot, ring.phase)),
         If(binary("==", kernel.thread, 0), barriers),
         Sync("cluster" if any(ring.is_paired for ring in rings) else "team"),
         Split(
-            consumers, (*grow, *consumer), (*shrink, If(binary("==", kernel.thread, consumers), producer)), feeds=True
+            consumers,
+            (*grow, *start, *consumer),
+            (*shrink, If(binary("==", kernel.thread, consumers), producer)),
+            feeds=True,
         ),
     )
     loads = [load for ring in rings for load in ring.loads]
