@@ -59,7 +59,6 @@ def test_a_view_of_a_flat_buffer_is_an_operand_and_leaves_its_bulk_copy_alone(ho
     assert "bulk_load" in hopper.source
 
 
-@pytest.mark.xfail(strict=True, reason="only the gemm is named")
 def test_a_conflict_of_layouts_names_both_statements(hopper):
     with pytest.raises(CompileError) as caught:
         hopper.compile(viewed_arena(T.wgmma_gemm))
@@ -67,7 +66,7 @@ def test_a_conflict_of_layouts_names_both_statements(hopper):
     assert re.search(r"\bline \d+|\.py:\d+[\s\S]*\.py:\d+", str(caught.value))
 
 
-@pytest.mark.parametrize("is_flat", [False, pytest.param(True, marks=pytest.mark.xfail(reason="no warning"))])
+@pytest.mark.parametrize("is_flat", [False, True])
 def test_operands_are_swizzled_or_warned_about(chip, is_flat):
     @T.prim_func
     def main(X: T.Tensor((64, 64), "float16"), Y: T.Tensor((16, 64))):
