@@ -20,12 +20,7 @@ template <int Pending> TL_INLINE void cp_async_wait() { asm volatile("cp.async.w
 TL_INLINE void barrier_init(u64 *barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
-// Older chips have neither TMA nor clusters, which are all that need this.
-TL_INLINE void barrier_init_fence() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-#endif
-}
+TL_INLINE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 TL_INLINE void barrier_arrive(u64 *barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -42,14 +37,8 @@ TL_INLINE void barrier_arrive_after_copies(u64 *barrier) {
 }
 // Returns once the phase with this parity is over.
 TL_INLINE void barrier_wait(u64 *barrier, int parity) {
-#if __CUDA_ARCH__ >= 900
-#define TL_POLL "mbarrier.try_wait"
-#else
-#define TL_POLL "mbarrier.test_wait"
-#endif
-  asm volatile("{.reg .pred over; AGAIN: " TL_POLL ".parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN;}"
+  asm volatile("{.reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN;}"
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
-#undef TL_POLL
 }
 
 // Orders this thread's ordinary shared-memory writes before later TMA and WGMMA accesses.

@@ -43,13 +43,8 @@ TL_INLINE void sync_grid() {
 }
 
 // A dependent launch may start once every block of the kernel before it has triggered or exited, and its `pdl_sync`
-// waits for that kernel's end. Older chips run kernels strictly in turn.
-#if __CUDA_ARCH__ >= 900
+// waits for that kernel's end.
 TL_INLINE void pdl_sync() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 TL_INLINE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-#else
-TL_INLINE void pdl_sync() {}
-TL_INLINE void pdl_trigger() {}
-#endif
 
 }  // namespace tl

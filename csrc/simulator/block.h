@@ -125,6 +125,7 @@ struct Mbarrier {
   Signal signal = {};
   std::vector<PendingBox> loads = {};
   std::vector<Event> expectations = {};  // of bytes, made without arriving
+  std::vector<Event> passed_waits = {};  // since the phase opened, and the loads that they let start
   std::vector<Thread *> waiting = {};
   std::array<std::vector<Stamp>, 3> causes = {};
 

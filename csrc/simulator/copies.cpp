@@ -152,7 +152,8 @@ void tma_store_wait(int pending, bool written) {
   Block &block = *thread.block;
   thread.await_groups(store_unit, pending);
   std::erase_if(block.stores, [&](PendingBox &store) {
-    if (store.start.thread != thread.id || store.start.stamp.time + pending > thread.committed[store_unit]) return false;
+    const Event &start = store.start;
+    if (start.thread != thread.id || start.stamp.time + pending > thread.committed[store_unit]) return false;
     if (store.rows.empty()) {
       store.rows.resize(store.box.map.box_bytes());
       for_each_chunk(store.box, [&](u32 at, u32 offset) { std::memcpy(&store.rows[at], block.shared + offset, 16); });

@@ -38,6 +38,13 @@ std::string who_waits(const Block &block, const std::string &of_block) {
   return lines;
 }
 
+// Threads at other barriers are most often just waiting for those that are stuck on an mbarrier.
+int suspicion(const Thread &thread) {
+  for (const auto &[offset, barrier] : thread.block->mbarriers)
+    if (std::ranges::count(barrier.waiting, &thread)) return 2;
+  return !thread.at_cluster_barrier;
+}
+
 }  // namespace
 
 std::string of_block(int rank) {
@@ -56,9 +63,8 @@ void report_deadlock(const Cluster &cluster) {
   const Thread *first = nullptr;
   for (const Block &block : cluster.blocks) {
     cause += who_waits(block, cluster.blocks.size() > 1 ? text(" of block ", listed(block.index)) : "");
-    // Threads at the cluster's barrier are most often just waiting for the ones that are stuck.
     for (const Thread &thread : block.threads)
-      if (thread.wait && (!first || (first->at_cluster_barrier && !thread.at_cluster_barrier))) first = &thread;
+      if (thread.wait && (!first || suspicion(thread) > suspicion(*first))) first = &thread;
   }
   record_fault(*first, "deadlock", cause, first->wait->hint, first->line);
 }

@@ -100,7 +100,7 @@ void sync_cluster() {
   thread.at_cluster_barrier = true;
   open_if_full(cluster);
   while (thread.at_cluster_barrier)
-    thread.block->sleep(thread, "every thread of the cluster must reach its barrier: check the branches around it", [&] {
+    thread.block->sleep(thread, "every thread of the cluster must reach its barrier: check the branches", [&] {
       return text("the cluster's barrier, which lacks ",
                   counted(cluster.live_threads - cluster.waiting.size(), "thread"));
     });

@@ -22,7 +22,7 @@ int refuse_launch(const std::string &cause, const char *hint) { return refuse("i
 int check(const Launch &launch, Extents block) {
   const Extents grid = launch.grid, cluster = launch.cluster;
   const u32 most_threads = std::min(launch.kernel.bounds.threads, most_block_threads);
-  if (!volume(grid) || grid[0] >> 31 || grid[1] >> 16 || grid[2] >> 16)
+  if (!volume(grid) || grid[0] >> 31 || grid[1] >> 8 || grid[2] >> 16)
     return refuse_launch(text("the grid is ", listed(grid)),
                          "a grid has 1 to 2**31 - 1 blocks along its first axis, and 1 to 65535 along the others");
   if (!block[0] || block[0] > most_threads || block[1] != 1 || block[2] != 1)
@@ -35,7 +35,7 @@ int check(const Launch &launch, Extents block) {
   const auto divides = [&](int axis) { return grid[axis] % cluster[axis] == 0; };
   if (!volume(cluster) || volume(cluster) > 16 || !divides(0) || !divides(1) || !divides(2))
     return refuse_launch(text("the grid is ", listed(grid), ", in clusters of ", listed(cluster)),
-                         "a cluster has 1 to 16 blocks, and must divide the grid along each axis");
+                         "a cluster has 1 to 8 blocks, and must divide the grid along each axis");
   if (launch.cooperative && volume(grid) > launch.resident_blocks())
     return refuse_launch(text("a grid barrier needs all ", volume(grid), " blocks to run at once, and an H100 holds ",
                               launch.resident_blocks(), " of them at most"),

@@ -26,13 +26,28 @@ Mbarrier &find(Thread &thread, Block &block, u64 *word) {
 
 Stamp open_phase(const Mbarrier &barrier) { return {barrier.agent, barrier.phase + 1}; }
 
+// A wait that comes after the next phase has ended sees its own parity again, and hangs. Threads that only keep step
+// with the one that does the work are in that danger in many sound kernels, so one ordered wait is enough.
+void check_not_lapping(const Block &block, const Mbarrier &barrier) {
+  const auto is_before_end = [&](const Event &wait) { return barrier.signal.includes(wait.stamp); };
+  const std::vector<Event> &waits = barrier.passed_waits;
+  if (waits.empty() || std::ranges::any_of(waits, is_before_end)) return;
+  fail("race",
+       text("phase ", barrier.phase, " of ", name(barrier), of_block(block.rank), " may end before the wait of ",
+            thread_name(waits[0].thread), " at ", line_mark(waits[0].line), " on parity ", ~barrier.phase & 1,
+            ", which would then hang"),
+       "check that wait's parity, and that this thread waits for the waiters' signal before it reuses the mbarrier");
+}
+
 void advance_if_complete(Block &block, Mbarrier &barrier) {
   if (barrier.missing_arrivals || barrier.missing_bytes) return;
   barrier.signal.add(open_phase(barrier));
+  check_not_lapping(block, barrier);
   barrier.signal.publish();
   barrier.causes_of(++barrier.phase).clear();
   barrier.missing_arrivals = barrier.arrivals;
   barrier.expectations.clear();
+  barrier.passed_waits.clear();
   for (Thread *thread : barrier.waiting) block.wake(*thread);
   barrier.waiting.clear();
   block.cluster.grid.note_progress();
@@ -67,7 +82,7 @@ void arrive(Thread &thread, Block &block, Mbarrier &barrier, Stamp cause) {
   advance_if_complete(block, barrier);
 }
 
-// A parity names every second phase. So a wait is sure to see the latest one only if the one before is known to be over.
+// A parity names every second phase. So a wait surely sees the latest only if the one before is known to be over.
 bool is_sure_of_phase(const Thread &thread, Mbarrier &barrier) {
   const auto is_known = [&](Stamp stamp) { return thread.knows.happened.includes(stamp); };
   return barrier.phase < 2 || is_known({barrier.agent, barrier.phase - 1}) ||
@@ -138,6 +153,9 @@ Stamp count_load(Thread &thread, Block &block, u64 *word, const Box &box) {
   const Stamp stamp = open_phase(barrier);
   barrier.loads.push_back({box, {stamp, thread.line, thread.id}});
   barrier.causes_of(barrier.phase).push_back(stamp);
+  const auto is_known = [&](const Event &wait) { return thread.knows.happened.includes(wait.stamp); };
+  for (auto &[offset, awaited] : thread.block->mbarriers)
+    if (std::ranges::any_of(awaited.passed_waits, is_known)) awaited.passed_waits.push_back(barrier.loads.back().start);
   barrier.missing_bytes -= box.map.box_bytes();
   advance_if_complete(block, barrier);
   return stamp;
@@ -157,6 +175,7 @@ void barrier_wait(u64 *word, int parity) {
   LastWait &last = barrier.last_waits[thread.index];
   last = {barrier.phase, thread.line, !is_sure || last.phase == barrier.phase};
   if (!is_sure) return;
+  barrier.passed_waits.push_back(thread.event());
   barrier.signal.acquire(thread.knows);
   block.races.mark_awaited({barrier.agent, barrier.phase});
   std::erase_if(barrier.loads, [&](const PendingBox &load) {

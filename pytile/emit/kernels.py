@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytile.emit.expressions import template_arguments
-from pytile.emit.launches import check_cluster, describe_launch, keep_clusters_whole
+from pytile.emit.launches import describe_launch, keep_clusters_whole
 from pytile.emit.matrix_wrappers import matrix_wrappers
 from pytile.emit.names import identifier
 from pytile.emit.program import Program
@@ -32,9 +32,9 @@ def compile_program(function: PrimFunc, target: Target, options: Options) -> Pro
         with located(kernel.location):
             if kernel.threads > target.max_threads:
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
-            check_cluster(kernel, target)
             symbol = identifier(f"{function.name}_kernel_{number if number > 1 else ''}")
-            printed.append(_PrintedKernel(symbol, keep_clusters_whole(lower(kernel, setting)), function, target))
+            lowered = keep_clusters_whole(lower(kernel, setting))
+            printed.append(_PrintedKernel(symbol, lowered, function, target))
     everything = [stmt for kernel in printed for stmt in kernel.statements]
     matrices = (instruction for stmt in everything if isinstance(stmt, Invoke) for instruction in stmt.matrices)
     is_foreign = bool(function.preludes) or any(isinstance(stmt, Invoke) and stmt.foreign for stmt in everything)

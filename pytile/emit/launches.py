@@ -18,12 +18,10 @@ _MULTIPROCESSORS = {"sm_90a": 132}
 _MOST_BLOCKS, _MOST_WARPS, _RESERVED_BYTES = 32, 64, 1024
 
 
-def keep_clusters_whole(kernel: Kernel, target: Target) -> Kernel:
+def keep_clusters_whole(kernel: Kernel) -> Kernel:
     """A cluster's blocks keep neighbouring indices, and none exits while another may still signal or write to it."""
     if kernel.cluster == (1, 1, 1):
         return kernel
-    if not target.has_tma:
-        raise CompileError(f"{target} has no clusters", "compile for sm_90a, or use T.Kernel")
     ending = (Invoke("sync_cluster"),) if _called(kernel) & _REACH_OTHER_BLOCKS else ()
     return replace(kernel, body=(*kernel.body, *ending), block_order=None)
 
@@ -44,7 +42,7 @@ def describe_launch(
         kernel.cluster,
         is_cooperative,
         # Starting early is only ever an option, and a cooperative grid needs the room that its predecessor holds.
-        is_dependent="pdl_sync" in called and target.has_tma and not is_cooperative,
+        is_dependent="pdl_sync" in called and not is_cooperative,
         offsets=kernel.offsets,
     )
 

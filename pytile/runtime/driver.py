@@ -1,6 +1,5 @@
 """Loads binaries through the CUDA driver, and gives the launcher the driver's entry points."""
 
-import math
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -12,7 +11,6 @@ from pytile.errors import ArgumentError, PytileError, ToolchainError
 from pytile.runtime._launcher import Module
 
 _ABI_VERSION = 12000  # the CUDA release whose signatures csrc/launcher/driver.h follows
-_PORTABLE_CLUSTER = 8
 
 
 def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
@@ -49,9 +47,6 @@ def _function(module: Any, launch: Launch) -> int:
     function = _checked(cuda.cuModuleGetFunction(module, launch.symbol.encode()))
     attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(cuda.cuFuncSetAttribute(function, attribute, launch.shared_bytes))
-    if math.prod(launch.cluster) > _PORTABLE_CLUSTER:
-        attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-        _checked(cuda.cuFuncSetAttribute(function, attribute, 1))
     return int(function)
 
 

@@ -26,11 +26,11 @@ INEXACT = {
 
 class Row(NamedTuple):
     expression: str
-    expected: np.ndarray
+    expected: np.ndarray | None
     ulps: np.ndarray | int = 0
 
 
-def _table(name, dtype, operands, rows, prelude="", **inputs):
+def table(name, dtype, operands, rows, prelude="", **inputs):
     count = operands.shape[1]
     lines = [f"using T = {dtype.cpp};", "const auto [a, b, c] = own<Operands<T>>(operands);", prelude]
     lines += [f"put(out, {index} * {count}, {row.expression});" for index, row in enumerate(rows)]
@@ -41,13 +41,13 @@ def _table(name, dtype, operands, rows, prelude="", **inputs):
         {"operands": stored(operands.T, dtype), **inputs},
         THREADS,
         (count // THREADS, 1, 1),
-        expected=np.stack([row.expected for row in rows]),
+        expected=None if rows[0].expected is None else np.stack([row.expected for row in rows]),
         ulps=np.stack([np.full(count, row.ulps, np.uint64) for row in rows]),
         rows=tuple(row.expression for row in rows),
     )
 
 
-def _operands(dtype, count):
+def sample_operands(dtype, count):
     """Every pair of edge values, then random ones. An 8-bit `a` takes every value."""
     a, b, c = (samples(dtype, f"{dtype} {name}", count) for name in "abc")
     a[:256], b[:256] = np.repeat(edges(dtype), 16), np.tile(edges(dtype), 16)
@@ -95,7 +95,7 @@ def conversions():
             for to in [*FLOATS, dtypes.INT8]:
                 rows.append(Row(f"cast_in_pair<{to.cpp}, 0>(a, b)", _cast(a, source, to)))
                 rows.append(Row(f"cast_in_pair<{to.cpp}, 1>(a, b)", _cast(a[::-1], source, to)))
-        yield _table("cast", source, np.stack([a, a[::-1], a]), rows)
+        yield table("cast", source, np.stack([a, a[::-1], a]), rows)
 
 
 def _extremes(operands, dtype):
@@ -141,16 +141,16 @@ def _integer_rows(operands, dtype):
 
 def arithmetic():
     for dtype in FLOATS + INTEGERS:
-        operands = _operands(dtype, 1536 if dtype.is_float and dtype.bits <= 16 else 512)
+        operands = sample_operands(dtype, 1536 if dtype.is_float and dtype.bits <= 16 else 512)
         lower, higher = _extremes(operands, dtype)
         rows = (_float_rows if dtype.is_float else _integer_rows)(operands, dtype)
-        yield _table("arithmetic", dtype, operands, [*rows, Row("tl::min(a, b)", lower), Row("tl::max(a, b)", higher)])
+        yield table("arithmetic", dtype, operands, [*rows, Row("tl::min(a, b)", lower), Row("tl::max(a, b)", higher)])
 
 
 def maths():
     """Inexact functions are held to 4 ulps in float and double, and to 1 in the narrow types."""
     for dtype in FLOATS:
-        operands = _operands(dtype, 512)
+        operands = sample_operands(dtype, 512)
         a, b, _ = decode(operands, dtype)
         working = dtypes.FLOAT64 if dtype.bits == 64 else dtypes.FLOAT32
         inexact = {f"{name}(a)": function(a) for name, function in INEXACT.items()}
@@ -160,7 +160,7 @@ def maths():
         exact |= {"round(a)": np.rint(a), "fmod(a, b)": np.fmod(a, b)}
         rows = [Row(f"tl::{call}", encode(x, dtype), 4 if dtype == working else 1) for call, x in inexact.items()]
         rows += [Row(f"tl::{call}", encode(x, dtype)) for call, x in exact.items()]
-        yield _table("maths", dtype, operands, rows)
+        yield table("maths", dtype, operands, rows)
 
 
 def _atomic_sum(a, b, dtype, space):
@@ -176,7 +176,7 @@ def _atomic_sum(a, b, dtype, space):
 
 def atomics():
     for dtype in [dtype for dtype in FLOATS + INTEGERS if dtype.bits >= (16 if dtype.is_float else 32)]:
-        operands = _operands(dtype, 384)
+        operands = sample_operands(dtype, 384)
         a, b, _ = decode(operands, dtype)
         old, new, _ = _cast(operands, dtype, dtype)
         rows = []
@@ -188,7 +188,7 @@ def atomics():
                 rows.append(Row(f"(atomic_store<Order::{store}>({space}, b), *{space})", new))
                 rows.append(Row(f"(*{space} = a, atomic_load<Order::{load}>({space}))", old))
         prelude = "T *global = &own<T>(cells), *shared = shared_array<T>() + thread_index();"
-        yield _table("alone", dtype, operands, rows, prelude, cells=poisoned(384))
+        yield table("alone", dtype, operands, rows, prelude, cells=poisoned(384))
 
         values = random_below(4, f"{dtype} contended", 64, 2) + np.array([1, 0])
         totals = np.stack([values.sum(0), values.min(0), values.max(0)] * 2)

@@ -19,6 +19,8 @@ TL_INLINE void copy_bytes(char *to, const char *from, int bytes) {
   for (int i = 16 * thread_index(); i < bytes; i += 16 * 128) move<16>(to + i, from + i);
 }
 
+#include "bulk_copies.h"
+#include "grids.h"
 #include "matrices.h"
 #include "numbers.h"
 #include "tensor_copies.h"
