@@ -40,6 +40,7 @@ namespace tl {
 
 TL_INLINE int thread_index() { return sim::thread_index(); }
 template <int Axis> TL_INLINE int block_index() { return sim::block_index(Axis); }
+TL_INLINE int grid_extent() { return sim::grid_blocks(0); }
 TL_INLINE constexpr int warp_size() { return 32; }
 
 TL_INLINE char *shared_memory() { return sim::shared_memory(); }

@@ -38,6 +38,7 @@ struct Module {
   uintptr_t launch, encode_tensor_map;
   py::object make_error;  // from a nonzero status
   uintptr_t context, get_context, set_context;  // all 0 in the simulator
+  std::vector<unsigned> workers;                // by launch: the most blocks of a persistent one, else 0
 
   template <class Function, class... Arguments> void call(uintptr_t address, Arguments... arguments) const {
     check(reinterpret_cast<Function *>(address)(arguments...));

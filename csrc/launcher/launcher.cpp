@@ -87,9 +87,10 @@ PYBIND11_MODULE(_launcher, module) {
       .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,
                     vector<TensorMap>, std::array<unsigned, 3>, bool, bool>());
   py::class_<Module>(module, "Module")
-      .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t>(),
+      .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t,
+                    vector<unsigned>>(),
            "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
-           "set_context"_a = 0);
+           "set_context"_a = 0, "workers"_a = vector<unsigned>());
   py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, py::object>());
   py::class_<Launcher>(module, "Launcher")
       .def(py::init<Signature, Plan, py::object, py::object>())

@@ -81,6 +81,8 @@ class Plan {
       for (size_t i = 0; i < launch.arguments.size(); ++i)
         if (const size_t *map = std::get_if<size_t>(&launch.arguments[i]))
           ready.arguments[i] = &(descriptors[*map] = launch.maps[*map].encode(ready.maps[*map], module));
+      if (ready.number < module.workers.size() && module.workers[ready.number])
+        ready.grid[0] = std::min(ready.grid[0], module.workers[ready.number]);
       const std::vector<LaunchAttribute> attributes = launch.attributes();
       const LaunchConfig config{ready.grid, {launch.threads, 1, 1}, launch.shared_bytes,
                                 stream,     attributes.data(),      unsigned(attributes.size())};

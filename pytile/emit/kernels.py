@@ -15,7 +15,7 @@ from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Buffer, Expr, Lambda, Load, Var, is_memory
 from pytile.ir.function import Kernel, PrimFunc
 from pytile.ir.statements import Atomic, Declare, Invoke, Stmt, Store, TensorMap
-from pytile.ir.walk import bound_by, named_buffers, statements, subexpressions, variables
+from pytile.ir.walk import bound_by, named_buffers, statements, subexpressions
 from pytile.passes import lower
 from pytile.passes.alignment import WIDEST_ACCESS
 from pytile.passes.options import Options
@@ -88,8 +88,6 @@ class _PrintedKernel:
         named = [*parts, *(part.buffer for part in parts if isinstance(part, Address | Load))]
         named = [owner for it in named for owner in ((it.root, it) if isinstance(it, Buffer) else (it,))]
         named = [it for it in named if not (isinstance(it, Buffer) and is_memory(it) and not it.base)]
-        if kernel.block_order:
-            named += [var for extent in kernel.grid for var in variables(extent)]
         self._named = dict.fromkeys(it for it in named if isinstance(it, Var | Buffer | TensorMap))
         calls = [stmt for stmt in self.statements if isinstance(stmt, Invoke) and not stmt.foreign]
         self.widely_accessed = {it.buffer for call in calls for it in call.args if isinstance(it, Address | TensorMap)}
@@ -129,7 +127,7 @@ class _PrintedKernel:
         kernel, printer = self.kernel, self._printer
         for var, value in (
             (kernel.thread, "tl::thread_index()"),
-            *zip(kernel.blocks, self._block_indices(), strict=True),
+            *zip(kernel.blocks, (f"tl::block_index<{axis}>()" for axis in range(3)), strict=True),
         ):
             if var in self._named:
                 printer.line(f"const {var.dtype.cpp} {printer.names.bind(var, var.name)} = {value};")
@@ -152,15 +150,6 @@ class _PrintedKernel:
             printer.line(f"{cpp} *const {name} = reinterpret_cast<{cpp} *>({start});")
         elif buffer.scope == "local":
             printer.declare(buffer)
-
-    def _block_indices(self) -> list[str]:
-        result = [f"tl::block_index<{axis}>()" for axis in range(3)]
-        if order := self.kernel.block_order:
-            extents = ", ".join(self._printer.text(extent) for extent in self.kernel.grid[:2])
-            result[:2] = (
-                f"tl::Panels<{order.panel}, {int(order.order == 'row')}>::index<{axis}>({extents})" for axis in (0, 1)
-            )
-        return result
 
 
 def _parts(stmt: Stmt) -> Iterator[Expr | Buffer | TensorMap]:

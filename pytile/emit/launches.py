@@ -11,19 +11,17 @@ from pytile.ir.statements import Invoke, TensorMap
 from pytile.ir.walk import statements
 from pytile.targets import Target
 
-_REACH_OTHER_BLOCKS = {"barrier_arrive_in", "tma_multicast", "bulk_multicast"}
-# The most of any chip that runs the target. The other targets also run on chips yet to come.
-_MULTIPROCESSORS = {"sm_90a": 132}
+_REACH_OTHER_BLOCKS = {"barrier_arrive_in", "barrier_arrive_by_warp_in_pair", "tma_multicast", "bulk_multicast"}
 # What one multiprocessor holds, and the shared memory that it sets aside for each block.
 _MOST_BLOCKS, _MOST_WARPS, _RESERVED_BYTES = 32, 64, 1024
 
 
 def keep_clusters_whole(kernel: Kernel) -> Kernel:
-    """A cluster's blocks keep neighbouring indices, and none exits while another may still signal or write to it."""
+    """No block of a cluster exits while another may still signal or write to it."""
     if kernel.cluster == (1, 1, 1):
         return kernel
     ending = (Invoke("sync_cluster"),) if _called(kernel) & _REACH_OTHER_BLOCKS else ()
-    return replace(kernel, body=(*kernel.body, *ending), block_order=None)
+    return replace(kernel, body=(*kernel.body, *ending))
 
 
 def describe_launch(
@@ -44,6 +42,7 @@ def describe_launch(
         # Starting early is only ever an option, and a cooperative grid needs the room that its predecessor holds.
         is_dependent="pdl_sync" in called and not is_cooperative,
         offsets=kernel.offsets,
+        is_persistent=kernel.persistent,
     )
 
 
@@ -54,11 +53,12 @@ def _called(kernel: Kernel) -> set[str]:
 def _check_resident(kernel: Kernel, target: Target) -> None:
     """The driver checks again, knowing the registers and the chip."""
     extents = [int(extent.value) for extent in kernel.grid if isinstance(extent, Const)]
-    if target.name not in _MULTIPROCESSORS or len(extents) < len(kernel.grid):
+    # The other targets also run on chips yet to come.
+    if not target.name.endswith("a") or len(extents) < len(kernel.grid):
         return
     by_warps = _MOST_WARPS // -(-kernel.threads // target.warp_size)
     by_memory = (target.shared_bytes + _RESERVED_BYTES) // (kernel.shared_bytes + _RESERVED_BYTES)
-    most = _MULTIPROCESSORS[target.name] * min(_MOST_BLOCKS, by_warps, by_memory)
+    most = target.processors * min(_MOST_BLOCKS, by_warps, by_memory)
     if math.prod(extents) > most:
         raise CompileError(
             f"T.sync_grid needs all {math.prod(extents)} blocks to run at once, but {target} holds at most {most} "

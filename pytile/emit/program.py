@@ -22,6 +22,7 @@ class Launch:
     is_cooperative: bool = False  # all its blocks run at once
     is_dependent: bool = False  # it may start before the stream's previous kernel ends
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # into shared memory, for the simulator's reports
+    is_persistent: bool = False  # its blocks share out the grid, so no more need start than can run at once
 
 
 @dataclass(frozen=True)

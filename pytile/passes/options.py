@@ -9,8 +9,8 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_roles: bool = True  # split pipelined loops into a producer and consumers
-    persistent: bool = False  # each block takes many tiles, and loads the next under the end of the last
-    multicast: bool = False  # pairs of blocks share their loads
+    persistent: bool = True  # each block takes many tiles, and loads the next under the end of the last
+    multicast: bool = True  # pairs of blocks share their loads
     block_order: bool = True  # choose which tiles start first
     overlap: bool = True  # run a loop's last gemm under the next trip's arithmetic
     edge_masks: bool = True  # skip masks where they can change nothing

@@ -105,6 +105,7 @@ class Module:
         context: int = 0,
         get_context: int = 0,
         set_context: int = 0,
+        workers: Sequence[int] = (),
     ) -> None: ...
 
 class Plan:

@@ -28,7 +28,8 @@ def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
     try:
         module = _checked(cuda.cuModuleLoadData(cubin))
         functions = [_function(module, launch) for launch in launches]
-        pairs = zip(functions, launches, strict=True)
+        pairs = list(zip(functions, launches, strict=True))
+        workers = [_workers(function, launch, device) if launch.is_persistent else 0 for function, launch in pairs]
         resident = [_resident_blocks(function, launch, device) for function, launch in pairs if launch.is_cooperative]
     finally:
         cuda.cuCtxPopCurrent()
@@ -40,6 +41,7 @@ def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
         context=int(context),
         get_context=_entry_point("cuCtxGetCurrent"),
         set_context=_entry_point("cuCtxSetCurrent"),
+        workers=workers,
     )
 
 
@@ -54,6 +56,19 @@ def _resident_blocks(function: int, launch: Launch, device: Any) -> int:
     each = _checked(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.threads, launch.shared_bytes))
     attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
     return int(each * _checked(cuda.cuDeviceGetAttribute(attribute, device)))
+
+
+def _workers(function: int, launch: Launch, device: Any) -> int:
+    """A cluster must lie within one group of multiprocessors, which may leave some idle."""
+    if (size := launch.cluster[0]) == 1:
+        return _resident_blocks(function, launch, device)
+    cluster, config = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
+    cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.cluster
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, [cluster], 1
+    return size * int(_checked(cuda.cuOccupancyMaxActiveClusters(function, config)))
 
 
 def _launch_error(gpu: int, resident_blocks: Sequence[int], status: int) -> PytileError:

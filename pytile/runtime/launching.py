@@ -1,6 +1,7 @@
 """Joins a compiled program to the launcher. Binaries are built and loaded when a call first needs them."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -91,8 +92,13 @@ def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Modu
     binary = toolchains.build_for_simulator(program.source, flags)
     functions = simulator.load(binary, [launch.symbol for launch in program.launches])
     offsets = {function: launch.offsets for function, launch in zip(functions, program.launches, strict=True)}
+    processors = int(os.environ.get("PYTILE_SIMULATED_SMS", program.target.processors))
     return _launcher.Module(
-        functions, simulator.LAUNCH, simulator.ENCODE_TENSOR_MAP, lambda _: simulator.take_fault(program.lines, offsets)
+        functions,
+        simulator.LAUNCH,
+        simulator.ENCODE_TENSOR_MAP,
+        lambda _: simulator.take_fault(program.lines, offsets),
+        workers=[it.is_persistent * max(1, processors // it.cluster[0]) * it.cluster[0] for it in program.launches],
     )
 
 

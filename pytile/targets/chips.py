@@ -11,7 +11,7 @@ class Target:
     name: str
     capability: tuple[int, int]
     shared_bytes: int  # the most that one block may have
-    processors: int  # of a typical card; it only guides the order of blocks
+    processors: int  # of the largest card
     has_fp8: bool = False  # in its tensor cores
     has_stmatrix: bool = False
     has_tma: bool = False
