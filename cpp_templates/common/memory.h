@@ -21,7 +21,8 @@ private:
     if constexpr (Swizzle && sizeof...(Inner) == 1) {
       constexpr u32 columns = (Inner, ...);
       const u32 column = in_range((rest, ...), columns) * sizeof(T), twist = row % 8 * Swizzle / 128 * 16;
-      return before * (Rows * columns * sizeof(T)) + (column / Swizzle * Rows + row) * Swizzle + (column % Swizzle ^ twist);
+      const u32 chunk = (column % Swizzle / 16 * 16 ^ twist) + row * Swizzle;
+      return before * u32(Rows * columns * sizeof(T)) + column / Swizzle * (Rows * Swizzle) + chunk + column % 16;
     } else {
       return bytes<Inner...>(before * Rows + row, rest...);
     }

@@ -12,7 +12,10 @@
 namespace tl {
 
 // Blocks are always launched with one axis of threads.
-TL_INLINE int thread_index() { return threadIdx.x; }
+TL_INLINE int thread_index() {
+  __builtin_assume(threadIdx.x < 1024);  // which spares signed divisions their corrections
+  return threadIdx.x;
+}
 template <int Axis> TL_INLINE int block_index() { return Axis == 0 ? blockIdx.x : Axis == 1 ? blockIdx.y : blockIdx.z; }
 TL_INLINE int grid_extent() { return gridDim.x; }
 TL_INLINE constexpr int warp_size() { return 32; }

@@ -25,4 +25,18 @@ template <class To, class From> TL_INLINE void store_matrices(To *row, const Fro
   stmatrix(row, reinterpret_cast<const u32 *>(narrowed));
 }
 
+// Stores the warp's 16 x 64 panel of this number, from an accumulator's layout, for its first lane to send by TMA.
+// That lane has waited for the last store from here.
+template <class T> TL_INLINE void store_panel(T *panel, const T *registers, int number) {
+  const int row = lane_index() % 16;
+  sync_warp();
+#pragma unroll
+  for (int block = 0; block < 4; ++block) {
+    const int chunk = (2 * block + lane_index() / 16) ^ row % 8;
+    store_matrices(panel + row * 64 + chunk * 8, registers + number * 32 + block * 8);
+  }
+  proxy_fence();
+  sync_warp();
+}
+
 }  // namespace tl

@@ -19,12 +19,14 @@ from pytile.passes.order.barriers import place_barriers
 from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
 from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
+from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
 from pytile.passes.schedule.blocks import arrange_blocks
 from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.overlap import overlap_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
 from pytile.passes.schedule.roles import split_roles
+from pytile.passes.schedule.stream_out import stream_results_out
 from pytile.passes.schedule.tma import plan_tma
 from pytile.passes.teams import form_teams
 from pytile.passes.uniformity import check_convergence
@@ -39,6 +41,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     place_operands,
     plan_gemms,
     complete_waits,
+    clear_by_first_gemm,
     arrange_blocks,
     split_roles,
     pipeline_loops,
@@ -47,7 +50,9 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     infer_layouts,
     repair_layouts,
     expand_reductions,
+    stream_results_out,
     overlap_gemms,
+    await_a_trip_later,
     defer_waits,
     plan_shared_memory,
     place_barriers,
@@ -61,7 +66,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
     # A persistent block's tiles are always in use, and a producer's from the start. Without those, more share bytes.
-    for hungry in ("persistent", "warp_roles") if setting.target.has_tma else ():
+    for hungry in ("persistent", "streamed_stores", "warp_roles") if setting.target.has_tma else ():
         with suppress(SharedMemoryError):
             return _run(kernel, setting)
         setting = replace(setting, options=replace(setting.options, **{hungry: False}))

@@ -11,8 +11,10 @@ class Options:
     warp_roles: bool = True  # split pipelined loops into a producer and consumers
     persistent: bool = True  # each block takes many tiles, and loads the next under the end of the last
     multicast: bool = True  # pairs of blocks share their loads
+    streamed_stores: bool = True  # each warp sends its results out in panels
     block_order: bool = True  # choose which tiles start first
     overlap: bool = True  # run a loop's last gemm under the next trip's arithmetic
+    late_waits: bool = True  # wait for a loop's only gemm one trip later
     edge_masks: bool = True  # skip masks where they can change nothing
     fast_casts: bool = True  # convert small integers to 16-bit floats by their bits
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size

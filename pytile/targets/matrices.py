@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from pytile.ir import dtypes
 from pytile.ir.arithmetic import Facts
 from pytile.ir.dtypes import DType
@@ -133,6 +135,19 @@ def _tiled(shape: tuple[int, int], plan: GemmPlan, threads: int, run: int, along
         (Digit(4, 1, run), Digit(8, 0, 1), Digit(plan.row_warps, 0, WARP_ROWS), across, spare),
         (Digit(run, 1, 1), Digit(2, 0, 8), along, Digit(shape[0] // turn, 0, turn)),
     )
+
+
+def is_in_panels(layout: Layout, columns: int) -> bool:
+    """Whether each warp's slots, in order, make whole panels of 16 rows and so many columns, as in an accumulator."""
+    threads, slots, rank = layout.coordinates.shape
+    run = columns // 2
+    if rank != 2 or threads % WARP or slots % run or layout.replicas > 1 or not layout.live.all():
+        return False
+    lane, slot = np.indices((WARP, run))
+    pattern = np.stack([lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot // 4 * 8 + slot % 2], axis=-1)
+    panels = layout.coordinates.reshape(threads // WARP, WARP, slots // run, run, 2).swapaxes(1, 2)
+    corners = panels[:, :, :1, :1]
+    return bool((panels - corners == pattern).all() and (corners[..., 1] % ATOM_COLUMNS == 0).all())
 
 
 def _dtypes(gemm: Gemm) -> tuple[DType, DType, DType]:

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from pytile.ir.dtypes import FLOAT32
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import (
@@ -36,11 +34,9 @@ from pytile.passes.layouts.ownership import Walk
 from pytile.passes.lower.vectors import Vectoriser
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.passes.tables import Use, uses
+from pytile.targets.matrices import is_in_panels
 
 _MOST_UNROLLED = 8  # where no fragment needs more
-# The row and column of each lane's eight elements of a 16 x 16 block, as stmatrix takes them.
-_LANES, _SLOTS = np.indices((32, 8))
-_MATRIX_BLOCK = np.stack([_LANES // 4 + _SLOTS // 2 % 2 * 8, _LANES % 4 * 2 + _SLOTS // 4 * 8 + _SLOTS % 2], axis=-1)
 
 
 def deal_out_loops(kernel: Kernel, setting: Setting) -> Kernel:
@@ -136,7 +132,7 @@ class _Dealer:
         assert loop.layout
         layout, store = loop.layout, body[-1] if body else None
         if (
-            not (place.target.has_stmatrix and isinstance(store, Store) and _is_in_matrix_blocks(layout))
+            not (place.target.has_stmatrix and isinstance(store, Store) and is_in_panels(layout, 16))
             or place.shares_warps
         ):
             return ()
@@ -205,12 +201,3 @@ def _run_length(layout: Layout, body: Block) -> int:
     if not (layout.slots and layout.slots[0].stride == 1 and (in_memory or narrows)):
         return 1
     return math.gcd(layout.slots[0].extent, WIDEST_ACCESS)
-
-
-def _is_in_matrix_blocks(layout: Layout) -> bool:
-    threads, slots, rank = layout.coordinates.shape
-    if rank != 2 or threads % 32 or slots % 8 or layout.replicas > 1 or not layout.live.all():
-        return False
-    blocks = layout.coordinates.reshape(threads // 32, 32, slots // 8, 8, 2).swapaxes(1, 2)
-    corners = blocks[:, :, :1, :1]
-    return bool((blocks - corners == _MATRIX_BLOCK).all() and (corners[..., 1] % 8 == 0).all())

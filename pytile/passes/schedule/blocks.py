@@ -19,6 +19,7 @@ from pytile.passes.schedule.staging import loaded_tile
 from pytile.passes.schedule.tma import tensor_map
 
 _LONG = 1 << 20  # stands in for a run-time size, in a guess
+_WORTH_SHARING = 16384  # bytes a step
 
 
 @dataclass(frozen=True)
@@ -46,24 +47,20 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
     ]
     shared = [sum(copy.dst.buffer.bytes for copy in copies) for copies in constant]
 
+    all_staged = all(stmt in loads for stmt in statements(kernel.body) if loaded_tile(stmt))
+    persists = options.persistent and bool(loads) and not uneven and all_staged
     order = _Order((int(hint.order == "row"),), int(hint.order != "row"), hint.panel) if hint else None
     if options.block_order and (growing := _growing_axis(kernel, setting, uneven)) is not None:
         tiles = setting.facts.constant(kernel.grid[growing]) or setting.target.processors
         others = tuple(axis for axis in range(3) if axis != growing)
         order = _Order(others, growing, -(-2 * setting.target.processors // tiles), backwards=True)
     elif options.block_order and any(shared):
-        fast = max(
-            (0, 1), key=lambda axis: (_can_pair(kernel, setting, axis, uneven) * shared[axis], shared[axis], axis)
-        )
+        pairs = [persists and _pairs_pay(kernel, setting, axis, shared[axis]) for axis in (0, 1)]
+        fast = max((0, 1), key=lambda axis: (pairs[axis], shared[axis], axis))
         # A wave of blocks loads least when it is square in bytes.
         side = math.sqrt(setting.target.processors * shared[fast] / shared[1 - fast]) if all(shared) else _LONG
         order = _Order((fast,), 1 - fast, max(PAIR, 1 << round(math.log2(side))))
-        if _can_pair(kernel, setting, fast, uneven):
-            kernel = _in_pairs(kernel, setting, constant[fast])
-    all_staged = all(
-        stmt in loads for stmt in statements(kernel.body) if loaded_tile(stmt) and not getattr(stmt, "paired", False)
-    )
-    persists = options.persistent and bool(loads) and not uneven and all_staged
+        kernel = _in_pairs(kernel, setting, constant[fast]) if pairs[fast] else kernel
     return _numbered(kernel, setting, order or _Order((0,), 1, _LONG), persists) if order or persists else kernel
 
 
@@ -100,9 +97,12 @@ def _growing_axis(kernel: Kernel, setting: Setting, uneven: set[int]) -> int | N
     return None
 
 
-def _can_pair(kernel: Kernel, setting: Setting, axis: int, uneven: set[int]) -> bool:
-    """Both blocks of a pair must exist, and take the same steps."""
-    return setting.options.multicast and axis not in uneven and setting.facts.multiple(kernel.grid[axis]) % PAIR == 0
+def _pairs_pay(kernel: Kernel, setting: Setting, axis: int, shared_bytes: int) -> bool:
+    """Both blocks of a pair must exist. They wait for each other, which only large tiles and several waves repay."""
+    facts = setting.facts
+    has_waves = math.prod(facts.bounds(extent).high for extent in kernel.grid) > setting.target.processors
+    is_even = facts.multiple(kernel.grid[axis]) % PAIR == 0
+    return setting.options.multicast and is_even and has_waves and shared_bytes >= _WORTH_SHARING
 
 
 def _in_pairs(kernel: Kernel, setting: Setting, copies: list[Copy]) -> Kernel:

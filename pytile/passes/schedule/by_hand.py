@@ -158,7 +158,7 @@ def _started_by(stmt: Stmt, place: Place) -> _Flying:
 
 
 def registers_at_entry(threads: int, pool: int) -> int:
-    return min(MOST_REGISTERS, pool // threads // REGISTER_STEP * REGISTER_STEP)
+    return min(MOST_REGISTERS, pool // (-(-threads // WARPGROUP) * WARPGROUP) // REGISTER_STEP * REGISTER_STEP)
 
 
 def check_registers(kernel: Kernel, setting: Setting) -> Kernel:

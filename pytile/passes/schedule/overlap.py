@@ -14,8 +14,10 @@ from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invok
 from pytile.ir.walk import bound_by, jumps, statements, substitute, variables
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import registers_at_entry, signals_by_hand
+from pytile.targets.matrices import WARPGROUP
 
 _SPARE_REGISTERS = 24
+_MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themselves
 
 
 def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
@@ -27,19 +29,21 @@ def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or not loop.stages or jumps(*loop.body) or not (parts := _parts(loop.body)):
             return None
+        if place.threads > _MOST_WARPGROUPS * WARPGROUP:
+            return None
         held = sum(buffer.bytes for buffer in touched(loop) if buffer.scope == "fragment" and len(buffer.shape) > 1)
         return _rotated(loop, *parts) if held // 4 // place.threads + _SPARE_REGISTERS <= registers else None
 
     return rewrite_kernel(kernel, setting, change)
 
 
-def _is_bookkeeping(stmt: Stmt) -> bool:
+def is_bookkeeping(stmt: Stmt) -> bool:
     return isinstance(stmt, Let | AwaitPhase | Arrive) or (isinstance(stmt, Invoke) and stmt.name == "next_stage")
 
 
 def _parts(body: Block) -> tuple[Block, Block, Block] | None:
     gemms = [at for at, stmt in enumerate(body) if isinstance(stmt, Gemm) and stmt.is_wgmma and not stmt.by_hand]
-    work = [at for at, stmt in enumerate(body) if at not in gemms and not _is_bookkeeping(stmt)]
+    work = [at for at, stmt in enumerate(body) if at not in gemms and not is_bookkeeping(stmt)]
     between = [at for at in work if gemms and gemms[0] < at < gemms[-1]]
     if not between or work[-1] > gemms[-1] or any(between[0] < at < between[-1] for at in gemms):
         return None

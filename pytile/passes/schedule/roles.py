@@ -1,4 +1,4 @@
-"""Warp roles: an extra warpgroup runs ahead and loads the tiles of pipelined loops by TMA, for the author's threads.
+"""Warp roles: an extra warp runs ahead and loads the tiles of pipelined loops by TMA, for the author's threads.
 
 The producer repeats the loops and branches that lead to those loads, and nothing else.
 """
@@ -226,7 +226,7 @@ def producer_loads(kernel: Kernel, setting: Setting) -> list[Copy]:
 
 
 def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
-    consumers, threads = kernel.threads, kernel.threads + WARPGROUP
+    consumers = kernel.threads
     rings, consumer, producer = _split(kernel, setting)
     if not rings:
         return kernel
@@ -248,6 +248,8 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
     )
     loads = [load for ring in rings for load in ring.loads]
     swizzles = {load.ring: kernel.swizzles[load.tile] for load in loads if load.tile in kernel.swizzles}
+    # Only a whole warpgroup can give up registers. Otherwise one warp leaves room for more blocks.
+    threads = consumers + (WARPGROUP if grow else WARP)
     return replace(kernel, threads=threads, body=body, swizzles={**kernel.swizzles, **swizzles})
 
 

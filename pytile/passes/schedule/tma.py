@@ -28,7 +28,7 @@ from pytile.ir.expressions import (
 )
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Atomic, Block, Copy, If, Invoke, Parallel, Stmt, TensorMap, TmaCopy
-from pytile.ir.walk import loads, variables
+from pytile.ir.walk import bound_by, loads, statements, variables
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.build import inside
@@ -174,13 +174,14 @@ def _as_added_tile(loop: Stmt, place: Place) -> Copy | None:
     """The two sides of a loop that adds a shared tile into a tensor, element for element."""
     match loop:
         case Parallel(body=(Atomic("add", tensor, at, Load(tile, source), None, "relaxed"),)):
-            src, dst = (_walked(*side, loop, place) for side in ((tile, source), (tensor, at)))
+            src, dst = (walked_view(*side, loop, place) for side in ((tile, source), (tensor, at)))
             is_float = (tile.scope, tensor.scope) == ("shared", "global") and tensor.dtype in _ADDED_DTYPES
             return Copy(src, dst) if src and dst and is_float else None
     return None
 
 
-def _walked(buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place) -> View | None:
+def walked_view(buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place) -> View | None:
+    """The box that a loop's accesses cover, if it walks it element by element, in the same order of axes."""
     ahead = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if extent != ONE]
     facts, origin, extents = place.inside(loop)[0].facts, [], []
     for index in map(facts.simplify, at):
@@ -188,22 +189,27 @@ def _walked(buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place) 
         origin.append(facts.simplify(index - var))
         extents.append(extent)
     view = View(buffer, tuple(origin), tuple(extents))
-    return None if ahead or loads(view) or variables(view) & {*loop.vars, place.thread} else view
+    inner = {place.thread, *(var for stmt in statements((loop,)) for var in bound_by(stmt))}
+    return None if ahead or loads(view) or variables(view) & inner else view
+
+
+def sole_tensors(kernel: Kernel, added_tiles: int = 0) -> set[Buffer]:
+    """Those that a store may reach late: nothing else uses them, and no atomic can announce it to other blocks."""
+    found = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
+    is_quiet = sum(access.mode == "atomic" and not access.by_proxy for access in found) == added_tiles
+    return {buffer for buffer, uses in Counter(access.buffer for access in found).items() if uses == 1 and is_quiet}
 
 
 def plan_tma(kernel: Kernel, setting: Setting) -> Kernel:
-    """A store lands late, so nothing else may use its tensor, and no atomic may announce it to other blocks."""
-    everything = list(visit(kernel.body, setting.enter(kernel)))
+    everything = visit(kernel.body, setting.enter(kernel))
     added = {stmt: copy for stmt, place in everything if (copy := _as_added_tile(stmt, place))}
-    global_accesses = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
-    is_quiet = sum(access.mode == "atomic" for access in global_accesses) == len(added)
-    uses = Counter(access.buffer for access in global_accesses if is_quiet)
+    sole = sole_tensors(kernel, len(added))
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, TmaCopy) and stmt.by_hand:
             return _plan_by_hand(stmt, kernel.swizzles.get(_sides(stmt)[1].buffer), place)
         copy = added.get(stmt, stmt)
-        if not isinstance(copy, Copy) or copy.src.buffer.scope != "shared" or uses[copy.dst.buffer] != 1:
+        if not isinstance(copy, Copy) or copy.src.buffer.scope != "shared" or copy.dst.buffer not in sole:
             return None
         found = tensor_map(copy, kernel.swizzles.get(copy.src.buffer), place)
         return (TmaCopy(copy.src, copy.dst, found, adds=stmt in added),) if found else None

@@ -1,0 +1,78 @@
+"""Keeps the tensor cores busy in a loop that only accumulates products."""
+
+import math
+from dataclasses import replace
+
+from pytile.ir.dtypes import INT32
+from pytile.ir.effects import accesses, touched
+from pytile.ir.expressions import TRUE, Buffer, Const, Load, Var
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Arrive, Block, Fill, For, Gemm, If, Let, Stmt, Store, Wait
+from pytile.ir.walk import jumps, map_blocks, substitute
+from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.schedule.overlap import is_bookkeeping
+
+
+def clear_by_first_gemm(kernel: Kernel, setting: Setting) -> Kernel:
+    """An accumulator's zeros need not be written if the first trip of a loop can overwrite them."""
+
+    def clear(block: Block, place: Place) -> Block:
+        result: list[Stmt] = []
+        for stmt in block:
+            places = iter(place.inside(stmt))
+            stmt = map_blocks(stmt, lambda inner: clear(inner, next(places)))  # noqa: B023
+            if isinstance(stmt, For) and place.facts.proves(stmt.extent > 0) and not jumps(*stmt.body):
+                for fill in _unread_zeros(result):
+                    if (loop := _starting_afresh(stmt, fill.dst.buffer)) is not None:
+                        stmt = loop
+                        result.remove(fill)
+            result.append(stmt)
+            place = place.after(stmt)
+        return tuple(result)
+
+    return replace(kernel, body=clear(kernel.body, setting.enter(kernel)))
+
+
+def _unread_zeros(block: list[Stmt]) -> list[Fill]:
+    return [
+        stmt
+        for at, stmt in enumerate(block)
+        if isinstance(stmt, Fill) and stmt.dst.is_whole and stmt.dst.buffer not in touched(*block[at + 1 :])
+        if isinstance(stmt.value, Const) and stmt.value.value == 0 and math.copysign(1, stmt.value.value) > 0
+    ]
+
+
+def _starting_afresh(loop: For, accumulator: Buffer) -> For | None:
+    gemm = next((stmt for stmt in loop.body if accumulator in touched(stmt)), None)
+    if not (isinstance(gemm, Gemm) and gemm.is_wgmma and gemm.c.buffer is accumulator and gemm.accumulate == TRUE):
+        return None
+    return replace(loop, body=tuple(replace(gemm, accumulate=loop.var > 0) if it is gemm else it for it in loop.body))
+
+
+def await_a_trip_later(kernel: Kernel, setting: Setting) -> Kernel:
+    """Each trip starts its gemms before it waits for those of the last, and only then frees that one's tiles."""
+
+    def change(loop: Stmt, place: Place) -> Block | None:
+        if not isinstance(loop, For) or loop.stages < 3 or not setting.options.late_waits:
+            return None
+        gemms = [stmt for stmt in loop.body if not is_bookkeeping(stmt)]
+        releases = [stmt for stmt in loop.body if isinstance(stmt, Arrive)]
+        match gemms, releases:
+            case [Gemm(is_wgmma=True, by_hand=False) as gemm], [Arrive(releases=(_, *_)) as release]:
+                stage = release.barrier.origin[0]
+            case _:
+                return None
+        if not {gemm.a.buffer, gemm.b.buffer} <= set(release.releases) or not isinstance(stage, Var):
+            return None
+        last, last_stage = Buffer(f"last_{stage.name}", (), INT32, "local"), Var("freed")
+        free = (Let(last_stage, Load(last, ())), substitute(release, {stage: last_stage}))
+        used = tuple(replace(access, whole=False, deferred=False) for access in accesses(gemm))
+        tiles = tuple(access for access in used if access.buffer.scope == "shared")
+        steps: dict[Stmt, Block] = {
+            gemm: (replace(gemm, by_hand=True), Wait("wgmma", 1, tiles, location=gemm.location)),
+            release: (If(loop.var > 0, free), Store(last, (), stage)),
+        }
+        body = tuple(new for stmt in loop.body for new in steps.get(stmt, (stmt,)))
+        return replace(loop, body=body), Wait("wgmma", 0, used), If(loop.extent > 0, free)
+
+    return rewrite_kernel(kernel, setting, change)
