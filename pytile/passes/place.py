@@ -27,7 +27,7 @@ class Setting:
         facts = self.facts.ranging(kernel.thread, 0, kernel.threads - 1)
         for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
             facts = facts.counting(block, extent)
-        return Place(self.target, self.options, facts, kernel.thread, 0, kernel.threads)
+        return Place(self.target, self.options, facts, kernel.thread, 0, kernel.threads, kernel.threads)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Place(Setting):
     thread: Var
     first: int
     threads: int
+    block_threads: int
     shares_warps: bool = False  # with threads outside the team, so it cannot use whole-warp instructions
 
     @property

@@ -10,7 +10,7 @@ from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Binary, Buffer, Call, Const, Expr, Var, all_of
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Fill, If, NamedBarrier, Parallel, Split, Stmt
-from pytile.ir.walk import blocks, jumps, redirect, statements, transform
+from pytile.ir.walk import jumps, redirect, statements, transform
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
 from pytile.passes.tables import keeps_to_own_elements, tabulate
@@ -56,22 +56,25 @@ def _split(branch: Stmt, place: Place) -> Block | None:
     edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
     if any(edge % place.target.warp_size for edge in edges):
         _refuse_named_barriers(branch)
-    if edges and not any(map(needs_team, statements((branch,)))):
-        # Thread-level code becomes a team only to get barriers, which take whole warps.
-        is_simple = len(edges) <= 2 and not any(edge % place.target.warp_size for edge in edges)
-        has_fragments = any(buffer.scope == "fragment" for buffer in touched(branch))
-        arms = zip(blocks(branch), place.inside(branch), strict=True)
-        if not is_simple or has_fragments or all(keeps_to_own_elements(*arm) for arm in arms):
-            return None
     teams = [range(*ends) for ends in zip([place.first, *edges], [*edges, place.team.stop], strict=True)]
-    regions = [
-        _region(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams
-    ]
+    arms = [(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams]
+    if edges and not any(map(needs_team, statements((branch,)))) and not _gains_barriers(branch, arms):
+        return None
+    regions = [_region(*arm) for arm in arms]
     _refuse_holes(branch, regions)
     body = regions[-1]
     for team, region in zip(teams[-2::-1], regions[-2::-1], strict=True):
         body = (Split(team.stop, region, body),)
     return body
+
+
+def _gains_barriers(branch: If, arms: list[tuple[Block, Place]]) -> bool:
+    """Thread-level code becomes a team only to get barriers, which take whole warps or part of one."""
+    if len(arms) > 3 or any(buffer.scope == "fragment" for buffer in touched(branch)):
+        return False
+    needy = [place for body, place in arms if not keeps_to_own_elements(body, place)]
+    warp = arms[0][1].target.warp_size
+    return bool(needy) and all(not it.shares_warps or it.team[0] // warp == it.team[-1] // warp for it in needy)
 
 
 def _region(body: Block, place: Place) -> Block:
@@ -126,10 +129,15 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
     """A fragment lives in the registers of the team that uses it. Teams apart may each have their own."""
     homes: dict[Buffer, dict[Team, Buffer]] = defaultdict(dict)
     filled: dict[Buffer, list[Team]] = defaultdict(list)
+    writers: dict[Buffer, list[Team]] = defaultdict(list)
+    readers: dict[tuple[Buffer, Team], Stmt] = {}
     unfed: dict[tuple[Buffer, Team], Stmt] = {}  # reads of a copy that its team has not written
     for stmt, place in visit(kernel.body, setting.enter(kernel)):
         for access in (it for it in own_accesses(stmt) if it.buffer.scope == "fragment"):
             fragment, known, team = access.buffer, homes[access.buffer], place.team
+            writers[fragment] += [team] if access.writes else []
+            if not access.writes and not is_scalar(fragment):
+                readers.setdefault((fragment, team), stmt)
             if isinstance(stmt, Fill) and access.whole and not is_scalar(fragment):
                 filled[fragment].append(team)
             elif team in known or (
@@ -144,6 +152,11 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
                 raise _held_elsewhere(fragment, next(iter(known)), team, stmt)
     for (fragment, team), stmt in unfed.items():
         if home := next((it for it in homes[fragment] if it != team), None):
+            raise _held_elsewhere(fragment, home, team, stmt)
+    for (fragment, team), stmt in readers.items():
+        if team not in writers[fragment] and (
+            home := next((it for it in writers[fragment] if not _holds(it, team)), None)
+        ):
             raise _held_elsewhere(fragment, home, team, stmt)
 
     def change(stmt: Stmt, place: Place) -> Block | None:

@@ -18,6 +18,7 @@ FLOAT8 = (dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2)
 DEPTH_BYTES = 32  # of every instruction
 WARP, WARPGROUP = 32, 128
 WARP_ROWS, ATOM_COLUMNS = 16, 8
+_BESIDE_ACCUMULATOR = 32  # registers
 
 # Operands may be mixed within a row.
 _PRODUCTS: tuple[tuple[Sequence[DType], Sequence[DType]], ...] = (
@@ -73,12 +74,15 @@ def mma_plan(gemm: Gemm, grid: WarpGrid) -> GemmPlan:
     return GemmPlan(MatrixInstruction("mma", WARP_ROWS, ATOM_COLUMNS, DEPTH_BYTES // a.bytes, a, b, c), *grid)
 
 
-def wgmma_plan(gemm: Gemm, grid: WarpGrid, facts: Facts) -> tuple[GemmPlan, dict[Buffer, int]] | None:
-    """The plan, and the widest swizzle that each shared operand may have under it."""
+def wgmma_plan(gemm: Gemm, grid: WarpGrid, facts: Facts, registers: int) -> tuple[GemmPlan, dict[Buffer, int]] | None:
+    """The plan, and the widest swizzle that each shared operand may have under it.
+
+    ptxas holds one instruction to the `registers` that a thread has at entry.
+    """
     a, b, c = _dtypes(gemm)
     columns, depth = gemm.sizes[1] // grid[1], gemm.sizes[2]
     widths = (n for n in range(256, 0, -ATOM_COLUMNS) if c.is_float or n <= 32 or n % 16 == 0)
-    n = next(n for n in widths if columns % n == 0)
+    n = next(n for n in widths if columns % n == 0 and n * c.bytes // 8 + _BESIDE_ACCUMULATOR <= registers)
     in_registers = gemm.a.buffer.scope == "fragment"
     instruction = MatrixInstruction(
         "wgmma", 64, n, DEPTH_BYTES // a.bytes, a, b, c, in_registers, gemm.transpose_a, not gemm.transpose_b

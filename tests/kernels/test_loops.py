@@ -172,6 +172,55 @@ def test_threads_update_a_spread_fragment_once_or_each_their_own_element(chip):
     assert_equal(y, torch.stack([torch.cat([x[:31], x[31:] + x[3]]), torch.arange(32)]))
 
 
+def test_barriers_before_a_condition_and_within_part_of_a_warp(chip):
+    @T.prim_func
+    def main(X: T.Tensor((16,), "float32"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            tx, flag = T.get_thread_binding(), T.alloc_shared((1,), "int32")
+            first, second = T.alloc_shared((16,), "float32"), T.alloc_shared((16,), "float32")
+            if tx == 0:
+                flag[0] = 3
+            if flag[0] > 0:  # noqa: SIM102
+                if tx < 16:
+                    first[tx] = X[tx]
+                    second[tx] = first[15 - tx]
+            Y[tx] = second[tx % 16]
+
+    x, y = torch.randn(16), poisoned(128)
+    chip.run(main, x, y)
+    assert_equal(y, x.flip(0).repeat(8))
+
+
+def test_sum_under_a_branch_leaves_other_rows_alone(chip):
+    @T.prim_func
+    def main(X: Square, Ends: T.Tensor((3,), "int32"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            start, end = Ends[block], Ends[block + 1]
+            for i, j in T.Parallel(32, 32):
+                if start + i < end:
+                    Y[start + i] += X[start + i, j]
+
+    x, y = whole(32, 32, low=1), -torch.zeros(32)
+    chip.run(main, x, torch.tensor([0, 5, 9], dtype=torch.int32), y)
+    assert_equal(y[:9], x[:9].sum(1))
+    assert y[9:].signbit().all()
+
+
+def test_cleared_fragment_cannot_carry_a_value_between_ranges(hopper):
+    @T.prim_func
+    def main(X: Square, Y: Square):
+        with T.Kernel(1, threads=256):
+            held = T.alloc_fragment((32, 32), "float32")
+            T.clear(held)
+            with T.ws(0):
+                T.copy(X, held)
+            with T.ws(1):
+                T.copy(held, Y)
+
+    with pytest.raises(pytile.CompileError, match="held is held by threads 0 to 127, not 128 to 255"):
+        hopper.compile(main)
+
+
 def test_overlapping_copy_reads_before_it_writes(chip):
     @T.prim_func
     def main(X: Square):

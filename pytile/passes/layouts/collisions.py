@@ -12,7 +12,7 @@ import numpy as np
 from pytile.errors import warn_slow
 from pytile.ir.arithmetic import Facts, Sum
 from pytile.ir.effects import accesses, read
-from pytile.ir.expressions import ONE, Binary, Const, Expr, Load, Unary, Var, all_of, static
+from pytile.ir.expressions import ONE, TRUE, Binary, Const, Expr, Load, Unary, Var, all_of, static
 from pytile.ir.statements import Block, For, If, Parallel, Reduce, ReduceOp, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, statements, variables
 from pytile.layout.fragment import Table
@@ -75,7 +75,9 @@ def _as_reduction(
         terms = folded
     merge = replace(store, indices=at, value=combined(op, Load(target, at), Load(terms, loop.vars)))
     exists = all_of(*(all_of(index >= 0, index < side) for index, side in zip(at, target.shape, strict=True)))
-    return first, (*after, Parallel(loop.vars, terms.shape, when(exists, merge)))
+    # An element that the loop's branches passed over may be another block's.
+    counts = TRUE if target.scope == "fragment" else Binary("!=", Load(terms, loop.vars), _identity(op, term))
+    return first, (*after, Parallel(loop.vars, terms.shape, when(all_of(exists, counts), merge)))
 
 
 def _identity(op: ReduceOp, like: Expr) -> Const:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pytile.ir.arithmetic import EXACT, Facts, Sum
+from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Cast, Const, Expr, Load, Select, Unary, all_of
 from pytile.ir.function import Kernel
@@ -75,5 +76,7 @@ def _everywhere(condition: Expr, holds: bool, loop: Parallel, facts: Facts) -> E
             for var, extent in zip(loop.vars, loop.extents, strict=True):
                 slope = gap.terms.get(var, 0)
                 gap = gap - Sum({var: slope}) + facts.linear(extent - 1) * max(slope, 0)
-            return gap.build(left.dtype) < 0
+            # The gap may overflow where neither side does.
+            is_small = max(map(abs, facts.bounds(gap.build(INT64)))) < INT32.largest // 2
+            return gap.build(left.dtype if is_small else INT64) < 0
     return None

@@ -174,10 +174,16 @@ def _shows(stmt: Stmt) -> bool:
 def _has_separate_trips(loop: For, place: Place) -> bool:
     if not all(isinstance(stmt, Let | Store | If) for stmt in statements(loop.body)):
         return False
-    in_memory = [use for use in uses(loop.body, place.inside(loop)[0]) if use.buffer.scope != "local"]
+    # Stores to local arrays of narrow floats are gathered too, to be converted in pairs.
+    everything = uses(loop.body, place.inside(loop)[0])
+    in_memory = [it for it in everything if it.buffer.scope != "local" or (it.indices and _is_narrow(it.buffer))]
     stores = [use for use in in_memory if use.writes]
     pairs = ((store, use) for store in stores for use in in_memory if use.buffer.root is store.buffer.root)
     return all((a.buffer, a.indices) == (b.buffer, b.indices) and (a is b or _steps_by_one(a, loop)) for a, b in pairs)
+
+
+def _is_narrow(buffer: Buffer) -> bool:
+    return buffer.dtype.is_float and buffer.dtype.bits < 32
 
 
 def _steps_by_one(use: Use, loop: For) -> bool:

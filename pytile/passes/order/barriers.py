@@ -123,7 +123,8 @@ class _Placer:
 
     def _has_its_own(self, stmt: Stmt, place: Place, pending: Pending) -> bool:
         """Whether the barriers that it needs anyway also order what came before."""
-        if any(isinstance(inner, Split) for inner in statements((stmt,))):
+        alone = map_blocks(stmt, lambda _: ())
+        if any(isinstance(inner, Split) for inner in statements((stmt,))) or self._meet(pending, alone, place.team):
             return False
         placed = (self._place_inside(stmt, place, start)[0] for start in (pending, frozenset()))
         return len({sum(isinstance(it, Sync | ProxyFence) for it in statements((one,))) for one in placed}) == 1

@@ -11,11 +11,11 @@ from pytile.ir.arithmetic import evaluate
 from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.expressions import ONE, Call, Var, as_index, binary, cast
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, Copy, For, If, Invoke, Let, Loop, Stmt, Sync
+from pytile.ir.statements import Block, Copy, For, If, Let, Stmt
 from pytile.ir.walk import bound_by, is_collective, statements, variables
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.passes.schedule.roles import PAIR, half_of, producer_loads
-from pytile.passes.schedule.staging import loaded_tile
+from pytile.passes.schedule.staging import loaded_tile, meets_other_blocks
 from pytile.passes.schedule.tma import tensor_map
 
 _LONG = 1 << 20  # stands in for a run-time size, in a guess
@@ -35,7 +35,7 @@ class _Order:
 def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
     options, hint = setting.options, kernel.block_order
     kernel = replace(kernel, block_order=None)
-    if kernel.cluster != (1, 1, 1) or any(map(_may_wait_for_others, statements(kernel.body))):
+    if kernel.cluster != (1, 1, 1) or any(map(meets_other_blocks, statements(kernel.body))):
         return kernel
     sources = _block_axes_behind(kernel)
     control = (stmt for stmt in statements(kernel.body) if isinstance(stmt, If | For) and is_collective(stmt))
@@ -59,18 +59,9 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
         fast = max((0, 1), key=lambda axis: (pairs[axis], shared[axis], axis))
         # A wave of blocks loads least when it is square in bytes.
         side = math.sqrt(setting.target.processors * shared[fast] / shared[1 - fast]) if all(shared) else _LONG
-        order = _Order((fast,), 1 - fast, max(PAIR, 1 << round(math.log2(side))))
+        order = _Order((fast,), 1 - fast, 1 << round(math.log2(max(side, PAIR))))
         kernel = _in_pairs(kernel, setting, constant[fast]) if pairs[fast] else kernel
     return _numbered(kernel, setting, order or _Order((0,), 1, _LONG), persists) if order or persists else kernel
-
-
-def _may_wait_for_others(stmt: Stmt) -> bool:
-    match stmt:
-        case Atomic():
-            return stmt.buffer.scope == "global" and (stmt.result is not None or stmt.order != "relaxed")
-        case Sync():
-            return stmt.reach != "team"
-    return isinstance(stmt, Loop) or (isinstance(stmt, Invoke) and (stmt.foreign or stmt.name.startswith("pdl_")))
 
 
 def _block_axes_behind(kernel: Kernel) -> dict[Var, set[int]]:

@@ -15,6 +15,7 @@ from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.build import Position, parallel, temporary, zero
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.schedule.by_hand import registers_at_entry
 from pytile.passes.schedule.tma import widest_swizzle
 from pytile.targets import matrices
 
@@ -71,7 +72,10 @@ def _by_warpgroups(
     in_groups = math.gcd(place.first, place.threads, grid[0] * matrices.WARP) % matrices.WARPGROUP == 0
     if not (place.target.has_wgmma and place.options.wgmma and in_groups):
         return None
-    found = matrices.wgmma_plan(gemm, grid, place.facts)
+    # A producer may yet be added, unless the author has made roles.
+    threads = place.block_threads + matrices.WARPGROUP * (place.threads == place.block_threads)
+    registers = registers_at_entry(min(threads, place.target.max_threads), place.target.registers)
+    found = matrices.wgmma_plan(gemm, grid, place.facts, registers)
     return found if found and all(0 < fixed.get(it.root, most) <= most for it, most in found[1].items()) else None
 
 

@@ -26,8 +26,9 @@ def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     grown = (stmt.count for stmt in statements(kernel.body) if isinstance(stmt, MoveRegisters))
     registers = max([registers_at_entry(kernel.threads, setting.target.registers), *grown])
 
+    # With one slot, the producer could be waiting for the tail's tile before it loads the next head's.
     def change(loop: Stmt, place: Place) -> Block | None:
-        if not isinstance(loop, For) or not loop.stages or jumps(*loop.body) or not (parts := _parts(loop.body)):
+        if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body) or not (parts := _parts(loop.body)):
             return None
         if place.threads > _MOST_WARPGROUPS * WARPGROUP:
             return None

@@ -6,10 +6,10 @@ from pytile.ir.effects import touched, written
 from pytile.ir.expressions import Expr, Var, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Stmt, Wait
-from pytile.ir.walk import jumps, redirect, substitute
+from pytile.ir.walk import jumps, redirect, statements, substitute
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import signals_by_hand
-from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
+from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
 
 
 def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
@@ -18,6 +18,8 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
 
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body) or signals_by_hand(kernel.body):
+            return None
+        if any(map(meets_other_blocks, statements(loop.body))):
             return None
         foresight = Foresight(set(), written(loop))
         lets = [stmt for stmt in loop.body if foresight.follows(stmt) and isinstance(stmt, Let)]

@@ -27,6 +27,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
     Arrive,
+    Atomic,
     AwaitPhase,
     Block,
     Copy,
@@ -48,7 +49,7 @@ from pytile.layout.swizzle import SWIZZLE_ROWS
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
 from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
-from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging
+from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
 
@@ -213,7 +214,8 @@ def _from(origin: Stmt, block: Block) -> Block:
 def _split(kernel: Kernel, setting: Setting) -> tuple[list[_Ring], Block, Block]:
     splitter, room = _Splitter(kernel), setting.target.max_threads - WARPGROUP
     has_roles = any(
-        isinstance(it, Split) or unit_started_by(it) or signals(it) or _is_wide(it) for it in statements(kernel.body)
+        isinstance(it, Split) or unit_started_by(it) or signals(it) or _needs_whole_block(it)
+        for it in statements(kernel.body)
     )
     if not setting.options.warp_roles or kernel.threads % WARPGROUP or kernel.threads > room or has_roles:
         return [], (), ()
@@ -253,11 +255,9 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
     return replace(kernel, threads=threads, body=body, swizzles={**kernel.swizzles, **swizzles})
 
 
-def _is_wide(stmt: Stmt) -> bool:
-    """Whether it may need every thread of the block."""
-    return (isinstance(stmt, Sync) and stmt.reach != "team") or (
-        isinstance(stmt, Invoke) and stmt.foreign and not stmt.args
-    )
+def _needs_whole_block(stmt: Stmt) -> bool:
+    """A producer would not take part in it. Atomics are no obstacle, as it reads nothing that the kernel writes."""
+    return meets_other_blocks(stmt) and not isinstance(stmt, Atomic)
 
 
 def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pytile.ir.effects import exposed, own_accesses, touched
 from pytile.ir.expressions import Buffer, Expr, Load, Select, Var, as_index
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, Copy, Let, Parallel, Stmt, Store
+from pytile.ir.statements import Atomic, Block, Copy, Invoke, Let, Parallel, Stmt, Store, Sync
 from pytile.ir.walk import bound_by, redirect, statements, variables
 
 
@@ -18,6 +18,18 @@ def loaded_tile(stmt: Stmt) -> Buffer | None:
             is_plain = all(isinstance(let, Let) for let in lets)
             return tile if is_plain and (tensor.scope, tile.scope) == ("global", "shared") else None
     return None
+
+
+def meets_other_blocks(stmt: Stmt) -> bool:
+    """Whether it may wait for, or signal, another block or kernel. No load may pass it, and blocks keep their order."""
+    match stmt:
+        case Atomic():
+            return stmt.buffer.scope == "global" and (stmt.result is not None or stmt.order != "relaxed")
+        case Sync():
+            return stmt.reach != "team"
+        case Invoke(foreign=True):
+            return not stmt.args or any(access.buffer.scope == "global" for access in stmt.touches)
+    return isinstance(stmt, Invoke) and stmt.name.startswith("pdl_")
 
 
 @dataclass(frozen=True)

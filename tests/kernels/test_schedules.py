@@ -1,0 +1,185 @@
+"""Each automatic schedule is taken where it should be, means what the plain kernel does, and has no race.
+
+The target has two multiprocessors, so that a persistent block takes several tiles.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+
+import pytile.language as T
+from pytile.targets import TARGETS
+from tests.conftest import Chip
+from tests.kernels.data import assert_equal, poisoned, whole
+from tests.kernels.test_gemm import matmul
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setitem(TARGETS, "sm_90a", dataclasses.replace(TARGETS["sm_90a"], processors=2))
+    return Chip("sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "threads", "techniques"),
+    [
+        ((256, 384, 192), (64, 128, 64), 128, "grid_extent tma_multicast store_panel wgmma_await<1>"),
+        ((500, 200, 136), (128, 192, 64), 256, "grid_extent tma_multicast store_panel wgmma_await<1>"),
+        ((130, 136, 72), (64, 48, 32), 128, "grid_extent wgmma_await<1>"),
+    ],
+)
+def test_persistent_gemm(small, shape, tile, threads, techniques):
+    (M, N, K), known = shape, ["grid_extent", "tma_multicast", "store_panel", "wgmma_await<1>"]
+    a, b, c = whole(M, K, dtype="float16"), whole(N, K, dtype="float16"), poisoned(M, N, dtype="float16")
+    small.run(matmul(shape, tile, tb=True, threads=threads, stages=3, out="float16"), a, b, c)
+    assert_equal(c, a.double() @ b.double().T)
+    assert [name for name in known if name in small.source] == techniques.split()
+
+
+def test_batches_of_run_time_rows_with_an_epilogue(small):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((3, rows, 64), "float16"),
+        B: T.Tensor((3, 128, 64), "float16"),
+        Bias: T.Tensor((128,), "float32"),
+        C: T.Tensor((3, rows, 128), "float16"),
+    ):
+        with T.Kernel(2, T.ceildiv(rows, 64), 3, threads=128) as (col, row, batch):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=3):
+                T.copy(A[batch, row * 64, k * 32], a)
+                T.copy(B[batch, col * 64, k * 32], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                C[batch, row * 64 + i, col * 64 + j] = T.max(acc[i, j] + Bias[col * 64 + j], 0)
+
+    a, b, bias = whole(3, 100, 64, dtype="float16"), whole(3, 128, 64, dtype="float16"), whole(128)
+    c = poisoned(3, 100, 128, dtype="float16")
+    small.run(main, a, b, bias, c)
+    assert_equal(c, (a.double() @ b.double().mT + bias).relu())
+    assert "grid_extent" in small.source and "store_panel" in small.source
+
+
+@pytest.mark.parametrize(
+    ("stages", "mask_first", "values_first"), [(2, False, False), (2, True, True), (1, False, True)]
+)
+def test_causal_attention(small, stages, mask_first, values_first):
+    Heads = T.Tensor((3, 200, 32), "float16")
+
+    @T.macro
+    def mask(scores, tile, n):
+        for i, j in T.Parallel(64, 32):
+            scores[i, j] = (
+                (0 if mask_first else scores[i, j]) if n * 32 + j <= tile * 64 + i else -T.infinity("float32")
+            )
+
+    @T.prim_func
+    def main(Q: Heads, K: Heads, V: Heads, Out: T.Tensor((3, 200, 32), "float32")):
+        with T.Kernel(4, 3, threads=128) as (tile, head):
+            q = T.alloc_shared((64, 32), "float16")
+            k, v = T.alloc_shared((32, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            scores, weights = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float16")
+            acc = T.alloc_fragment((64, 32), "float32")
+            T.copy(Q[head, tile * 64, 0], q)
+            T.clear(acc)
+            for n in T.Pipelined(tile * 2 + 1, num_stages=stages):
+                if values_first:
+                    T.copy(V[head, n * 32, 0], v)
+                T.copy(K[head, n * 32, 0], k)
+                if mask_first:
+                    mask(scores, tile, n)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=not mask_first)
+                if not mask_first:
+                    mask(scores, tile, n)
+                for i, j in T.Parallel(64, 32):
+                    scores[i, j] = T.max(scores[i, j], 0)
+                T.copy(scores, weights)
+                if not values_first:
+                    T.copy(V[head, n * 32, 0], v)
+                T.gemm(weights, v, acc)
+            T.copy(acc, Out[head, tile * 64, 0])
+
+    (q, k, v), out = whole(3, 3, 200, 32, dtype="float16"), poisoned(3, 200, 32)
+    small.run(main, q.clone(), k.clone(), v.clone(), out)
+    reached = torch.arange(200) < (torch.arange(200) // 64 * 64 + 32)[:, None]
+    assert_equal(out, ((q.double() @ k.double().mT).tril().relu() * reached) @ v.double())
+    assert ("wgmma_await<1>" in small.source) == (stages > 1)
+    assert "const int tile_2 = 3 - " in small.source
+
+
+def test_mask_whose_gap_overflows(chip):
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float32"), low: T.int32):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((64, 64), "float32")
+            T.copy(X, x)
+            for i, j in T.Parallel(64, 64):
+                x[i, j] = x[i, j] if i - j >= low else -5000.0
+            T.copy(x, X)
+
+    for low in (2**31 - 1, -63, -62):
+        x = torch.ones(64, 64)
+        chip.run(main, x, low)
+        assert_equal(x, torch.where(torch.arange(64)[:, None] - torch.arange(64) >= low, 1, -5000))
+
+
+@pytest.mark.parametrize(("dtype", "bits", "offset"), [("float16", 4, 8), ("float16", 10, 1024), ("bfloat16", 7, -3)])
+def test_small_integers_become_floats_by_their_bits(chip, dtype, bits, offset):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "int32"), Y: T.Tensor((1024,), dtype)):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Y[i] = T.cast((X[i] & (2**bits - 1)) - offset, dtype)
+
+    x, y = torch.arange(-512, 512, dtype=torch.int32), poisoned(1024, dtype=dtype)
+    chip.run(main, x, y)
+    assert_equal(y, (x & (2**bits - 1)) - offset)
+    assert "reinterpret" in chip.source
+
+
+def test_no_load_passes_a_wait_for_another_block(chip):
+    Rows = T.Tensor((4, 512), "float32")
+
+    @T.prim_func
+    def main(X: Rows, Passed: Rows, Ready: T.Tensor((4,), "int32"), Y: T.Tensor((512,), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            row, total = T.alloc_shared((512,), "float32"), T.alloc_fragment((512,), "float32")
+            if block == 0:
+                T.clear(total)
+                for n in T.Pipelined(4, num_stages=2):
+                    while T.atomic_load(Ready[n], "acquire") == 0:
+                        pass
+                    T.copy(Passed[n, :], row)
+                    for i in T.Parallel(512):
+                        total[i] += row[i]
+                T.copy(total, Y)
+            else:
+                for n in T.serial(4):
+                    T.copy(X[n, :], Passed[n, :])
+                    T.sync_threads()
+                    if T.get_thread_binding() == 0:
+                        T.atomic_store(Ready[n], 1, "release")
+
+    x, y = whole(4, 512), poisoned(512)
+    chip.run(main, x, poisoned(4, 512), torch.zeros(4, dtype=torch.int32), y)
+    assert_equal(y, x.sum(0))
+
+
+def test_recurrence_through_a_narrow_local_array(chip):
+    @T.prim_func
+    def main(X: T.Tensor((32, 8), "float32"), Y: T.Tensor((32, 8), "float16")):
+        with T.Kernel(1, threads=32):
+            tx, sums = T.get_thread_binding(), T.alloc_local((16,), "float16")
+            sums[7] = 0
+            for i in T.serial(8):
+                sums[i + 8] = sums[i + 7] + X[tx, i]
+            T.copy(sums[8:], Y[tx, :])
+
+    x, y = whole(32, 8), poisoned(32, 8, dtype="float16")
+    chip.run(main, x, y)
+    assert_equal(y, x.cumsum(1))
