@@ -80,6 +80,12 @@ template <class To, class From> TL_INLINE To cast(From x) {
   }
 }
 
+// To the nearest float whose last 13 bits are zero, with ties away from zero.
+TL_INLINE float round_to_tf32(float x) {
+  const u32 bits = reinterpret<u32>(x);
+  return (bits & 0x7f800000) == 0x7f800000 ? x : reinterpret<float>((bits + 0x1000) & ~0x1fffu);
+}
+
 // `to` is aligned for the pair.
 template <class To> TL_INLINE void cast_pair(To *to, float low, float high) {
   to[0] = cast<To>(low);

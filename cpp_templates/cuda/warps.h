@@ -27,7 +27,7 @@ template <class To, class From> TL_INLINE void store_matrices(To *row, const Fro
 
 // Stores the warp's 16 x 64 panel of this number, from an accumulator's layout, for its first lane to send by TMA.
 // That lane has waited for the last store from here.
-template <class T> TL_INLINE void store_panel(T *panel, const T *registers, int number) {
+template <class To, class From> TL_INLINE void store_panel(To *panel, const From *registers, int number) {
   const int row = lane_index() % 16;
   sync_warp();
 #pragma unroll

@@ -92,6 +92,8 @@ FLOAT4_E2M1 = _define("float4_e2m1fn", "float", 4, "tl::float4_e2m1", 6.0)
 FLOAT8_E4M3_FNUZ = _define("float8_e4m3fnuz", "float", 8, "tl::float8_e4m3_fnuz", 240.0)
 FLOAT8_E5M2_FNUZ = _define("float8_e5m2fnuz", "float", 8, "tl::float8_e5m2_fnuz", 57344.0)
 FLOAT8_E8M0 = _define("float8_e8m0fnu", "float", 8, "tl::float8_e8m0", 2.0**127)
+# Equal to FLOAT32 for every purpose but one, which `is` tells apart: converting to it rounds to 10 bits of mantissa.
+TFLOAT32 = DType("float32", "float", 32, "float", FLOAT32.largest)
 SCALARS = tuple(ALL_DTYPES.values())
 
 

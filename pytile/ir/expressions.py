@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
 from pytile.errors import Location
-from pytile.ir.dtypes import BOOL, INT32, INT64, UINT8, DType
+from pytile.ir.dtypes import BOOL, FLOAT32, INT32, INT64, TFLOAT32, UINT8, DType
 
 # `//` and `%` round down, and with "truncdiv" and "truncmod" are for integers; `/` is for floats. "and" and "or" are
 # lazy, and for bools. The right operand of a shift has the dtype of the left.
@@ -286,6 +286,8 @@ def static(value: Expr) -> int:
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
+    if dtype is TFLOAT32 and value.dtype is not TFLOAT32:
+        return Call("round_to_tf32", (cast(value, FLOAT32),), TFLOAT32)
     if value.dtype == dtype:
         return value
     if isinstance(value, Const) and not value.dtype.is_float and dtype.is_integer:

@@ -89,6 +89,31 @@ def test_result_feeds_a_second_gemm(chip, policy):
     assert bool(chip.warnings) == (policy == T.GemmWarpPolicy.FullCol)
 
 
+@pytest.mark.parametrize(("dtype", "half_step"), [("float32", 0), ("tfloat32", 0x1000)])
+def test_operands_are_truncated_unless_converted_to_tfloat32(chip, dtype, half_step):
+    Square = T.Tensor((64, 64), "float32")
+
+    @T.prim_func
+    def main(A: Square, B: Square, C: Square):
+        with T.Kernel(1, threads=128):
+            a, b, c = (
+                T.alloc_shared((64, 64), dtype),
+                T.alloc_shared((64, 64), dtype),
+                T.alloc_fragment((64, 64), "float32"),
+            )
+            for _ in T.Pipelined(2, num_stages=2):
+                T.copy(A, a)
+                for i, j in T.Parallel(64, 64):
+                    b[i, j] = B[i, j]
+                T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    a, c = torch.randn(64, 64), poisoned(64, 64)
+    chip.run(main, a, torch.eye(64) * (1 + 3 * 2**-12), c)
+    kept = ((a.view(torch.int32) + half_step) & -0x2000).view(torch.float32)
+    assert_equal(c, kept * (1 + 2**-10 * bool(half_step)))
+
+
 def test_slices_of_fragments_as_operands(chip):
     @T.prim_func
     def main(A: T.Tensor((2, 32, 32), "float16"), C: T.Tensor((64, 32), "float32")):

@@ -25,7 +25,7 @@ def small(monkeypatch):
     ("shape", "tile", "threads", "techniques"),
     [
         ((256, 384, 192), (64, 128, 64), 128, "grid_extent tma_multicast store_panel wgmma_await<1>"),
-        ((500, 200, 136), (128, 192, 64), 256, "grid_extent tma_multicast store_panel wgmma_await<1>"),
+        ((500, 200, 136), (128, 192, 64), 256, "grid_extent tma_multicast store_panel"),
         ((130, 136, 72), (64, 48, 32), 128, "grid_extent wgmma_await<1>"),
     ],
 )
@@ -110,6 +110,34 @@ def test_causal_attention(small, stages, mask_first, values_first):
     assert_equal(out, ((q.double() @ k.double().mT).tril().relu() * reached) @ v.double())
     assert ("wgmma_await<1>" in small.source) == (stages > 1)
     assert "const int tile_2 = 3 - " in small.source
+
+
+def test_zeros_survive_a_break_and_a_viewed_tile_is_written(hopper):
+    Square = T.Tensor((64, 64), "float16")
+
+    @T.prim_func
+    def main(A: Square, First: Square, Again: T.Tensor((4096,), "float16"), Last: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, flat = T.alloc_shared((64, 64), "float16"), T.alloc_shared((4096,), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, acc, clear_accum=True)
+            T.copy(acc, T.reshape(flat, (64, 64)))
+            T.copy(T.reshape(flat, (64, 64)), First)
+            T.copy(flat, Again)
+            for n in T.serial(3):
+                T.clear(acc)
+                if n == 1:
+                    break
+                for _ in T.serial(2):
+                    T.gemm(a, a, acc)
+            T.copy(acc, Last)
+
+    a, last = whole(64, 64, dtype="float16"), poisoned(64, 64)
+    first, again = poisoned(64, 64, dtype="float16"), poisoned(4096, dtype="float16")
+    hopper.run(main, a, first, again, last)
+    assert_equal(torch.stack([first, again.view(64, 64)]), (a.double() @ a.double()).expand(2, -1, -1))
+    assert_equal(last, torch.zeros(64, 64))
 
 
 def test_mask_whose_gap_overflows(chip):

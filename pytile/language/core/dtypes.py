@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import ALL_DTYPES, SCALARS, DType
+from pytile.ir.dtypes import ALL_DTYPES, SCALARS, TFLOAT32, DType
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +67,7 @@ class dtype(DType):
 
 def _name(spelling: object) -> str:
     name = spelling.__name__ if isinstance(spelling, type) else str(spelling).removeprefix("torch.")
-    return _ALIASES.get(name, name)
+    return "tfloat32" if spelling is TFLOAT32 else _ALIASES.get(name, name)
 
 
 @cache
@@ -84,4 +84,4 @@ def is_dtype(spelling: object) -> bool:
 
 def ir_dtype(spelling: DTypeLike) -> DType:
     name = dtype(spelling)
-    return ALL_DTYPES[_FORMATS.get(name, name)]
+    return TFLOAT32 if name == "tfloat32" else ALL_DTYPES[_FORMATS.get(name, name)]

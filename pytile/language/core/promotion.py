@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytile.errors import CompileError
 from pytile.ir.arithmetic import evaluate
-from pytile.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT32, INT32, INT64, POINTER, UINT64, DType
+from pytile.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT32, INT32, INT64, POINTER, TFLOAT32, UINT64, DType
 from pytile.ir.expressions import COMPARISONS, Binary, BinaryOp, Call, Cast, Const, Expr, Select, Unary, cast
 
 Term = Expr | int | float  # a Python number takes its dtype from where it is used
@@ -49,7 +49,7 @@ def nominally(result: Expr, dtype: DType) -> Expr:
 
 def dtype_of(term: Term) -> DType:
     if isinstance(term, Expr):
-        return INT64 if term.dtype == POINTER else term.dtype
+        return INT64 if term.dtype == POINTER else FLOAT32 if term.dtype is TFLOAT32 else term.dtype
     if isinstance(term, bool | float):
         return BOOL if isinstance(term, bool) else FLOAT32
     for dtype in (INT32, INT64, UINT64):
@@ -78,6 +78,8 @@ def common_dtype(*terms: Term) -> DType:
 def convert(term: Term, dtype: DType) -> Expr:
     """A number becomes a constant of the dtype directly, so that it is rounded only once."""
     term = _unwrapped(term)
+    if dtype is TFLOAT32:
+        return cast(convert(term, FLOAT32), dtype)
     if isinstance(term, Const) and not term.dtype.is_float:
         term = term.value
     if dtype.lanes > 1 and not (isinstance(term, Expr) and term.dtype.lanes > 1):

@@ -11,6 +11,7 @@ from pytile.ir.statements import Arrive, Block, Fill, For, Gemm, If, Let, Stmt, 
 from pytile.ir.walk import jumps, map_blocks, substitute
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.overlap import is_bookkeeping
+from pytile.targets.matrices import WARPGROUP
 
 
 def clear_by_first_gemm(kernel: Kernel, setting: Setting) -> Kernel:
@@ -38,6 +39,7 @@ def _unread_zeros(block: list[Stmt]) -> list[Fill]:
         stmt
         for at, stmt in enumerate(block)
         if isinstance(stmt, Fill) and stmt.dst.is_whole and stmt.dst.buffer not in touched(*block[at + 1 :])
+        if not jumps(*block[at + 1 :])
         if isinstance(stmt.value, Const) and stmt.value.value == 0 and math.copysign(1, stmt.value.value) > 0
     ]
 
@@ -54,6 +56,9 @@ def await_a_trip_later(kernel: Kernel, setting: Setting) -> Kernel:
 
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or loop.stages < 3 or not setting.options.late_waits:
+            return None
+        # Two warpgroups fill each other's gaps, and gain more from the slot that this would hold back.
+        if place.threads > WARPGROUP:
             return None
         gemms = [stmt for stmt in loop.body if not is_bookkeeping(stmt)]
         releases = [stmt for stmt in loop.body if isinstance(stmt, Arrive)]

@@ -5,7 +5,9 @@ No warp waits for another, the first panel leaves while the next is being writte
 
 from dataclasses import replace
 
-from pytile.ir.expressions import ONE, ZERO, Address, Expr, View, indices
+from pytile.ir.dtypes import FLOAT32
+from pytile.ir.effects import touched
+from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Cast, Expr, Load, View, indices
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.statements import (
@@ -29,19 +31,23 @@ from pytile.passes.schedule.tma import sole_tensors, tensor_map, walked_view
 from pytile.targets.matrices import WARP, WARP_ROWS, is_in_panels
 
 _SWIZZLE = Swizzle(128)
+_SPARE_BYTES = 2048
 _COLUMNS, _SLOTS = 64, 32  # of a panel, and of each lane's part of one
 
 
 def stream_results_out(kernel: Kernel, setting: Setting) -> Kernel:
     if not (setting.options.streamed_stores and setting.target.has_stmatrix):
         return kernel
-    streamer = _Streamer(kernel)
+    streamer = _Streamer(kernel, setting.target.shared_bytes)
     body = streamer.role(kernel.body, setting.enter(kernel))
     return replace(kernel, body=body, layouts=streamer.layouts, swizzles=streamer.swizzles)
 
 
 class _Streamer:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, shared_bytes: int) -> None:
+        # A persistent block has its multiprocessor's memory to itself, if its rings take most of it.
+        rings = sum(it.bytes for it in touched(*kernel.body) if it.scope == "shared" and it.internal)
+        self._room = shared_bytes - rings - _SPARE_BYTES if kernel.persistent and 2 * rings > shared_bytes else 0
         self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
         self._liveness, self._sole = Liveness(kernel.body), sole_tensors(kernel)
         self._in_flight: list[Access] = []
@@ -80,9 +86,11 @@ class _Streamer:
         if not is_in_panels(layout, _COLUMNS) or not (dst := self._destination(loop, store, following, place)):
             return ()
         count = layout.slot_count // _SLOTS
-        depth = next((n for n in (2, 3) if count % n == 0), 1)
+        room = self._room // (place.threads // WARP * WARP_ROWS * _SWIZZLE.width)
+        depth = max(n for n in range(1, max(2, min(room, 4)) + 1) if count % n == 0)
         ring = temporary(dst.buffer, "shared", (place.threads // WARP, depth, WARP_ROWS, _COLUMNS))
-        held = temporary(dst.buffer, "fragment", loop.extents)
+        source = self._plain_source(loop, store)
+        held = source or temporary(dst.buffer, "fragment", loop.extents)
 
         def panel(number: Expr) -> Copy:
             corner = element(layout, place.member // WARP * WARP, number * _SLOTS)
@@ -108,7 +116,14 @@ class _Streamer:
         self.layouts[held], self.swizzles[ring] = layout, _SWIZZLE
         self._in_flight.append(Access(ring, "read"))
         body = (*lets, replace(store, buffer=held, indices=loop.vars))
-        return replace(loop, body=body, overwrites=held), *unrolled("panel", count, send)
+        return *(() if source else (replace(loop, body=body, overwrites=held),)), *unrolled("panel", count, send)
+
+    def _plain_source(self, loop: Parallel, store: Store) -> Buffer | None:
+        """A fragment of floats that the loop only converts. That can be done a panel at a time."""
+        match store.value:
+            case Cast(Load(source, at), dtype) if at == loop.vars and source.dtype == FLOAT32 and dtype.is_float:
+                return source if self.layouts.get(source) == loop.layout else None
+        return None
 
     def _destination(self, loop: Parallel, store: Store, following: Stmt | None, place: Place) -> View | None:
         """The loop may store into the tensor, or into a tile whose only use is to be copied there."""
@@ -117,4 +132,4 @@ class _Streamer:
         if not isinstance(following, TmaCopy) or following.by_hand or following.adds or following.barrier:
             return None
         is_all = following.src == View.whole(store.buffer) and store.indices == loop.vars and loop.overwrites
-        return following.dst if is_all and store.buffer not in self._liveness.after[following] else None
+        return following.dst if is_all and store.buffer.root not in self._liveness.after[following] else None

@@ -22,6 +22,7 @@ from pytile.ir.expressions import (
     View,
     all_of,
     as_index,
+    cast,
     is_memory,
     product,
     static,
@@ -53,6 +54,11 @@ def _sides(copy: Copy | TmaCopy) -> tuple[View, View]:
     return (copy.src, copy.dst) if copy.src.buffer.scope == "global" else (copy.dst, copy.src)
 
 
+def _converts(copy: Copy | TmaCopy) -> bool:
+    element = Load(copy.src.buffer, ())
+    return cast(element, copy.dst.buffer.dtype) is not element
+
+
 def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap | None:
     if not (place.target.has_tma and place.options.tma and place.options.aligned and copy.allow_tma):
         return None
@@ -64,7 +70,7 @@ def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap |
 
 def _describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> TensorMap:
     tensor, tile = _sides(copy)
-    _require(tensor.buffer.dtype == tile.buffer.dtype != BOOL, "it cannot convert, nor take bools")
+    _require(not _converts(copy) and tile.buffer.dtype != BOOL, "it cannot convert, nor take bools")
     is_fixed = all(isinstance(extent, Const) and extent.value > 0 for extent in tile.shape)
     _require(is_fixed and tensor.shape == tile.shape, "both sides must have one constant shape")
     _check_tensor(tensor, place)
@@ -125,7 +131,7 @@ def _start(view: View, place: Place) -> int:
 def _check_bulk(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> None:
     """A bulk copy moves one run of bytes, and needs no descriptor. It has no bounds, so it must not pass a tensor's."""
     (tensor, tile), facts = _sides(copy), place.facts
-    _require(tensor.buffer.dtype == tile.buffer.dtype, "it cannot convert")
+    _require(not _converts(copy), "it cannot convert")
     _require(not swizzle and all(_is_one_run(it, place) for it in (tensor, tile)), "both sides must be contiguous")
     counts = [facts.simplify(product(view.extents)) for view in (tensor, tile)]
     size = facts.multiple(counts[0]) * tile.buffer.dtype.bytes
