@@ -32,12 +32,6 @@ HARMLESS = {
     "ring_gemm: T.alloc_barrier([max(n // 2, 1) for n in [1] * stages])": "the count is still 1",
     "cluster_gemm: T.alloc_barrier([max(n // 2, 1) for n in [1] * stages])": "the count is still 1",
 }
-# These hang only if the producer is slow: the phase after the one that it wants may end before it looks.
-UNSEEN = {
-    "ring_gemm: T.barrier_wait(empty[(slot + 1) % stages], (lap + 1) % 2)",
-    "cluster_gemm: T.barrier_wait(empty[(slot + 1) % stages], (lap + 1) % 2)",
-    "cluster_gemm: T.mbarrier_arrive(empty[(slot + 1) % stages], T.get_thread_binding())",
-}
 
 
 def mutants(example):
@@ -51,9 +45,8 @@ def mutants(example):
             new, line = template.format(*arguments, next=following), lines[call.lineno - 1]
             line = line[: call.col_offset] + new + line[call.end_col_offset :]
             label = f"{example.name}: {f'no {ast.unparse(call)}' if new == 'pass' else new}"
-            marks = [pytest.mark.xfail(strict=True, reason="a late wait is not reported")] * (label in UNSEEN)
             text = "".join([*lines[: call.lineno - 1], line, *lines[call.lineno :]])
-            yield pytest.param(example, text, label in HARMLESS, id=label, marks=marks)
+            yield pytest.param(example, text, label in HARMLESS, id=label)
 
 
 MUTANTS = [mutant for example in EXAMPLES for mutant in mutants(example)]
@@ -81,7 +74,7 @@ def test_a_mutant_is_reported_unless_harmless(example, text, is_harmless):
 
 
 def test_each_excuse_is_for_a_mutant():
-    assert HARMLESS.keys() | UNSEEN <= {mutant.id for mutant in MUTANTS}
+    assert HARMLESS.keys() <= {mutant.id for mutant in MUTANTS}
 
 
 def report(example, old, new="pass"):

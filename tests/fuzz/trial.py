@@ -1,5 +1,6 @@
 """Compiles one program, runs it, and compares every tensor, and the memory around it, with the reference."""
 
+import dataclasses
 import re
 import runpy
 import tempfile
@@ -13,6 +14,7 @@ import torch
 import pytile
 from pytile.errors import CompileError, PytileError, ToolchainError
 from pytile.runtime import devices
+from pytile.targets import TARGETS
 
 from .outcome import DEVICE_FAULT, Outcome
 from .program import POISON, Program, Tensor
@@ -22,6 +24,10 @@ _GUARD = 1024  # elements on each side of a tensor
 _DEFINED_REFUSALS = {"bytes of shared memory, and": "too much shared memory", "thread-distributed": "a serial walk"}
 _PATHS = {
     "TMA loads and a producer": "tma_load",
+    "persistent blocks": "grid_extent",
+    "multicast": "tma_multicast",
+    "streamed stores": "store_panel",
+    "WGMMA left in flight": "wgmma_await<1>",
     "TMA stores": "tma_store",
     "WGMMA": "WarpgroupGemm",
     "mma.sync": "WarpGemm",
@@ -68,7 +74,9 @@ def attempt(source: str, build: bool = False) -> Outcome:
         (file := Path(folder, "kernel.py")).write_text(source)
         try:
             function = runpy.run_path(str(file))["main"]
-            kernel = pytile.compile(function, target=program.target, pass_configs=program.pass_configs)
+            kernel = pytile.compile(
+                function, target=_with_two_processors(program.target), pass_configs=program.pass_configs
+            )
             if build:
                 kernel.build()
             device = "cuda" if devices.architecture(kernel.target, devices.current_capability()) else "cpu"
@@ -117,3 +125,8 @@ def _explained(error: Exception) -> Outcome:
     )
     general = re.sub(r"\S*/\S+|\w*\d\w*", "_", cause)  # without paths, numbers and generated names
     return Outcome("failed", f"{type(error).__name__}: {general[:140]}", str(error)[:3000])
+
+
+def _with_two_processors(target: str):
+    """So that small grids take several waves, as large ones do on a real chip."""
+    return dataclasses.replace(TARGETS[target], processors=2)

@@ -245,3 +245,26 @@ def test_tile_operation_under_a_branch_that_threads_take_differently(hopper):
 
     with pytest.raises(pytile.CompileError, match=r"(?s)test_loops.py:\d+: all threads must reach.*T.clear\(X\)"):
         hopper.compile(main)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs 5 GB on a GPU")
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_more_than_two_billion_elements(chip, is_dynamic):
+    rows, columns = 2**15 + 65, 2**16
+    Huge = T.Tensor((T.dynamic("rows") if is_dynamic else rows, columns), "int8")
+
+    @T.prim_func
+    def main(X: Huge, Y: Huge):
+        with T.Kernel(T.ceildiv(X.shape[0], 64), 16, threads=128) as (row, column):
+            tile = T.alloc_shared((64, 128), "int8")
+            for k in T.Pipelined(32, num_stages=2):
+                T.copy(X[row * 64, column * 4096 + k * 128], tile)
+                for i, j in T.Parallel(64, 128):
+                    Y[row * 64 + i, column * 4096 + k * 128 + j] = tile[i, j] + X[row * 64 + i, 5]
+
+    if chip.device != "cuda":
+        pytest.skip("too large to simulate")
+    x = torch.randint(-50, 50, (rows, columns), dtype=torch.int8, device="cuda")
+    y = torch.full_like(x, 111)
+    chip.compile(main)(x, y)
+    assert torch.equal(y.sub_(x[:, 5:6]), x)
