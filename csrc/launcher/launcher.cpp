@@ -1,14 +1,17 @@
 // pytile.runtime._launcher: checks a call's arguments, allocates its outputs and launches its kernels.
 #include <pybind11/stl.h>
 
+#include <deque>
+
 #include "plan.h"
 
 namespace launcher {
 
 class Launcher {
  public:
-  Launcher(Signature signature, Plan plan, py::object make_fallback, py::object default_tensor)
-      : signature_(std::move(signature)), plan_(std::move(plan)), make_fallback_(std::move(make_fallback)),
+  // Each of `fallbacks` makes a plan that assumes less than the one before, given why that one cannot take a call.
+  Launcher(Signature signature, Plan plan, std::vector<py::object> fallbacks, py::object default_tensor)
+      : signature_(std::move(signature)), plans_{std::move(plan)}, fallbacks_(std::move(fallbacks)),
         default_tensor_(std::move(default_tensor)) {}
 
   py::object call(const py::tuple &arguments) {
@@ -37,30 +40,30 @@ class Launcher {
     std::vector<py::object> workspaces;
     for (const Buffer &buffer : signature_.workspaces) workspaces.push_back(call.allocate(buffer));
 
-    Plan *plan = &plan_;
+    Plan *plan = &plans_.front();
     auto prepared = plan->prepare(call.values);
-    if (const auto *obstacle = std::get_if<std::string>(&prepared)) {
-      plan = &fallback(*obstacle);
+    for (size_t number = 0; const auto *obstacle = std::get_if<std::string>(&prepared); ++number) {
+      if (number == fallbacks_.size()) throw Refusal{*obstacle};
+      plan = &fallback(number, *obstacle);
       prepared = plan->prepare(call.values);
     }
-    if (const auto *obstacle = std::get_if<std::string>(&prepared)) throw Refusal{*obstacle};
     plan->run(std::get<0>(prepared), call.device, torch_.current_stream(call.device));
     return outputs.size() == 1 ? py::object(outputs[0]) : outputs;
   }
 
-  Plan &fallback(const std::string &obstacle) {
-    if (!fallback_) {
-      Plan plan = make_fallback_(obstacle).cast<Plan>();
-      if (!fallback_) fallback_ = std::move(plan);  // another thread may have got there while Python ran
+  Plan &fallback(size_t number, const std::string &obstacle) {
+    if (plans_.size() == number + 1) {
+      Plan plan = fallbacks_[number](obstacle).cast<Plan>();
+      if (plans_.size() == number + 1) plans_.push_back(std::move(plan));  // another thread may have, while Python ran
     }
-    return *fallback_;
+    return plans_[number + 1];
   }
 
   Torch torch_;
   Signature signature_;
-  Plan plan_;
-  std::optional<Plan> fallback_;
-  py::object make_fallback_, default_tensor_;
+  std::deque<Plan> plans_;  // it grows without moving those that other threads are running
+  std::vector<py::object> fallbacks_;
+  py::object default_tensor_;
 };
 
 PYBIND11_MODULE(_launcher, module) {
@@ -83,6 +86,7 @@ PYBIND11_MODULE(_launcher, module) {
                     vector<Check>, size_t, py::object>());
   py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, bool, int, int, vector<uint32_t>, int>());
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
+  py::class_<Multiple>(module, "Multiple").def(py::init<size_t, unsigned>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,
                     vector<TensorMap>, std::array<unsigned, 3>, bool, bool>());
@@ -91,9 +95,9 @@ PYBIND11_MODULE(_launcher, module) {
                     vector<unsigned>>(),
            "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
            "set_context"_a = 0, "workers"_a = vector<unsigned>());
-  py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, py::object>());
+  py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, vector<Multiple>, py::object>());
   py::class_<Launcher>(module, "Launcher")
-      .def(py::init<Signature, Plan, py::object, py::object>())
+      .def(py::init<Signature, Plan, vector<py::object>, py::object>())
       .def("call", &Launcher::call);
 }
 

@@ -32,6 +32,12 @@ struct Alignment {
   unsigned bytes;
 };
 
+// A run-time size or a scalar that is assumed to be a multiple of a power of two.
+struct Multiple {
+  size_t slot;
+  unsigned step;
+};
+
 // A launch with everything worked out but its descriptors, which need the device.
 struct ReadyLaunch {
   size_t number;
@@ -42,11 +48,15 @@ struct ReadyLaunch {
 
 class Plan {
  public:
-  Plan(std::vector<Launch> launches, std::vector<Alignment> alignments, py::object load)
-      : launches_(std::move(launches)), alignments_(std::move(alignments)), load_(std::move(load)) {}
+  Plan(std::vector<Launch> launches, std::vector<Alignment> alignments, std::vector<Multiple> multiples,
+       py::object load)
+      : launches_(std::move(launches)), alignments_(std::move(alignments)), multiples_(std::move(multiples)),
+        load_(std::move(load)) {}
 
   // The launches whose grids are not empty, or why this variant cannot take the call.
   std::variant<std::vector<ReadyLaunch>, std::string> prepare(const Values &values) const {
+    for (const auto &[slot, step] : multiples_)  // first, since the grids may rest on them
+      if (values[slot].bits % step) return "rows are not multiples of 16 bytes";
     std::vector<ReadyLaunch> ready;
     for (size_t number = 0; number < launches_.size(); ++number) {
       const Launch &launch = launches_[number];
@@ -124,6 +134,7 @@ class Plan {
 
   std::vector<Launch> launches_;
   std::vector<Alignment> alignments_;
+  std::vector<Multiple> multiples_;
   py::object load_;
   std::map<std::optional<int>, Module> modules_;
 };

@@ -1,5 +1,1 @@
-"""IR to C++."""
-
-from pytile.emit.kernels import compile_program
-
-__all__ = ["compile_program"]
+"""IR to C++. `kernels.compile_program` brings in every pass, so only a cache miss imports it."""

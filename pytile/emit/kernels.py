@@ -1,16 +1,16 @@
 """A function's kernels as one source file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pytile.emit.expressions import template_arguments
 from pytile.emit.launches import describe_launch, keep_clusters_whole
 from pytile.emit.matrix_wrappers import matrix_wrappers
 from pytile.emit.names import identifier
 from pytile.emit.program import Program
+from pytile.emit.sizes import size_facts
 from pytile.emit.statements import StatementPrinter
 from pytile.emit.templates import render
 from pytile.errors import CompileError, located
-from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Buffer, Expr, Lambda, Load, Var, is_memory
 from pytile.ir.function import Kernel, PrimFunc
@@ -25,8 +25,8 @@ from pytile.targets import Target
 _MARK = "TL_LINE("
 
 
-def compile_program(function: PrimFunc, target: Target, options: Options) -> Program:
-    setting = Setting(target, options, _size_facts(function))
+def compile_program(function: PrimFunc, target: Target, options: Options, multiples: Mapping[Var, int]) -> Program:
+    setting = Setting(target, options, size_facts(function, multiples))
     printed = []
     for number, kernel in enumerate(function.kernels, 1):
         with located(kernel.location):
@@ -61,19 +61,8 @@ def compile_program(function: PrimFunc, target: Target, options: Options) -> Pro
         alignments,
         frozenset(it for kernel in function.kernels for it in written(*kernel.body) if it in alignments),
         dict(zip(reversed(numbers), reversed(marks), strict=False)),
+        multiples,
     )
-
-
-def _size_facts(function: PrimFunc) -> Facts:
-    """A variable that is by itself an extent or a stride of a tensor is never negative, and launch checks hold."""
-    facts = Facts()
-    for tensor in function.params:
-        for size in (*tensor.shape, *(tensor.strides or ())) if isinstance(tensor, Buffer) else ():
-            if isinstance(size, Var) and size not in function.params:
-                facts = facts.ranging(size, 0, int(size.dtype.largest))
-    for check in function.checks:
-        facts = facts.assuming(check.condition)
-    return facts
 
 
 class _PrintedKernel:

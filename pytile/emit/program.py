@@ -35,3 +35,4 @@ class Program:
     alignments: Mapping[Buffer, int]  # the bytes assumed of each pointer; a tensor that no kernel uses is absent
     written: frozenset[Buffer]
     lines: Mapping[int, Location]  # from the line number of each TL_LINE in `source`
+    multiples: Mapping[Var, int] = field(default_factory=dict)  # a power of two assumed to divide each of these

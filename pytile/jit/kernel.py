@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from pytile import emit
+from pytile.emit.program import Program
+from pytile.emit.sizes import aligning_multiples
 from pytile.errors import CompileError
 from pytile.frontend.functions import TracedFunc
 from pytile.ir.expressions import Var
 from pytile.ir.function import PrimFunc
 from pytile.jit.params import KernelParam
-from pytile.jit.pass_configs import Flags, PassConfigs, read_flags, read_options
+from pytile.jit.pass_configs import Flags, PassConfigs, read_flags, read_switches
+from pytile.jit.programs import give_warnings
+from pytile.jit.variants import Variant
 from pytile.runtime import devices, toolchains
 
 if TYPE_CHECKING:
@@ -54,8 +55,6 @@ class JITKernel:
     ref_latency: float | None = None
 
     def __init__(self, function: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> None:
-        from pytile.runtime.launching import make_launcher  # it brings in torch, which `import pytile` does not
-
         check_settings(settings)
         if not isinstance(function, PrimFunc):
             raise CompileError(f"expected a @T.prim_func, not {type(function).__name__}")
@@ -63,16 +62,17 @@ class JITKernel:
         if isinstance(function, TracedFunc):
             configs, flags = {**function.pass_configs, **configs}, [*function.compile_flags, *flags]
             out_idx = function.out_idx if out_idx is None else out_idx
-        options = read_options(configs)
+        switches = read_switches(configs)
         self.prim_func, self.settings = function, settings
         self.out_idx = _output_positions(function, out_idx)
         self.target = devices.choose_target(settings.get("target"))
-        self.program = emit.compile_program(function, self.target, options)
+        self._variant = Variant(function, self.target, switches, aligning_multiples(function))
+        program, self._slow_paths = self._variant.compile()
+        give_warnings(self._slow_paths)
         self.compile_flags = read_flags(configs, *flags)
-        if self.program.fast_math:
+        if program.fast_math:
             self.compile_flags.append("--use_fast_math")
-        compile_unaligned = partial(emit.compile_program, function, self.target, replace(options, aligned=False))
-        self._call = make_launcher(self.program, compile_unaligned, self.out_idx, self.compile_flags).call
+        self._adopt(program)
 
     def __call__(self, *arguments: object) -> Any:
         return self._call(arguments)
@@ -96,8 +96,20 @@ class JITKernel:
         return self.program.source
 
     def build(self, architecture: str | None = None) -> toolchains.DeviceBinary:
-        """The binary for the target's own chip, or another, with ptxas's report. It needs no GPU."""
-        return toolchains.build_for_gpu(self.program.source, architecture or self.target.name, self.compile_flags)
+        """The binary for the target's own chip, or another, with ptxas's report. It needs no GPU.
+
+        If ptxas does better with a simpler schedule, that becomes the kernel's.
+        """
+        program, binary = self._variant.settle(self.program, architecture or self.target.name, self.compile_flags)
+        if program is not self.program:
+            self._adopt(program)
+        return binary
+
+    def _adopt(self, program: Program) -> None:
+        from pytile.runtime.launching import make_launcher  # it brings in torch, which `import pytile` does not
+
+        fallbacks = self._variant.fallbacks(self.compile_flags, self._slow_paths)
+        self.program, self._call = program, make_launcher(program, fallbacks, self.out_idx, self.compile_flags).call
 
 
 def compile(func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITKernel:

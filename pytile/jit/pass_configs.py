@@ -8,7 +8,6 @@ from enum import StrEnum
 from typing import Any
 
 from pytile.errors import CompileError
-from pytile.passes.options import Options
 
 PassConfigs = Mapping[Any, Any]  # by PassConfigKey, or by its string
 Flags = str | Sequence[str] | None
@@ -28,6 +27,15 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    # These are pytile's own. Each switches off one of its schedules.
+    PYTILE_DISABLE_PERSISTENT = "pytile.disable_persistent"
+    PYTILE_DISABLE_MULTICAST = "pytile.disable_multicast"
+    PYTILE_DISABLE_STREAMED_STORES = "pytile.disable_streamed_stores"
+    PYTILE_DISABLE_BLOCK_ORDER = "pytile.disable_block_order"
+    PYTILE_DISABLE_OVERLAP = "pytile.disable_overlap"
+    PYTILE_DISABLE_LATE_WAITS = "pytile.disable_late_waits"
+    PYTILE_DISABLE_EDGE_MASKS = "pytile.disable_edge_masks"
+    PYTILE_DISABLE_FAST_CASTS = "pytile.disable_fast_casts"
     # These steer parts of TileLang that pytile does not have. They are accepted, and do nothing.
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
@@ -65,21 +73,28 @@ class PassConfigKey(StrEnum):
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
 
 
-def read_options(configs: PassConfigs) -> Options:
+# The field of Options that each switches off.
+_DISABLES = {
+    PassConfigKey.TL_DISABLE_FAST_MATH: "fast_math",
+    PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: "barriers",
+    PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: "bounds_checks",
+    PassConfigKey.TL_DISABLE_TMA_LOWER: "tma",
+    PassConfigKey.TL_DISABLE_WGMMA: "wgmma",
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: "warp_roles",
+    **{key: key.removeprefix("pytile.disable_") for key in PassConfigKey if key.startswith("pytile.")},
+}
+
+
+def read_switches(configs: PassConfigs) -> dict[str, bool]:
+    """The fields of Options that they set."""
     known = [key.value for key in PassConfigKey]
     for key in configs:
         if str(key).replace("tir.", "tirx.") not in known:  # older releases of TileLang spell it so
             (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
             raise CompileError(f"unknown pass config {key!r}", f"the nearest in pytile.PassConfigKey is {nearest!r}")
     on = {key for key, value in configs.items() if value}
-    return Options(
-        fast_math=PassConfigKey.TL_ENABLE_FAST_MATH in on and PassConfigKey.TL_DISABLE_FAST_MATH not in on,
-        barriers=PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC not in on,
-        bounds_checks=PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS not in on,
-        tma=PassConfigKey.TL_DISABLE_TMA_LOWER not in on,
-        wgmma=PassConfigKey.TL_DISABLE_WGMMA not in on,
-        warp_roles=PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in on,
-    )
+    fast_math = {"fast_math": True} if PassConfigKey.TL_ENABLE_FAST_MATH in on else {}
+    return fast_math | {field: False for key, field in _DISABLES.items() if key in on}
 
 
 def read_flags(configs: PassConfigs, *compile_flags: Flags) -> list[str]:

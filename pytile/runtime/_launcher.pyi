@@ -81,6 +81,9 @@ class TensorMap:
 class Alignment:
     def __init__(self, slot: int, name: str, bytes: int, /) -> None: ...
 
+class Multiple:
+    def __init__(self, slot: int, step: int, /) -> None: ...
+
 class Launch:
     def __init__(
         self,
@@ -110,7 +113,12 @@ class Module:
 
 class Plan:
     def __init__(
-        self, launches: Sequence[Launch], alignments: Sequence[Alignment], load: Callable[[int | None], Module], /
+        self,
+        launches: Sequence[Launch],
+        alignments: Sequence[Alignment],
+        multiples: Sequence[Multiple],
+        load: Callable[[int | None], Module],
+        /,
     ) -> None: ...
 
 class Launcher:
@@ -118,7 +126,7 @@ class Launcher:
         self,
         signature: Signature,
         plan: Plan,
-        make_fallback: Callable[[str], Plan],
+        fallbacks: Sequence[Callable[[str], Plan]],
         default_tensor: Callable[[], torch.Tensor],
         /,
     ) -> None: ...

@@ -1,4 +1,4 @@
-"""Binaries on disk. An entry is one file: a SHA-256 of the rest, a line of JSON, and the binary."""
+"""Binaries and programs on disk. An entry is one file: a SHA-256 of the rest, a line of JSON, and the binary."""
 
 import fcntl
 import hashlib
@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +32,20 @@ def folder() -> Path:
 
 def key(source: str, *settings: str) -> str:
     return hashlib.sha256(json.dumps([FORMAT, _headers_digest(), source, *settings]).encode()).hexdigest()
+
+
+def files_under(root: Path, suffix: str) -> list[str]:
+    """As strings, since making a Path takes longer than reading the file."""
+    return sorted(f"{parent}/{name}" for parent, _, names in os.walk(root) for name in names if name.endswith(suffix))
+
+
+def digest(files: Iterable[str]) -> str:
+    """Of their names and contents, wherever pytile is installed."""
+    found = hashlib.sha256()
+    for name in files:
+        with open(name, "rb", buffering=0) as file:
+            found.update(b"%s\0%s\0" % (os.fsencode(os.path.basename(name)), file.read()))
+    return found.hexdigest()
 
 
 def fetch(key: str, compiler: str | None, build: Callable[[], Entry]) -> Entry:
@@ -102,7 +116,4 @@ def _report_unwritable(folder: Path, reason: str) -> None:
 
 @cache
 def _headers_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(HEADERS.rglob("*.h")):
-        digest.update(b"%s\0%s\0" % (bytes(path.relative_to(HEADERS)), path.read_bytes()))
-    return digest.hexdigest()
+    return digest(files_under(HEADERS, ".h"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from pytile.emit.program import Launch, Program
-from pytile.errors import ArgumentError, located, warn_slow
+from pytile.errors import ArgumentError, located
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from pytile.ir.statements import TensorMap
 from pytile.runtime import _launcher, devices, toolchains
@@ -21,17 +21,18 @@ _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
 def make_launcher(
-    program: Program, compile_unaligned: Callable[[], Program], out_idx: Sequence[int], flags: Sequence[str]
+    program: Program, fallbacks: Sequence[Callable[[str], Program]], out_idx: Sequence[int], flags: Sequence[str]
 ) -> _launcher.Launcher:
+    """Each fallback gives a program that assumes less than the one before, when told why that one cannot run."""
     values = HostValues(program.function)
 
-    def make_fallback(obstacle: str) -> _launcher.Plan:
-        warn_slow(f"{obstacle}, so a slower variant of the kernel runs", program.function.location)
-        return _plan(compile_unaligned(), values, flags)
+    def make_plan(fallback: Callable[[str], Program], obstacle: str) -> _launcher.Plan:
+        return _plan(fallback(obstacle), values, flags)
 
     with located(program.function.location):
         signature, plan = describe_signature(program, out_idx, values), _plan(program, values, flags)
-    return _launcher.Launcher(signature, plan, make_fallback, partial(devices.default_tensor, program.target))
+    plans = [partial(make_plan, fallback) for fallback in fallbacks]
+    return _launcher.Launcher(signature, plan, plans, partial(devices.default_tensor, program.target))
 
 
 def _plan(program: Program, values: HostValues, flags: Sequence[str]) -> _launcher.Plan:
@@ -41,6 +42,7 @@ def _plan(program: Program, values: HostValues, flags: Sequence[str]) -> _launch
     return _launcher.Plan(
         [_launch(launch, program, values) for launch in program.launches],
         [_launcher.Alignment(values.slots[buffer], buffer.name, size) for buffer, size in program.alignments.items()],
+        [_launcher.Multiple(values.slots[size], step) for size, step in program.multiples.items()],
         load,
     )
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,8 @@ from pytile.runtime.flags import for_nvcc, for_nvrtc, for_simulator
 from pytile.runtime.ptxas import Usage, parse_report
 
 _SOURCE, _OUTPUT = "kernel.cu", "kernel.out"
+# nvcc includes <functional> and <cmath>'s special functions in every file. Their guards spare it a tenth of a second.
+_SKIP_UNUSED_HEADERS = ("-D_GLIBCXX_FUNCTIONAL", "-D_GLIBCXX_BITS_SPECFUN_H")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,13 @@ def find_device_compiler() -> Toolchain | None:
 @cache
 def find_nvcc() -> Toolchain | None:
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
-        return _run_on(source, lambda file, output: [["nvcc", "--cubin", *flags, file, "-o", output]])
+        def run(*more: str) -> tuple[bytes, str]:
+            return _run_on(source, lambda file, output: [["nvcc", "--cubin", *more, *flags, file, "-o", output]])
+
+        if source.count("#include") == 1:  # pytile's headers alone
+            with suppress(ToolchainError):
+                return run(*_SKIP_UNUSED_HEADERS)
+        return run()
 
     if not shutil.which("nvcc"):
         return None

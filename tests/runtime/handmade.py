@@ -8,6 +8,7 @@ from pytile.emit.program import Launch, Program
 from pytile.ir.dtypes import DTYPES
 from pytile.ir.expressions import Buffer, indices
 from pytile.ir.function import PrimFunc
+from pytile.jit.variants import Variant
 from pytile.targets import TARGETS
 
 
@@ -36,8 +37,9 @@ def program(params, source="", launches=(), *, alignments=None, workspaces=(), c
 def compiled(aligned, out_idx=None, **unaligned):
     """A kernel whose compiler gives `aligned`, or for the fallback the same with the changes in `unaligned`."""
 
-    def compile_program(function, target, options):
-        return aligned if options.aligned else replace(aligned, **unaligned)
+    class Handmade(Variant):
+        def compile(self, *without):
+            return (aligned if self.switches.get("aligned", True) else replace(aligned, **unaligned)), []
 
-    with mock.patch("pytile.emit.compile_program", compile_program, create=True):
+    with mock.patch("pytile.jit.kernel.Variant", Handmade):
         return pytile.JITKernel(aligned.function, out_idx, target=aligned.target)

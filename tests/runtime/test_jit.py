@@ -9,7 +9,8 @@ from handmade import program, tensor
 
 import pytile
 from pytile import PassConfigKey
-from pytile.jit.pass_configs import read_flags, read_options
+from pytile.jit import programs
+from pytile.jit.pass_configs import read_flags, read_switches
 from pytile.passes.options import Options
 from pytile.runtime import devices, toolchains
 
@@ -21,10 +22,10 @@ class Tiles:
 
 @pytest.fixture(autouse=True)
 def no_compiler(monkeypatch):
-    def compile_program(function, target, options):
-        return program(function.params, target=target.name)
+    def find_program(function, target, switches, multiples):
+        return program(function.params, target=target.name), []
 
-    monkeypatch.setattr(pytile.emit, "compile_program", compile_program, raising=False)
+    monkeypatch.setattr(programs, "find_program", find_program)
     monkeypatch.setattr(devices, "current_capability", lambda: None)
 
 
@@ -75,7 +76,8 @@ def test_the_target_follows_the_environment(monkeypatch):
 def test_the_binary_is_built_at_once_only_for_a_gpu_that_runs_it(monkeypatch, capability, built):
     found = []
     monkeypatch.setattr(devices, "current_capability", lambda: capability)
-    monkeypatch.setattr(toolchains, "build_for_gpu", lambda source, architecture, flags: found.append(architecture))
+    binary = toolchains.DeviceBinary(b"", "", "", {})
+    monkeypatch.setattr(toolchains, "build_for_gpu", lambda _, architecture, __: found.append(architecture) or binary)
     pytile.jit(factory, target="sm_89")()
     assert found == built
 
@@ -106,7 +108,12 @@ def test_mistakes():
     ],
 )
 def test_pass_configs(configs, options):
-    assert read_options(configs) == options
+    assert Options(**read_switches(configs)) == options
+
+
+@pytest.mark.parametrize("key", [key for key in PassConfigKey if key.name.startswith("PYTILE_")])
+def test_each_schedule_has_a_switch(key):
+    assert Options(**read_switches({key: True})) == Options(**{key.name.removeprefix("PYTILE_DISABLE_").lower(): False})
 
 
 def test_flags():

@@ -1,0 +1,125 @@
+"""Runs the passes, or finds in the cache what they gave for the same traced function."""
+
+import json
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from pytile.emit.program import Program
+from pytile.errors import Location, PerformanceWarning
+from pytile.ir.expressions import Var
+from pytile.ir.function import PrimFunc
+from pytile.jit.tables import Table, UnstorableError
+from pytile.resources import CODEGEN
+from pytile.runtime import cache as store
+from pytile.targets import Target
+
+Switches = Mapping[str, bool]  # fields of Options, whose module would bring in every pass
+
+_PACKAGE = Path(__file__).parents[1]
+_IMPORTED_AT = time.time()
+_WARNING_STATE = threading.RLock()  # the `warnings` module's is shared by all threads
+
+
+class SlowPath(NamedTuple):
+    """A PerformanceWarning that is yet to be given."""
+
+    message: str
+    file: str
+    line: int
+
+
+def find_program(
+    function: PrimFunc, target: Target, switches: Switches, multiples: Mapping[Var, int]
+) -> tuple[Program, list[SlowPath]]:
+    if _has_foreign_passes():
+        return _compile(function, target, switches, multiples)
+    table = Table()
+    try:
+        table.add((function, target, dict(sorted(switches.items())), multiples))
+    except (UnstorableError, RecursionError):
+        return _compile(function, target, switches, multiples)
+    # The generated source quotes these.
+    quoted = [value.text for value in table.values if isinstance(value, Location)]
+    key = "programs/" + store.key(json.dumps([table.rows, quoted]), _compiler_digest())
+    if entry := store.load(key, None):
+        with suppress(UnstorableError):
+            slow_paths = [SlowPath(*one) for one in json.loads(entry.log)]
+            return table.extended(json.loads(entry.binary))[-1], slow_paths
+    program, slow_paths = _compile(function, target, switches, multiples)
+    if not _was_edited_since_import():
+        with suppress(UnstorableError):
+            start = len(table.rows)
+            table.add(program)
+            store.store(key, store.Entry(json.dumps(table.rows[start:]).encode(), "pytile", json.dumps(slow_paths)))
+    return program, slow_paths
+
+
+def give_warnings(slow_paths: Iterable[SlowPath]) -> None:
+    with _WARNING_STATE:
+        for message, file, line in slow_paths:
+            warnings.warn_explicit(message, PerformanceWarning, file, line)
+
+
+def _compile(
+    function: PrimFunc, target: Target, switches: Switches, multiples: Mapping[Var, int]
+) -> tuple[Program, list[SlowPath]]:
+    from pytile.emit.kernels import compile_program
+    from pytile.passes.options import Options
+
+    with _holding_warnings() as slow_paths:
+        return compile_program(function, target, Options(**switches), multiples), slow_paths
+
+
+@contextmanager
+def _holding_warnings() -> Iterator[list[SlowPath]]:
+    """Collects this thread's PerformanceWarnings, whatever the filters say. Any other warning is given at the end."""
+    own: list[SlowPath] = []
+    others: list[tuple[str, type[Warning], str, int]] = []
+    thread = threading.get_ident()
+
+    def hold(message: Warning | str, category: type[Warning], file: str, line: int, *_: object) -> None:
+        if category is PerformanceWarning and threading.get_ident() == thread:
+            own.append(SlowPath(str(message), file, line))
+        else:
+            others.append((str(message), category, file, line))
+
+    with _WARNING_STATE:
+        try:
+            with warnings.catch_warnings(action="always", category=PerformanceWarning):
+                warnings.showwarning = hold  # type: ignore[assignment]
+                yield own
+        finally:
+            for other in others:
+                warnings.warn_explicit(*other)
+
+
+@cache
+def _compiler_files() -> list[str]:
+    return store.files_under(_PACKAGE, ".py") + store.files_under(CODEGEN, ".j2")
+
+
+@cache
+def _compiler_digest() -> str:
+    return store.digest(_compiler_files())
+
+
+def _has_foreign_passes() -> bool:
+    """A pass that was added from outside the package is not in the digest."""
+    passes = getattr(sys.modules.get("pytile.passes"), "PASSES", ())
+    return not all(step.__module__.startswith("pytile.") for step in passes)
+
+
+def _was_edited_since_import() -> bool:
+    """If so, the code that ran may not be the code in the digest."""
+    try:
+        return any(_IMPORTED_AT < os.stat(file).st_mtime <= time.time() for file in _compiler_files())
+    except OSError:
+        return True

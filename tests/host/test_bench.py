@@ -1,0 +1,28 @@
+"""The benchmark's command, at small shapes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+def test_run_checks_and_times_the_chosen_rows(tmp_path):
+    results = tmp_path / "results.json"
+    command = [BENCH / "run.py", "--small", "--no-tilelang", "--json", results, "cumsum", "gemm_dynamic_m"]
+    assert "2 rows, 0 failed" in subprocess.check_output([sys.executable, *command], text=True)
+    cumsum, dynamic = json.loads(results.read_text())["rows"]
+    assert cumsum["values"]["pytile"] > 0 and dynamic["values"].keys() >= {"pytile", "plain"}
+
+
+def test_chart_shows_ratios_of_speeds(tmp_path):
+    rows = [
+        {"section": "workloads", "name": "gemm", "unit": "TFLOP/s", "values": {"pytile": 6, "tilelang": 4}},
+        {"section": "calls", "name": "a call", "unit": "us", "values": {"pytile": 1, "tilelang": 4}},
+    ]
+    (tmp_path / "results.json").write_text(json.dumps({"machine": "A <GPU>", "rows": rows}))
+    subprocess.check_call([sys.executable, BENCH / "chart.py", tmp_path / "results.json", tmp_path / "chart.svg"])
+    labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
+    assert {"gemm", "1.50"} <= labels and "a call" not in labels
