@@ -27,7 +27,7 @@ class Launcher {
 
  private:
   py::object check_and_run(const py::tuple &arguments) {
-    const Torch::WithoutHooks without_hooks(torch_);
+    const Torch::WithoutHooks without_hooks(torch_, arguments);
     Call call(signature_, torch_, arguments);
     if (!call.has_device()) {
       static const std::string name = "the default device";

@@ -88,7 +88,7 @@ class Call {
     for (const Expression &extent : buffer.shape)
       if (extent(values) < 0) throw Refusal{"{} would have the shape {}"_s.format(buffer.name, shape), sizes()};
     py::object object = torch_.allocate(first_tensor_, shape, evaluate(buffer.strides), buffer.torch_dtype);
-    bind(buffer, torch_.view(object, buffer.name));
+    bind(buffer, torch_.view_own(object, buffer.name));
     return object;
   }
 

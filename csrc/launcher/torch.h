@@ -13,8 +13,14 @@ class Torch {
   // While it lives, torch skips __torch_function__. Under torch.set_default_device that hook costs microseconds a call.
   class WithoutHooks {
    public:
-    explicit WithoutHooks(const Torch &torch) : torch_(torch), guard_(torch.guard_type_()) { torch.enter_(guard_); }
-    ~WithoutHooks() { torch_.exit_(guard_); }
+    WithoutHooks(const Torch &torch, const py::tuple &arguments) : torch_(torch) {
+      if (!torch.has_hooks(arguments)) return;
+      guard_ = torch.guard_type_();
+      torch.enter_(guard_);
+    }
+    ~WithoutHooks() {
+      if (guard_) torch_.exit_(guard_);
+    }
 
    private:
     const Torch &torch_;
@@ -38,10 +44,18 @@ class Torch {
       throw Refusal{"{} must be a dense tensor on the CPU or a CUDA device, but it is {} on {}"_s.format(
           name, object.attr("layout"), object.attr("device"))};
     }
-    if (is_neg_(object).ptr() == Py_True)
+    if (is_true(PyObject_CallOneArg(is_neg_.ptr(), object.ptr())))
       throw Refusal{"{} is a negated view, whose memory has the opposite sign"_s.format(name),
                     "pass {}.resolve_neg()"_s.format(name)};
     return tensor;
+  }
+
+  // Of a tensor that `allocate` made, which needs fewer checks.
+  dlpack::Tensor view_own(py::handle object, const std::string &name) const {
+    dlpack::Tensor tensor;
+    if (py::type::handle_of(object).is(tensor_type_) && !api_->view(object.ptr(), &tensor)) return tensor;
+    PyErr_Clear();
+    return view(object, name);
   }
 
   // An uninitialised tensor on the device of `like`.
@@ -60,6 +74,18 @@ class Torch {
   }
 
  private:
+  // Takes over the result of a call. pybind11's own calls build a tuple, which costs as much as these callees.
+  static bool is_true(PyObject *result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result).ptr() == Py_True;
+  }
+
+  bool has_hooks(const py::tuple &arguments) const {
+    for (const py::handle object : arguments)
+      if (!py::type::handle_of(object).is(tensor_type_) && is_tensor(object)) return true;
+    return is_true(PyObject_CallNoArgs(is_mode_enabled_.ptr()));
+  }
+
   py::object tensor_type_ = py::module_::import("torch").attr("Tensor");
   const dlpack::ExchangeApi *api_ =
       py::capsule(tensor_type_.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::ExchangeApi>();
@@ -68,6 +94,7 @@ class Torch {
   py::object is_neg_ = tensor_type_.attr("is_neg");
   py::object new_empty_strided_ = tensor_type_.attr("new_empty_strided");
   py::object dtype_keyword_ = py::make_tuple(py::reinterpret_steal<py::str>(PyUnicode_InternFromString("dtype")));
+  py::object is_mode_enabled_ = py::module_::import("torch._C").attr("_is_torch_function_mode_enabled");
   py::object guard_type_ = py::module_::import("torch._C").attr("DisableTorchFunction");
   py::object enter_ = guard_type_.attr("__enter__"), exit_ = guard_type_.attr("__exit__");
 };
