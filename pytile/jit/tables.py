@@ -8,7 +8,7 @@ from typing import Any
 
 from pytile.emit.program import Launch, Program
 from pytile.errors import Location
-from pytile.ir.dtypes import ALL_DTYPES, DType
+from pytile.ir.dtypes import ALL_DTYPES, TFLOAT32, DType
 from pytile.ir.expressions import Binary, Buffer, Cast, Const, Select, Unary, Var
 from pytile.ir.statements import TensorMap
 
@@ -60,7 +60,7 @@ class Table:
             elif kind == "float":
                 values.append(struct.unpack("d", bytes.fromhex(content[0]))[0])
             elif kind == "DType":
-                values.append(ALL_DTYPES[content[0]])
+                values.append(TFLOAT32 if content[1] else ALL_DTYPES[content[0]])
             elif any(kind == plain.__name__ for plain in _PLAIN):
                 values.append(content[0])
             else:
@@ -77,7 +77,7 @@ class Table:
             case tuple() | list():
                 return kind.__name__, *map(self.add, value)
             case DType():
-                return "DType", str(value)
+                return "DType", str(value), value is TFLOAT32
             case str():
                 return "str", str(value)
             case float():
