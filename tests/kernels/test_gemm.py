@@ -114,6 +114,25 @@ def test_operands_are_truncated_unless_converted_to_tfloat32(chip, dtype, half_s
     assert_equal(c, kept * (1 + 2**-10 * bool(half_step)))
 
 
+def test_accumulator_is_added_into_a_shared_tile(chip):
+    Square = T.Tensor((64, 64), "float16")
+
+    @T.prim_func
+    def main(A: Square, C: Square):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                a[i, j] += c[i, j]
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = a[j, i]
+
+    a, c = whole(64, 64, dtype="float16"), poisoned(64, 64, dtype="float16")
+    chip.run(main, a, c)
+    assert_equal(c.T, a + a.double() @ a.double())
+
+
 def test_slices_of_fragments_as_operands(chip):
     @T.prim_func
     def main(A: T.Tensor((2, 32, 32), "float16"), C: T.Tensor((64, 32), "float32")):

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from pytile.ir.dtypes import FLOAT32
-from pytile.ir.effects import touched, written
+from pytile.ir.effects import read, touched, written
 from pytile.ir.expressions import (
     ZERO,
     Address,
@@ -138,6 +138,8 @@ class _Dealer:
             return ()
         tile, facts = store.buffer, place.inside(loop)[0].facts
         if tile.scope != "shared" or tile.dtype.bits != 16 or not all(isinstance(stmt, Let) for stmt in body[:-1]):
+            return ()
+        if tile.root in read(loop):  # lanes would store over what others have loaded
             return ()
         steps = (*(ZERO,) * (len(tile.shape) - 2), *loop.vars)
         origin = tuple(facts.simplify(index - step) for index, step in zip(store.indices, steps, strict=False))
