@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytile.ir.function import Kernel
+from pytile.passes.forwarding import forward_stores
 from pytile.passes.layouts.inference import infer_layouts
 from pytile.passes.layouts.loops import make_loops
 from pytile.passes.layouts.reductions import expand_reductions
@@ -35,6 +36,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     localise_fragments,
     form_teams,
     check_convergence,
+    forward_stores,
     check_target,
     share_multicasts,
     check_registers,

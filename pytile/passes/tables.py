@@ -11,8 +11,8 @@ import numpy as np
 from pytile.ir.arithmetic import Facts, evaluate
 from pytile.ir.effects import accesses, exposed, written
 from pytile.ir.expressions import Address, Buffer, Expr, Var
-from pytile.ir.statements import Access, Atomic, Block, Invoke, Store
-from pytile.ir.walk import loads, statements, subexpressions
+from pytile.ir.statements import Access, Atomic, Block, For, Invoke, Loop, Store
+from pytile.ir.walk import bound_by, loads, statements, subexpressions, variables
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, visit
 
@@ -88,6 +88,15 @@ def _rows_share(table: Table) -> bool:
     return bool(len(np.unique(numbers)) < distinct_by_row)
 
 
+def _stores_once(block: Block, found: list[Use], table: Table) -> bool:
+    """Whether a lone store reaches each element in one trip at most. Threads that meet there do so in the same step."""
+    loops = [stmt for stmt in statements(block) if isinstance(stmt, For | Loop)]
+    if len(found) > 1 or any(isinstance(loop, Loop) for loop in loops):
+        return False
+    around = {var for loop in loops for var in bound_by(loop) if var in found[0].facts.ranges}
+    return around <= set().union(*map(variables, found[0].plain_indices)) and not _rows_share(table.swapaxes(0, 1))
+
+
 def keeps_to_own_elements(block: Block, place: Place) -> bool:
     """Whether each element of shared memory that thread-level code changes is used by one thread alone."""
     modes: dict[Buffer, list[Access]] = defaultdict(list)
@@ -104,8 +113,10 @@ def keeps_to_own_elements(block: Block, place: Place) -> bool:
         return False
     threads = {place.thread: np.array(place.team)[:, None]}
     for buffer in changed:
-        found = [tabulate(it.plain_indices, threads, it.facts) for it in uses(block, place) if it.buffer is buffer]
-        tables = [table for table in found if table is not None]
-        if len(tables) < len(found) or _rows_share(np.concatenate(tables, axis=1)):
+        found = [use for use in uses(block, place) if use.buffer is buffer]
+        tables = [table for use in found if (table := tabulate(use.plain_indices, threads, use.facts)) is not None]
+        if len(tables) < len(found):
+            return False
+        if _rows_share(np.concatenate(tables, axis=1)) and not _stores_once(block, found, tables[0]):
             return False
     return True

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,12 +10,12 @@ from pytile.errors import CompileError, Location
 from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Binary, Buffer, Call, Const, Expr, Var, all_of
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Fill, If, NamedBarrier, Parallel, Split, Stmt
+from pytile.ir.statements import Block, Break, Continue, Fill, If, NamedBarrier, Parallel, Split, Stmt
 from pytile.ir.walk import jumps, redirect, statements, transform
 from pytile.layout.fragment import Table
 from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
 from pytile.passes.tables import keeps_to_own_elements, tabulate
-from pytile.passes.uniformity import is_scalar, needs_team
+from pytile.passes.uniformity import Uniformity, is_scalar, needs_team
 
 Team = range
 
@@ -24,7 +25,7 @@ def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
         return Const(setting.target.warp_size) if isinstance(expr, Call) and expr.name == "warp_size" else expr
 
     kernel = replace(kernel, body=tuple(transform(stmt, known) for stmt in kernel.body))
-    kernel = rewrite_kernel(kernel, setting, _split)
+    kernel = rewrite_kernel(kernel, setting, partial(_split, uniformity=Uniformity(kernel)))
     _check_barrier_counts(kernel, setting)
     if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
         return kernel
@@ -44,13 +45,17 @@ def _conjuncts(condition: Expr) -> list[Expr]:
     return [condition]
 
 
-def _split(branch: Stmt, place: Place) -> Block | None:
+def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
+    # No team can form where threads may already have parted ways.
+    may_part = uniformity.varies(branch) or any(isinstance(it, Break | Continue) for it in statements((branch,)))
+    has_work = any(needs_team(it) or isinstance(it, NamedBarrier) for it in statements((branch,)))
+    unsplit = (branch,) if isinstance(branch, Parallel) or (may_part and not has_work) else None
     if not isinstance(branch, If):
-        return (branch,) if isinstance(branch, Parallel) else None
+        return unsplit
     tables = {part: _by_thread(part, place) for part in _conjuncts(branch.condition)}
     known = [table != 0 for table in tables.values() if table is not None]
     if not known or jumps(branch):
-        return None
+        return unsplit
     taken, rest = np.all(known, axis=0), all_of(*(part for part, table in tables.items() if table is None))
     then = branch.then if rest == TRUE else (replace(branch, condition=rest),)
     edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
@@ -59,8 +64,8 @@ def _split(branch: Stmt, place: Place) -> Block | None:
     teams = [range(*ends) for ends in zip([place.first, *edges], [*edges, place.team.stop], strict=True)]
     arms = [(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams]
     if edges and not any(map(needs_team, statements((branch,)))) and not _gains_barriers(branch, arms):
-        return None
-    regions = [_region(*arm) for arm in arms]
+        return unsplit
+    regions = [_region(*arm, uniformity) for arm in arms]
     _refuse_holes(branch, regions)
     body = regions[-1]
     for team, region in zip(teams[-2::-1], regions[-2::-1], strict=True):
@@ -77,14 +82,14 @@ def _gains_barriers(branch: If, arms: list[tuple[Block, Place]]) -> bool:
     return bool(needy) and all(not it.shares_warps or it.team[0] // warp == it.team[-1] // warp for it in needy)
 
 
-def _region(body: Block, place: Place) -> Block:
+def _region(body: Block, place: Place, uniformity: Uniformity) -> Block:
     def settled(expr: Expr) -> Expr:
         """Such as the number of a warpgroup, within that warpgroup."""
         may_settle = isinstance(expr, Var) or (isinstance(expr, Binary) and expr.op in ("//", ">>", "truncdiv"))
         values = _by_thread(expr, place) if may_settle and expr.dtype.is_integer else None
         return Const(int(values[0]), expr.dtype) if values is not None and (values == values[0]).all() else expr
 
-    return rewrite(tuple(transform(stmt, settled) for stmt in body), place, _split)
+    return rewrite(tuple(transform(stmt, settled) for stmt in body), place, partial(_split, uniformity=uniformity))
 
 
 def _refuse_named_barriers(branch: If) -> None:

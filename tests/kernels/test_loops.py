@@ -191,6 +191,26 @@ def test_barriers_before_a_condition_and_within_part_of_a_warp(chip):
     assert_equal(y, x.flip(0).repeat(8))
 
 
+def test_threads_that_store_an_element_together_need_no_barrier_to_read_it_back(chip):
+    @T.prim_func
+    def main(X: T.Tensor((4, 16), "int32"), Y: T.Tensor((4, 128), "int32"), Z: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, table = T.get_thread_binding(), T.alloc_shared((64,), "int32")
+            for r in T.serial(4):
+                table[r * 16 + tx // 8] = X[r, tx // 8] * 2
+                Y[r, tx] = table[r * 16 + tx // 8] + tx
+            if tx == 2:  # noqa: SIM102
+                if tx > 2:
+                    table[3] = 0
+            T.copy(table, Z)
+
+    x, y, z = whole(4, 16, dtype="int32"), poisoned(4, 128, dtype="int32"), poisoned(64, dtype="int32")
+    chip.run(main, x, y, z)
+    assert_equal(y, 2 * x.repeat_interleave(8, 1) + torch.arange(128))
+    assert_equal(z, 2 * x.flatten())
+    assert "sync_" not in chip.source.partition("for (int r")[2].partition("if tx == 2")[0]
+
+
 def test_sum_under_a_branch_leaves_other_rows_alone(chip):
     @T.prim_func
     def main(X: Square, Ends: T.Tensor((3,), "int32"), Y: T.Tensor((32,), "float32")):

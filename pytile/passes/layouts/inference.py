@@ -131,7 +131,7 @@ class _Inference:
         choices.sort(key=lambda pair: (pair[1].buffer in results, -_size(pair[1].buffer), pair[0].size))
         for site, use in choices:
             layout = self._default(site)
-            if site.walk(layout).pushed(use):
+            if site.size > 1 and site.walk(layout).pushed(use):
                 self._assign(site, layout)
                 return True
         return False
