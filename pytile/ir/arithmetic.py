@@ -151,6 +151,8 @@ class Facts:
     def _capping(self, form: Sum, ceiling: int) -> Facts:
         ceiling -= form.constant
         match list(form.terms.items()):
+            case []:  # in a branch that is never taken, constants are still what they are
+                return self
             case [(Var() as var, coefficient)]:
                 low, high = self.bounds(var)
                 if coefficient > 0:

@@ -197,3 +197,7 @@ def test_a_count_of_tiles_over_an_unbounded_size_is_not_negative():
 
 def test_a_constant_shift_wraps():
     assert Facts().simplify(Binary("<<", Const(-48, INT64), Const(60, INT64))) == Const(0, INT64)
+
+
+def test_constants_keep_their_bounds_in_a_branch_that_is_never_taken():
+    assert Facts().ranging(X, 0, 0).assuming(X > 0).bounds(Const(64)) == (64, 64)

@@ -148,6 +148,6 @@ class Draft:
                 *(f"{name} = T.dynamic({name!r})" for name in self.dynamic),
                 f"def main({', '.join(self.params)}):",
                 f"    {launch}:",
-                *(f"        {line}" for line in (*self.allocations, *self.lines)),
+                *(f"        {line}" for line in (*self.allocations, *(self.lines or ["pass"]))),
             ]
         )

@@ -178,3 +178,6 @@ class Evaluator:
         # Out of its range, a constant may be folded differently from how the device converts.
         data = exactly(value.data, buffer.dtype) if value.is_static or mode == Mode.ACCUMULATE else value.data
         buffer.update(elements, self.spread(converted(data, value.dtype, buffer.dtype))[inside], mode)
+        if mode == Mode.ACCUMULATE and (promoted := common(buffer.dtype, value.dtype)) != buffer.dtype:
+            largest = abs(buffer.data[elements]) + buffer.added[elements]
+            require(largest <= promoted.exact_limit, "a sum would be rounded in the dtype that it is made in")
