@@ -23,6 +23,7 @@ from pytile.passes.place import Setting
 from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
 from pytile.passes.schedule.blocks import arrange_blocks
 from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
+from pytile.passes.schedule.gathers import read_indices_early
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.overlap import overlap_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
@@ -37,6 +38,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     form_teams,
     check_convergence,
     forward_stores,
+    read_indices_early,
     check_target,
     share_multicasts,
     check_registers,

@@ -17,4 +17,5 @@ class Options:
     late_waits: bool = True  # wait for a loop's only gemm one trip later
     edge_masks: bool = True  # skip masks where they can change nothing
     fast_casts: bool = True  # convert small integers to 16-bit floats by their bits
+    early_indices: bool = True  # read the indices of a gather before its first copy
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size

@@ -78,6 +78,28 @@ def test_cp_async_fills_with_zeros(chip, count, by_pointer):
     assert_equal(y, torch.cat([x, torch.zeros(28, count)]).flip(0) * (torch.arange(128) % 3 > 0)[:, None])
 
 
+@pytest.mark.parametrize("rewrites", [False, True], ids=["fixed indices", "indices that the loop writes"])
+def test_a_gather_reads_its_indices_first_only_if_they_are_fixed(chip, rewrites):
+    @T.prim_func
+    def main(X: T.Tensor((100, 4)), Rows: T.Tensor((5, 128), "int32"), Y: T.Tensor((4, 128, 4))):
+        with T.Kernel(1):
+            tile, tx = T.alloc_shared((4, 128, 4), "float32"), T.get_thread_binding()
+            for turn in T.serial(4):
+                row = Rows[turn, tx]
+                T.ptx_cp_async(T.access_ptr(tile[turn, tx, 0], "w"), T.access_ptr(X[row, 0], "r"), 4)
+                if rewrites:
+                    Rows[turn + 1, tx] = 99 - row
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.copy(tile, Y)
+
+    x, rows, y = whole(100, 4), torch.randint(100, (5, 128), dtype=torch.int32), poisoned(4, 128, 4)
+    expected = x[torch.stack([rows[0], 99 - rows[0]] * 2) if rewrites else rows[:4]]
+    chip.run(main, x, rows, y)
+    assert_equal(y, expected)
+    assert ("Rows_held" in chip.source) != rewrites
+
+
 def test_async_copies_stay_in_flight_until_their_wait(chip):
     @T.prim_func
     def main(X: T.Tensor((5, 512)), Y: T.Tensor((4, 512))):
