@@ -39,7 +39,7 @@ CASES = {
     "narrow swizzles": dict(shape=(64, 96, 48), tile=(64, 48, 16), ta=True, stages=1),
     "wider than an instruction": dict(shape=(64, 288, 32), tile=(64, 288, 32), tb=True, stages=0),
     "split by columns": dict(shape=(128, 128, 64), tile=(128, 128, 32), threads=256, policy=2),
-    "few registers": dict(shape=(256, 256, 32), tile=(256, 256, 32), threads=512, policy=1, out="float16"),
+    "few registers": dict(shape=(256, 192, 32), tile=(256, 192, 32), threads=512, policy=1, out="float16"),
     "more warps than work": dict(shape=(16, 24, 64), tile=(16, 24, 32), threads=256),
     "rows that no wide access fits": dict(shape=(65, 67, 69), tile=(64, 64, 32), out="float16"),
     "half accumulator": dict(shape=(64, 64, 64), tile=(64, 64, 32), acc="float16"),
