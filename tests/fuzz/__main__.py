@@ -1,6 +1,7 @@
 """Runs random kernels, on the GPU if there is one, and compares them with a NumPy reading of their source."""
 
 import argparse
+import os
 import sys
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from .edits import shrink
 from .generator import SHARED_BYTES, generate
 from .outcome import summary
-from .workers import Worker, campaign, target_for
+from .workers import PATIENCE, Worker, campaign, target_for
 
 
 def _seeds(text: str) -> range:
@@ -24,6 +25,7 @@ def _arguments() -> argparse.Namespace:
     add("--targets", nargs="+", choices=targets, default=targets, help="each seed picks one of these")
     add("--workers", type=int, default=1, help="processes")
     add("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
+    add("--patience", type=float, default=PATIENCE, metavar="SECONDS", help="a kernel that takes longer is a hang")
     add("--build", action="store_true", help="also compile each kernel with nvcc or NVRTC")
     add_single = parser.add_mutually_exclusive_group().add_argument
     add_single("--show", metavar="SEED|FILE", help="print a program")
@@ -34,18 +36,20 @@ def _arguments() -> argparse.Namespace:
 
 def _fuzz(arguments: argparse.Namespace) -> bool:
     outcomes, start = {}, time.monotonic()
-    results = campaign(arguments.seeds, arguments.targets, arguments.workers, arguments.seconds, arguments.build)
+    results = campaign(
+        arguments.seeds, arguments.targets, arguments.workers, arguments.seconds, arguments.build, arguments.patience
+    )
     with suppress(KeyboardInterrupt):
         for seed, outcome in results:
             outcomes[seed] = outcome
             if outcome.verdict == "failed":
-                print(f"seed {seed}: {outcome.kind}", file=sys.stderr)
+                print(f"seed {seed}: {outcome.kind}", file=sys.stderr, flush=True)
     print(f"{summary(outcomes)}\nin {time.monotonic() - start:.0f} s")
     return all(outcome.verdict != "failed" for outcome in outcomes.values())
 
 
-def _examine(source: str, build: bool, shrinks: bool) -> bool:
-    with Worker(build) as worker:
+def _examine(source: str, worker: Worker, shrinks: bool) -> bool:
+    with worker:
         outcome = worker.run(source)
         if shrinks and outcome.verdict != "passed":
             source = shrink(source, lambda smaller: worker.run(smaller).kind == outcome.kind)
@@ -67,8 +71,9 @@ def main() -> bool:
     if arguments.show:
         print(source, end="")
         return True
-    return _examine(source, arguments.build, bool(arguments.shrink))
+    return _examine(source, Worker(arguments.build, arguments.patience), bool(arguments.shrink))
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers, where idle threads of NumPy and torch would spin
     sys.exit(not main())

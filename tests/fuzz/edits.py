@@ -113,8 +113,11 @@ def _operands(root: ast.AST) -> list[tuple[dict | list, str | int, ast.expr]]:
 
 def _simplifications(tree: ast.Module) -> Iterator[Edit]:
     for line in tree.body[1:-1]:
-        if empty := {"PASS_CONFIGS": ast.Dict([], []), "UNALIGNED": ast.List([])}.get(line.targets[0].id):
-            yield lambda line=line, empty=empty: setattr(line, "value", empty)
+        if line.targets[0].id == "UNALIGNED":
+            yield line.value.elts.clear
+        if line.targets[0].id == "PASS_CONFIGS":
+            for at in range(len(line.value.keys)):
+                yield lambda configs=line.value, at=at: (configs.keys.pop(at), configs.values.pop(at))
     for kernel in tree.body[-1].body:
         for holder, key, node in _operands(ast.Module(kernel.body, [])):
             for simpler in _simpler(node) if key not in ("iter", "func") else ():

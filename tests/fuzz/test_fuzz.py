@@ -1,6 +1,7 @@
 """A short campaign, and checks that the fuzzer can tell right from wrong. `python -m tests.fuzz` runs long ones."""
 
 import textwrap
+import threading
 
 import pytest
 
@@ -66,6 +67,24 @@ def test_a_worker_outlives_a_crash():
     with Worker() as worker:
         assert worker.run("not a program").kind.startswith("crash")
         assert worker.run(program("T.copy(in1, out2[bx, :])")).verdict == "passed"
+
+
+def test_a_slow_program_is_a_hang_and_holds_no_other_back(monkeypatch):
+    with Worker(patience=0) as worker:
+        assert worker.run(program("T.copy(in1, out2[bx, :])")).kind == "hang"
+    second_is_seen = threading.Event()
+    monkeypatch.setattr(Worker, "run", lambda _, job: job[0] or second_is_seen.wait(10))
+    results = campaign(range(2), ["sm_80"], workers=2)
+    assert next(results)[0] == 1
+    second_is_seen.set()
+    assert next(results)[0] == 0
+
+
+def test_an_index_out_of_range_may_be_refused_only_where_it_never_runs(monkeypatch):
+    source = program("if in1[0] > 50:\n    s[bx + 8] = 1")
+    assert trial.attempt(source).verdict == "refused"
+    monkeypatch.setattr(trial, "lines_run", lambda _: range(100))
+    assert trial.attempt(source).verdict == "failed"
 
 
 def test_shrinking_leaves_a_small_valid_program():

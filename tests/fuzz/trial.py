@@ -17,23 +17,13 @@ from pytile.runtime import devices
 from pytile.targets import TARGETS
 
 from .outcome import DEVICE_FAULT, Outcome
+from .paths import PROCESSORS, paths_taken, recorded_passes
 from .program import POISON, Program, Tensor
-from .reference import interpret
+from .reference import interpret, lines_run
 
 _GUARD = 1024  # elements on each side of a tensor
 _DEFINED_REFUSALS = {"bytes of shared memory, and": "too much shared memory", "thread-distributed": "a serial walk"}
-_PATHS = {
-    "TMA loads and a producer": "tma_load",
-    "persistent blocks": "grid_extent",
-    "multicast": "tma_multicast",
-    "streamed stores": "store_panel",
-    "WGMMA left in flight": "wgmma_await<1>",
-    "TMA stores": "tma_store",
-    "WGMMA": "WarpgroupGemm",
-    "mma.sync": "WarpGemm",
-    "stmatrix": "store_matrices",
-    "cp.async pipelines": "cp_async<",
-}
+_OUT_OF_RANGE = "is outside axis"
 
 
 class _Guarded:
@@ -69,25 +59,28 @@ def attempt(source: str, build: bool = False) -> Outcome:
     """With `build`, the device compiler gets the kernel even if it is to be simulated."""
     program = Program(source)
     expected = interpret(program)
-    with tempfile.TemporaryDirectory(prefix="fuzz-") as folder, warnings.catch_warnings(record=True) as caught:
+    target = dataclasses.replace(TARGETS[program.target], processors=PROCESSORS)
+    with (
+        tempfile.TemporaryDirectory(prefix="fuzz-") as folder,
+        warnings.catch_warnings(record=True) as caught,
+        recorded_passes() as history,
+    ):
         warnings.simplefilter("always")
         (file := Path(folder, "kernel.py")).write_text(source)
         try:
             function = runpy.run_path(str(file))["main"]
-            kernel = pytile.compile(
-                function, target=_with_two_processors(program.target), pass_configs=program.pass_configs
-            )
+            kernel = pytile.compile(function, target=target, pass_configs=program.pass_configs)
             if build:
                 kernel.build()
             device = "cuda" if devices.architecture(kernel.target, devices.current_capability()) else "cpu"
             failure = _run(kernel, program, expected, device)
         except Exception as error:
-            return _explained(error)
+            return _explained(error, program)
     notes = " ".join(str(warning.message) for warning in caught)
     # The variant for unaligned tensors has another source, and none of these instructions is sure to be in it.
     code = "" if "slower" in notes else kernel.get_kernel_source()
-    paths = [name for name, mark in _PATHS.items() if f"tl::{mark}" in code]
-    paths += ["the unaligned variant"] * (not code) + ["layout repairs"] * ("pass through shared memory" in notes)
+    paths = paths_taken(code, history, program.values) if code else ["the unaligned variant"]
+    paths += ["layout repairs"] * ("pass through shared memory" in notes)
     paths += ["the GPU"] * (device == "cuda")
     return Outcome("failed", *failure, paths) if failure else Outcome("passed", paths=paths)
 
@@ -111,7 +104,7 @@ def _run(kernel, program: Program, expected: dict[str, np.ndarray], device: str)
     return None
 
 
-def _explained(error: Exception) -> Outcome:
+def _explained(error: Exception, program: Program) -> Outcome:
     if not isinstance(error, PytileError):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} in {Path(frame.filename).name}, {frame.name}"
@@ -119,14 +112,12 @@ def _explained(error: Exception) -> Outcome:
     for mark, kind in _DEFINED_REFUSALS.items():
         if isinstance(error, CompileError) and mark in error.cause:
             return Outcome("refused", kind, str(error))
+    is_out_of_range = isinstance(error, CompileError) and _OUT_OF_RANGE in error.cause
+    if is_out_of_range and error.location and error.location.line not in lines_run(program):
+        return Outcome("refused", "an index out of range, in a line that never runs", str(error))
     lines = error.cause.splitlines()
     cause = (
         next((line for line in lines if "error" in line), lines[0]) if isinstance(error, ToolchainError) else lines[0]
     )
     general = re.sub(r"\S*/\S+|\w*\d\w*", "_", cause)  # without paths, numbers and generated names
     return Outcome("failed", f"{type(error).__name__}: {general[:140]}", str(error)[:3000])
-
-
-def _with_two_processors(target: str):
-    """So that small grids take several waves, as large ones do on a real chip."""
-    return dataclasses.replace(TARGETS[target], processors=2)

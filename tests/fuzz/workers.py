@@ -1,5 +1,6 @@
 """Runs programs in other processes, which may crash or hang without ending the campaign."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -15,7 +16,7 @@ from queue import SimpleQueue
 from .generator import generate
 from .outcome import DEVICE_FAULT, Outcome
 
-_PATIENCE = 120  # seconds for one program
+PATIENCE = 120  # seconds for one program
 _LIFETIME = 500  # programs; a loaded kernel is never unloaded
 
 Job = str | tuple[int, str]  # a source, or the seed and target to generate one from
@@ -31,6 +32,7 @@ def _serve(connection: Connection, cache: str, build: bool) -> None:
     logging.getLogger("pytile").setLevel(logging.ERROR)
     from .trial import attempt
 
+    gc.freeze()  # or each full collection walks all of torch
     connection.send("ready")
     while True:
         job = connection.recv()
@@ -38,8 +40,8 @@ def _serve(connection: Connection, cache: str, build: bool) -> None:
 
 
 class Worker:
-    def __init__(self, build: bool = False) -> None:
-        self._build, self._jobs = build, 0
+    def __init__(self, build: bool = False, patience: float = PATIENCE) -> None:
+        self._build, self._patience, self._jobs = build, patience, 0
 
     def __enter__(self) -> "Worker":
         return self
@@ -66,7 +68,7 @@ class Worker:
         self._jobs += 1
         try:
             self._connection.send(job)
-            outcome = self._connection.recv() if self._connection.poll(_PATIENCE) else Outcome("failed", "hang")
+            outcome = self._connection.recv() if self._connection.poll(self._patience) else Outcome("failed", "hang")
         except (EOFError, OSError):
             self._process.join()
             outcome = Outcome("failed", f"crash with exit code {self._process.exitcode}")
@@ -76,9 +78,14 @@ class Worker:
 
 
 def campaign(
-    seeds: Iterable[int], targets: Sequence[str], workers: int = 1, seconds: float = float("inf"), build: bool = False
+    seeds: Iterable[int],
+    targets: Sequence[str],
+    workers: int = 1,
+    seconds: float = float("inf"),
+    build: bool = False,
+    patience: float = PATIENCE,
 ) -> Iterator[tuple[int, Outcome]]:
-    """Tries the seeds in order, and starts none after the time is up."""
+    """Starts the seeds in order, but none after the time is up, and yields each as soon as it ends."""
     deadline, idle = time.monotonic() + seconds, SimpleQueue()
 
     def run(seed: int) -> tuple[int, Outcome] | None:
@@ -91,7 +98,8 @@ def campaign(
 
     with ExitStack() as stack:
         for _ in range(workers):
-            idle.put(stack.enter_context(Worker(build)))
+            idle.put(stack.enter_context(Worker(build, patience)))
         pool = ThreadPoolExecutor(workers)
         stack.callback(pool.shutdown, cancel_futures=True)
-        yield from filter(None, pool.map(run, seeds))
+        ended = as_completed([pool.submit(run, seed) for seed in seeds])
+        yield from filter(None, (future.result() for future in ended))

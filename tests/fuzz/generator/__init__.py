@@ -7,6 +7,8 @@ access, and any statement that races, rounds or reads what was never written is 
 import ast
 import random
 
+from pytile import PassConfigKey
+
 from ..edits import tidied, without_line
 from ..program import Program
 from ..reference import Invalid, interpret
@@ -16,14 +18,15 @@ from .draft import Counter, Draft
 # Well under what each has, since the compiler needs some of its own, and the last step may overshoot.
 SHARED_BYTES = {"sm_80": 48_000, "sm_89": 24_000, "sm_90a": 72_000}
 _FRAGMENT_BYTES_PER_THREAD = 400
-_SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized")
+_HOPPER_SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized")
+_SCHEDULE_SWITCHES = [key.value for key in PassConfigKey if key.startswith("pytile.disable_")]
 _MOST_STRUCK = 10
 
 
 def generate(seed: int, target: str) -> str:
     rng = random.Random(seed)
     while True:
-        source = tidied(ast.parse(_sketch(rng, target)))
+        source = tidied(ast.parse(_sketch(rng, target, _switches(seed, target))))
         for _ in range(_MOST_STRUCK):
             try:
                 results = interpret(program := Program(source))
@@ -33,6 +36,13 @@ def generate(seed: int, target: str) -> str:
             if any((results[name] != program.contents(name)).any() for name in results):
                 return source
             break
+
+
+def _switches(seed: int, target: str) -> dict[str, bool]:
+    """Each is drawn by itself, so that a new one changes nothing else in a seed's program."""
+    keys = [*_HOPPER_SWITCHES * (target == "sm_90a"), *_SCHEDULE_SWITCHES]
+    likelihood = random.Random(f"switches {seed}").choice([0, 0, 0.05, 0.25])
+    return {key: True for key in keys if random.Random(f"{key} {seed}").random() < likelihood}
 
 
 def _geometry(rng: random.Random, target: str) -> tuple[int, tuple[int, int, int]]:
@@ -50,7 +60,7 @@ def _geometry(rng: random.Random, target: str) -> tuple[int, tuple[int, int, int
     return threads, tuple(pick([rng.randint(1, longest), rng.randint(2, 9), pick([4, 8, 16])]) for _ in range(3))
 
 
-def _sketch(rng: random.Random, target: str) -> str:
+def _sketch(rng: random.Random, target: str, switches: dict[str, bool]) -> str:
     threads, sides = _geometry(rng, target)
     suits_hopper = target == "sm_90a" and threads % 128 == sides[0] % 64 == 0
     draft = Draft(rng, threads, sides, oddness=rng.choice([0.03, 0.1, 0.2, 0.4] + [0.03, 0.08] * suits_hopper))
@@ -71,4 +81,4 @@ def _sketch(rng: random.Random, target: str) -> str:
     composer.body(write)
     grid = ", ".join(draft.scalar(extent) if draft.odd(0.5) else str(extent) for extent in extents)
     launch = f"with T.Kernel({grid}, threads={draft.threads}) as ({', '.join(name for name, _ in draft.grid)})"
-    return draft.source(target, {key: True for key in _SWITCHES if target == "sm_90a" and draft.chance(0.07)}, launch)
+    return draft.source(target, switches, launch)

@@ -7,6 +7,7 @@ import ast
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -21,7 +22,18 @@ _MOST_TRIPS = 400
 
 def interpret(program: Program) -> dict[str, np.ndarray]:
     """Every tensor after the call. Raises `Invalid`."""
-    machine = _Interpreter()
+    names = _finished(program.source).names
+    return {name: names[name].data.reshape(tensor.shape) for name, tensor in program.tensors.items()}
+
+
+def lines_run(program: Program) -> set[int]:
+    """Those of the statements that any thread reaches."""
+    return _finished(program.source).lines_run
+
+
+@lru_cache(maxsize=1)  # a trial reads the program that the generator has just checked
+def _finished(source: str) -> "_Interpreter":
+    program, machine = Program(source), _Interpreter()
     for name, value in program.values.items():
         machine.names[name] = number(value, DTYPES[program.params.get(name, "int32")])
     for name, tensor in program.tensors.items():
@@ -33,7 +45,7 @@ def interpret(program: Program) -> dict[str, np.ndarray]:
         error = Invalid("an index may count from the end")
         error.line = key.lineno
         raise error
-    return {name: machine.names[name].data.reshape(tensor.shape) for name, tensor in program.tensors.items()}
+    return machine
 
 
 def _callee(node: ast.AST) -> str | None:
@@ -63,6 +75,7 @@ def _persistent_order(domain: list[int], group_size: int) -> list[tuple[int, ...
 class _Interpreter(Evaluator):
     def __init__(self) -> None:
         super().__init__()
+        self.lines_run: set[int] = set()
         self._continuing: list[list[np.ndarray]] = []  # for each open loop, the lanes that wait for its next trip
         self._parallel_names: list[str] = []
         self._barriers: dict[ast.stmt, bool] = {}
@@ -80,6 +93,7 @@ class _Interpreter(Evaluator):
         for stmt in body:
             if not len(self.active):
                 return
+            self.lines_run.add(stmt.lineno)
             if stmt not in self._barriers:
                 self._barriers[stmt] = _has_barriers(stmt)
             claims = self.claims

@@ -1,0 +1,101 @@
+"""Which of the compiler's paths a kernel took, from its source and from what each pass did to it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import pytile.passes
+from pytile.ir.arithmetic import evaluate
+from pytile.ir.effects import touched
+from pytile.ir.expressions import Expr, Var
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Let
+from pytile.ir.walk import statements, variables
+from pytile.passes.place import Setting
+
+PROCESSORS = 2  # so that small grids take several waves, as large ones do on a real chip
+
+_BY_MARK = {
+    "TMA loads and a producer": "tma_load",
+    "persistent blocks": "grid_extent",
+    "multicast": "tma_multicast",
+    "streamed stores": "store_panel",
+    "TMA stores": "tma_store",
+    "WGMMA": "WarpgroupGemm",
+    "mma.sync": "WarpGemm",
+    "stmatrix": "store_matrices",
+    "cp.async": "cp_async<",
+    "casts by bits": "reinterpret<",
+}
+_BY_PASS = {  # these leave no mark of their own, but add statements
+    "an overlapped last gemm": "overlap_gemms",
+    "a gemm awaited a trip later": "await_a_trip_later",
+    "skipped masks": "skip_idle_masks",
+    "indices read first": "read_indices_early",
+}
+_WARPGROUP, _MOST_REGISTERS, _MANY_TILES = 128, 255, 5
+
+History = dict[str, tuple[Kernel, Kernel]]  # before and after each pass, when it last ran
+
+
+@contextmanager
+def recorded_passes() -> Iterator[History]:
+    history: History = {}
+
+    def recording(step: Callable[[Kernel, Setting], Kernel]) -> Callable[[Kernel, Setting], Kernel]:
+        def run(kernel: Kernel, setting: Setting) -> Kernel:
+            history[step.__name__] = kernel, (changed := step(kernel, setting))
+            return changed
+
+        return run
+
+    with mock.patch.object(pytile.passes, "PASSES", tuple(map(recording, pytile.passes.PASSES))):
+        yield history
+
+
+def paths_taken(code: str, history: History, values: dict[str, int]) -> list[str]:
+    taken = {name: f"tl::{mark}" in code for name, mark in _BY_MARK.items()}
+    taken |= {name: len(set(map(_length, history[step]))) > 1 for name, step in _BY_PASS.items()}
+    written, order = next(iter(history.values()))[0], _tile_order(*history["arrange_blocks"], values)
+    is_backwards, is_one_warpgroup = bool(order) and any(order[0]), written.threads == _WARPGROUP
+    held = sum(buffer.bytes for buffer in touched(*written.body) if buffer.scope == "fragment")
+    streams_many = taken["persistent blocks"] and taken["streamed stores"] and len(order) >= _MANY_TILES
+    taken |= {
+        "several tiles for a persistent block": taken["persistent blocks"] and len(order) > PROCESSORS,
+        "longest tiles first": is_backwards,
+        "tiles in bands": not is_backwards and not _goes_axis_by_axis(order),
+        "one warpgroup, short of registers": is_one_warpgroup and held > 4 * _MOST_REGISTERS * _WARPGROUP,
+        "one persistent warpgroup, streaming many tiles": is_one_warpgroup and streams_many,
+    }
+    return [name for name, is_taken in taken.items() if is_taken]
+
+
+def _length(kernel: Kernel) -> int:
+    return sum(1 for _ in statements(kernel.body))
+
+
+def _tile_order(before: Kernel, after: Kernel, values: dict[str, int]) -> list[tuple[int, ...]]:
+    """The author's block indices in the order of their launch, if the compiler chose that."""
+    if after.blocks[0] is before.blocks[0]:
+        return []
+    lets = [stmt for stmt in statements(after.body) if isinstance(stmt, Let)]
+    lets = lets[: max(at for at, let in enumerate(lets) if let.var in set(before.blocks)) + 1]
+
+    def value(expr: Expr, known: dict[Var, int]) -> int:
+        return evaluate(expr, {var: values.get(var.name, 0) for var in variables(expr)} | known)
+
+    def tile(block: int) -> tuple[int, ...]:
+        """That of its first turn, if it is persistent."""
+        known = {after.blocks[0]: block}
+        for let in lets:
+            with suppress(LookupError):
+                known[let.var] = value(let.value, known)
+        return tuple(known[var] for var in before.blocks)
+
+    return [tile(block) for block in range(value(after.grid[0], {}))]
+
+
+def _goes_axis_by_axis(order: list[tuple[int, ...]]) -> bool:
+    walks = ([[tile[axis] for axis in axes] for tile in order] for axes in itertools.permutations(range(3)))
+    return any(walk == sorted(walk) for walk in walks)
