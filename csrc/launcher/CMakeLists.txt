@@ -1,2 +1,3 @@
 pybind11_add_module(_launcher NO_EXTRAS launcher.cpp)
+target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _launcher DESTINATION pytile/runtime)

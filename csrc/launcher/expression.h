@@ -1,6 +1,7 @@
 // Arithmetic on the values that are known at launch: shapes, strides, grids and checks.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "refusal.h"
+#include "scratch.h"
 
 namespace launcher {
 
@@ -23,7 +25,7 @@ struct Value {
   uint64_t bits = 0;  // as a kernel takes it: an address, or a scalar in the low bytes
   Number number = 0;
 };
-using Values = std::vector<Value>;
+using Values = std::pmr::vector<Value>;
 
 inline Integer divisor(Number value) {
   if (value == 0) throw Refusal{"these arguments make a shape, a grid or an assert divide by zero"};
@@ -94,12 +96,9 @@ class Expression {
     return kind_ != kVariable || values[slot_].known;
   }
 
-  Number operator()(const Values &values) const {
-    if (kind_ == kConstant) return number_;
-    if (kind_ == kVariable) return value(values).number;
-    if (kind_ == kSelect) return operands_[operands_[0](values) != 0 ? 1 : 2](values);
-    return operator_(operands_[0](values), operands_[1](values));
-  }
+  bool is_constant() const { return kind_ == kConstant; }
+
+  Number operator()(const Values &values) const { return is_constant() ? number_ : compute(values); }
 
   // Of a variable.
   const Value &value(const Values &values) const {
@@ -112,6 +111,13 @@ class Expression {
   enum Kind { kConstant, kVariable, kApply, kSelect };
   explicit Expression(Kind kind, std::vector<Expression> operands = {}) : kind_(kind), operands_(std::move(operands)) {}
 
+  // Out of line, so that reading a constant costs no call.
+  [[gnu::noinline]] Number compute(const Values &values) const {
+    if (kind_ == kVariable) return value(values).number;
+    if (kind_ == kSelect) return operands_[operands_[0](values) != 0 ? 1 : 2](values);
+    return operator_(operands_[0](values), operands_[1](values));
+  }
+
   Kind kind_;
   std::vector<Expression> operands_;
   Number number_ = 0;
@@ -119,6 +125,10 @@ class Expression {
   std::string name_;
   Operator operator_ = nullptr;
 };
+
+template <class Expressions> bool are_constant(const Expressions &expressions) {
+  return std::all_of(expressions.begin(), expressions.end(), [](const Expression &one) { return one.is_constant(); });
+}
 
 inline py::object to_python(Number integer) {
   return std::fabs(integer) < 0x1p63L ? py::int_(int64_t(integer)) : py::int_(py::float_(double(integer)));

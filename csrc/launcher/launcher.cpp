@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "calling.h"
 #include "plan.h"
 
 namespace launcher {
@@ -28,27 +29,34 @@ class Launcher {
  private:
   py::object check_and_run(const py::tuple &arguments) {
     const Torch::WithoutHooks without_hooks(torch_, arguments);
-    Call call(signature_, torch_, arguments);
+    Scratch scratch;
+    Call call(signature_, torch_, arguments, scratch);
     if (!call.has_device()) {
       static const std::string name = "the default device";
       const py::object tensor = default_tensor_();
       call.place(tensor, torch_.view(tensor, name), name);
     }
-    py::list outputs;
-    for (const Buffer &buffer : signature_.outputs) outputs.append(call.allocate(buffer));
+    py::object outputs = allocate_outputs(call);
     // Torch reuses freed memory only in stream order, so these need not outlive the call.
-    std::vector<py::object> workspaces;
+    auto workspaces = scratch.vector<py::object>();
     for (const Buffer &buffer : signature_.workspaces) workspaces.push_back(call.allocate(buffer));
 
     Plan *plan = &plans_.front();
-    auto prepared = plan->prepare(call.values);
+    auto prepared = plan->prepare(call.values, scratch);
     for (size_t number = 0; const auto *obstacle = std::get_if<std::string>(&prepared); ++number) {
       if (number == fallbacks_.size()) throw Refusal{*obstacle};
       plan = &fallback(number, *obstacle);
-      prepared = plan->prepare(call.values);
+      prepared = plan->prepare(call.values, scratch);
     }
-    plan->run(std::get<0>(prepared), call.device, torch_.current_stream(call.device));
-    return outputs.size() == 1 ? py::object(outputs[0]) : outputs;
+    plan->run(std::get<0>(prepared), call.device, torch_.current_stream(call.device), scratch);
+    return outputs;
+  }
+
+  py::object allocate_outputs(Call &call) const {
+    if (signature_.outputs.size() == 1) return call.allocate(signature_.outputs.front());
+    py::list outputs;
+    for (const Buffer &buffer : signature_.outputs) outputs.append(call.allocate(buffer));
+    return outputs;
   }
 
   Plan &fallback(size_t number, const std::string &obstacle) {
@@ -96,9 +104,10 @@ PYBIND11_MODULE(_launcher, module) {
            "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
            "set_context"_a = 0, "workers"_a = vector<unsigned>());
   py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, vector<Multiple>, py::object>());
-  py::class_<Launcher>(module, "Launcher")
+  py::class_<Launcher, std::shared_ptr<Launcher>>(module, "Launcher")
       .def(py::init<Signature, Plan, vector<py::object>, py::object>())
-      .def("call", &Launcher::call);
+      .def_property_readonly("call", &as_function<Launcher>);
+  module.attr("Launchable") = make_launchable_type();
 }
 
 }  // namespace launcher

@@ -15,8 +15,10 @@ struct Launch {
   std::vector<TensorMap> maps;
   std::array<unsigned, 3> cluster;
   bool is_cooperative, is_dependent;
+  std::vector<LaunchAttribute> attributes = make_attributes();
+  mutable std::optional<std::array<unsigned, 3>> fixed_grid = {};  // kept once checked, if no size can change it
 
-  std::vector<LaunchAttribute> attributes() const {
+  std::vector<LaunchAttribute> make_attributes() const {
     std::vector<LaunchAttribute> all;
     const auto [x, y, z] = cluster;
     if (x * y * z > 1) all.push_back({LaunchAttribute::kCluster, {x, y, z}});
@@ -42,9 +44,10 @@ struct Multiple {
 struct ReadyLaunch {
   size_t number;
   std::array<unsigned, 3> grid;
-  std::vector<const void *> arguments;
-  std::vector<TensorMap::Geometry> maps;
+  std::pmr::vector<const void *> arguments;
+  std::pmr::vector<TensorMap::Geometry> maps;
 };
+using ReadyLaunches = std::pmr::vector<ReadyLaunch>;
 
 class Plan {
  public:
@@ -54,20 +57,20 @@ class Plan {
         load_(std::move(load)) {}
 
   // The launches whose grids are not empty, or why this variant cannot take the call.
-  std::variant<std::vector<ReadyLaunch>, std::string> prepare(const Values &values) const {
+  std::variant<ReadyLaunches, std::string> prepare(const Values &values, Scratch &scratch) const {
     for (const auto &[slot, step] : multiples_)  // first, since the grids may rest on them
-      if (values[slot].bits % step) return "rows are not multiples of 16 bytes";
-    std::vector<ReadyLaunch> ready;
+      if (!is_multiple(values[slot].bits, step)) return "rows are not multiples of 16 bytes";
+    ReadyLaunches ready = scratch.vector<ReadyLaunch>();
+    ready.reserve(launches_.size());
     for (size_t number = 0; number < launches_.size(); ++number) {
       const Launch &launch = launches_[number];
-      const auto grid = evaluate_grid(launch, values);
+      const auto grid = launch.fixed_grid ? launch.fixed_grid : evaluate_grid(launch, values);
       if (!grid) continue;
-      ReadyLaunch &next = ready.emplace_back(ReadyLaunch{number, *grid, {}, {}});
-      next.arguments.reserve(launch.arguments.size());
-      for (const auto &argument : launch.arguments) {
-        const auto *variable = std::get_if<Expression>(&argument);
-        next.arguments.push_back(variable ? &variable->value(values).bits : nullptr);
-      }
+      ReadyLaunch &next = ready.emplace_back(ReadyLaunch{
+          number, *grid, scratch.vector<const void *>(launch.arguments.size()), scratch.vector<TensorMap::Geometry>()});
+      for (size_t i = 0; i < launch.arguments.size(); ++i)
+        if (const auto *variable = std::get_if<Expression>(&launch.arguments[i]))
+          next.arguments[i] = &variable->value(values).bits;
       next.maps.reserve(launch.maps.size());
       for (const TensorMap &map : launch.maps) {
         const auto geometry = map.geometry(values);
@@ -76,26 +79,26 @@ class Plan {
       }
     }
     for (const auto &[slot, name, bytes] : alignments_)
-      if (values[slot].bits % bytes && !ready.empty())
+      if (!is_multiple(values[slot].bits, bytes) && !ready.empty())
         return name + " does not start at a multiple of " + std::to_string(bytes) + " bytes";
     return ready;
   }
 
-  void run(std::vector<ReadyLaunch> &launches, dlpack::Device device, void *stream) {
+  void run(ReadyLaunches &launches, dlpack::Device device, void *stream, Scratch &scratch) {
     if (launches.empty()) return;
     const Module &module = loaded_on(device.type == dlpack::kCpu ? std::nullopt : std::optional(device.index));
     const InContext in_context(module);
     for (ReadyLaunch &ready : launches) {
       Launch &launch = launches_[ready.number];
-      std::vector<Descriptor> descriptors(launch.maps.size());
+      // Copies, since another thread may replace the cached ones during the launch.
+      auto descriptors = scratch.vector<Descriptor>(launch.maps.size());
       for (size_t i = 0; i < launch.arguments.size(); ++i)
         if (const size_t *map = std::get_if<size_t>(&launch.arguments[i]))
           ready.arguments[i] = &(descriptors[*map] = launch.maps[*map].encode(ready.maps[*map], module));
       if (ready.number < module.workers.size() && module.workers[ready.number])
         ready.grid[0] = std::min(ready.grid[0], module.workers[ready.number]);
-      const std::vector<LaunchAttribute> attributes = launch.attributes();
-      const LaunchConfig config{ready.grid, {launch.threads, 1, 1}, launch.shared_bytes,
-                                stream,     attributes.data(),      unsigned(attributes.size())};
+      const LaunchConfig config{ready.grid, {launch.threads, 1, 1},   launch.shared_bytes,
+                                stream,     launch.attributes.data(), unsigned(launch.attributes.size())};
       int status;
       {
         // The driver blocks while its queue is full, and the simulator until the kernel ends.
@@ -108,6 +111,9 @@ class Plan {
   }
 
  private:
+  // A power of two needs no division.
+  static bool is_multiple(uint64_t value, unsigned of) { return !(of & (of - 1) ? value % of : value & (of - 1)); }
+
   static std::optional<std::array<unsigned, 3>> evaluate_grid(const Launch &launch, const Values &values) {
     static constexpr unsigned limits[3] = {0x7fffffff, 65535, 65535};
     const Number blocks[3] = {launch.grid[0](values), launch.grid[1](values), launch.grid[2](values)};
@@ -122,7 +128,9 @@ class Plan {
                           axis, to_python(blocks[axis]), launch.cluster[axis]),
                       "round the grid up to whole clusters"};
     }
-    return std::array{unsigned(blocks[0]), unsigned(blocks[1]), unsigned(blocks[2])};
+    const std::array grid{unsigned(blocks[0]), unsigned(blocks[1]), unsigned(blocks[2])};
+    if (are_constant(launch.grid)) launch.fixed_grid = grid;
+    return grid;
   }
 
   // Another thread may load it too while Python runs. The first to finish wins.

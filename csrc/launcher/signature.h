@@ -19,6 +19,9 @@ struct Buffer {
   std::vector<std::pair<int, int>> accepted;  // DLPack's type code and bits
   std::vector<Expression> shape, strides;      // as torch counts them: for 4-bit elements, in bytes
   bool is_contiguous, is_used, is_packed;
+  mutable py::object fixed_request = {};  // to the allocator, kept once made if no size can change it
+
+  bool is_fixed() const { return are_constant(shape) && are_constant(strides); }
 };
 
 // A parameter that takes an address: a number, that of a tensor, or None for 0.
@@ -54,9 +57,9 @@ class Call {
   Values values;
   dlpack::Device device{};
 
-  Call(const Signature &signature, const Torch &torch, const py::tuple &arguments)
-      : values(signature.slots), signature_(signature), torch_(torch), arguments_(arguments),
-        tensors_(arguments.size()) {
+  Call(const Signature &signature, const Torch &torch, const py::tuple &arguments, Scratch &scratch)
+      : values(scratch.vector<Value>(signature.slots)), signature_(signature), torch_(torch), arguments_(arguments),
+        tensors_(scratch.vector<std::optional<dlpack::Tensor>>(arguments.size())) {
     check_count();
     for (size_t input = 0; input < tensors_.size(); ++input) read(input);
     solve(false);
@@ -84,10 +87,7 @@ class Call {
   }
 
   py::object allocate(const Buffer &buffer) {
-    const py::tuple shape = evaluate(buffer.shape);
-    for (const Expression &extent : buffer.shape)
-      if (extent(values) < 0) throw Refusal{"{} would have the shape {}"_s.format(buffer.name, shape), sizes()};
-    py::object object = torch_.allocate(first_tensor_, shape, evaluate(buffer.strides), buffer.torch_dtype);
+    py::object object = torch_.allocator.allocate(request(buffer), first_tensor_, device);
     bind(buffer, torch_.view_own(object, buffer.name));
     return object;
   }
@@ -100,6 +100,16 @@ class Call {
   }
 
   py::handle argument(size_t input) const { return PyTuple_GET_ITEM(arguments_.ptr(), input); }
+
+  py::tuple request(const Buffer &buffer) const {
+    if (buffer.fixed_request) return buffer.fixed_request;
+    const py::tuple shape = evaluate(buffer.shape);
+    for (const Expression &extent : buffer.shape)
+      if (extent(values) < 0) throw Refusal{"{} would have the shape {}"_s.format(buffer.name, shape), sizes()};
+    const py::tuple made = py::make_tuple(shape, evaluate(buffer.strides), buffer.torch_dtype);
+    if (buffer.is_fixed()) buffer.fixed_request = made;
+    return made;
+  }
 
   void check_count() const {
     if (arguments_.size() == signature_.inputs.size()) return;
@@ -210,7 +220,7 @@ class Call {
   const Signature &signature_;
   const Torch &torch_;
   const py::tuple &arguments_;
-  std::vector<std::optional<dlpack::Tensor>> tensors_;  // by input
+  std::pmr::vector<std::optional<dlpack::Tensor>> tensors_;  // by input
   py::object first_tensor_;
   const std::string *first_name_ = nullptr;
 };

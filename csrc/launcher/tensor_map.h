@@ -29,14 +29,43 @@ class TensorMap {
         box_(box.rbegin(), box.rend()), swizzle_(swizzle) {
     if (box_.empty() || box_.size() > kMaxRank || box_.size() != buffer_.shape.size())
       throw py::value_error("a tensor map has 1 to 5 axes, as many as its buffer");
+    if (buffer_.is_fixed()) fixed_axes_ = axes({});
   }
 
   const std::string &name() const { return buffer_.name; }
 
   // Nothing, where TMA cannot address this call's tensor.
   std::optional<Geometry> geometry(const Values &values) const {
-    Geometry found{values[buffer_.slot].bits};
-    if (found.address % 16) return {};
+    const uint64_t address = values[buffer_.slot].bits;
+    if (address % 16) return {};
+    std::optional<Geometry> found = fixed_axes_ ? fixed_axes_ : axes(values);
+    if (found) found->address = address;
+    return found;
+  }
+
+  // The reference lasts until the next call.
+  const Descriptor &encode(const Geometry &geometry, const Module &module) {
+    for (const Entry &entry : cache_)
+      if (entry.module == &module && entry.geometry == geometry) return entry.descriptor;
+    static constexpr uint32_t steps[kMaxRank] = {1, 1, 1, 1, 1};
+    Entry entry{{}, &module, geometry};
+    module.call<EncodeTensorMap>(module.encode_tensor_map, &entry.descriptor, data_type_, uint32_t(box_.size()),
+                                 geometry.address, geometry.extents.data(), geometry.byte_strides.data() + 1,
+                                 box_.data(), steps, kNoInterleave, swizzle_, kPromote256Bytes, kFillZeros);
+    if (cache_.size() < kCached) return cache_.emplace_back(entry).descriptor;
+    return (cache_[oldest_++ % kCached] = entry).descriptor;
+  }
+
+ private:
+  struct Entry {
+    Descriptor descriptor;
+    const Module *module;
+    Geometry geometry;
+  };
+
+  // All but the address.
+  std::optional<Geometry> axes(const Values &values) const {
+    Geometry found;
     for (size_t i = 0; i < box_.size(); ++i) {
       const size_t axis = box_.size() - 1 - i;
       const Number extent = buffer_.shape[axis](values);
@@ -53,31 +82,12 @@ class TensorMap {
     return found;
   }
 
-  Descriptor encode(const Geometry &geometry, const Module &module) {
-    for (const Entry &entry : cache_)
-      if (entry.module == &module && entry.geometry == geometry) return entry.descriptor;
-    static constexpr uint32_t steps[kMaxRank] = {1, 1, 1, 1, 1};
-    Entry entry{{}, &module, geometry};
-    module.call<EncodeTensorMap>(module.encode_tensor_map, &entry.descriptor, data_type_, uint32_t(box_.size()),
-                                 geometry.address, geometry.extents.data(), geometry.byte_strides.data() + 1,
-                                 box_.data(), steps, kNoInterleave, swizzle_, kPromote256Bytes, kFillZeros);
-    if (cache_.size() < kCached) cache_.push_back(entry);
-    else cache_[oldest_++ % kCached] = entry;
-    return entry.descriptor;
-  }
-
- private:
-  struct Entry {
-    Descriptor descriptor;
-    const Module *module;
-    Geometry geometry;
-  };
-
   Buffer buffer_;
   bool is_written_;
   int element_bytes_, data_type_;
   std::vector<uint32_t> box_;
   int swizzle_;
+  std::optional<Geometry> fixed_axes_;
   std::vector<Entry> cache_;
   size_t oldest_ = 0;
 };

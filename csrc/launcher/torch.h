@@ -1,9 +1,11 @@
-// What the launcher needs from torch, through Python and DLPack, so that one build serves every torch release.
+// What the launcher needs from torch, with none of its headers, so that one build serves every torch release.
 #pragma once
 
 #include <string>
 
+#include "allocator.h"
 #include "dlpack.h"
+#include "reader.h"
 #include "refusal.h"
 
 namespace launcher {
@@ -27,6 +29,8 @@ class Torch {
     py::object guard_;
   };
 
+  const Allocator allocator;
+
   bool is_tensor(py::handle object) const {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject *>(tensor_type_.ptr()));
   }
@@ -39,31 +43,20 @@ class Torch {
     if (!type.is(tensor_type_) && !py::getattr(type, dispatch_name_).is(plain_dispatch_))
       throw Refusal{"{} is a {}, which has no memory that a kernel can use"_s.format(name, type.attr("__name__"))};
     dlpack::Tensor tensor;
-    if (api_->view(object.ptr(), &tensor)) {
-      PyErr_Clear();
+    if (!reader_.view(object, tensor))
       throw Refusal{"{} must be a dense tensor on the CPU or a CUDA device, but it is {} on {}"_s.format(
           name, object.attr("layout"), object.attr("device"))};
-    }
-    if (is_true(PyObject_CallOneArg(is_neg_.ptr(), object.ptr())))
+    if (reader_.is_negated(object))
       throw Refusal{"{} is a negated view, whose memory has the opposite sign"_s.format(name),
                     "pass {}.resolve_neg()"_s.format(name)};
     return tensor;
   }
 
-  // Of a tensor that `allocate` made, which needs fewer checks.
+  // Of a tensor that the allocator made, which needs fewer checks.
   dlpack::Tensor view_own(py::handle object, const std::string &name) const {
     dlpack::Tensor tensor;
-    if (py::type::handle_of(object).is(tensor_type_) && !api_->view(object.ptr(), &tensor)) return tensor;
-    PyErr_Clear();
+    if (py::type::handle_of(object).is(tensor_type_) && reader_.view(object, tensor)) return tensor;
     return view(object, name);
-  }
-
-  // An uninitialised tensor on the device of `like`.
-  py::object allocate(py::handle like, const py::tuple &shape, const py::tuple &strides, py::handle dtype) const {
-    PyObject *arguments[] = {like.ptr(), shape.ptr(), strides.ptr(), dtype.ptr()};
-    PyObject *result = PyObject_Vectorcall(new_empty_strided_.ptr(), arguments, 3, dtype_keyword_.ptr());
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
   }
 
   void *current_stream(dlpack::Device device) const {
@@ -74,7 +67,7 @@ class Torch {
   }
 
  private:
-  // Takes over the result of a call. pybind11's own calls build a tuple, which costs as much as these callees.
+  // Takes over the result of a call. pybind11's own calls build a tuple, which costs as much as the callee.
   static bool is_true(PyObject *result) {
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result).ptr() == Py_True;
@@ -91,9 +84,7 @@ class Torch {
       py::capsule(tensor_type_.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::ExchangeApi>();
   py::str dispatch_name_ = "__torch_dispatch__";
   py::object plain_dispatch_ = tensor_type_.attr(dispatch_name_);
-  py::object is_neg_ = tensor_type_.attr("is_neg");
-  py::object new_empty_strided_ = tensor_type_.attr("new_empty_strided");
-  py::object dtype_keyword_ = py::make_tuple(py::reinterpret_steal<py::str>(PyUnicode_InternFromString("dtype")));
+  Reader reader_{tensor_type_, *api_};
   py::object is_mode_enabled_ = py::module_::import("torch._C").attr("_is_torch_function_mode_enabled");
   py::object guard_type_ = py::module_::import("torch._C").attr("DisableTorchFunction");
   py::object enter_ = guard_type_.attr("__enter__"), exit_ = guard_type_.attr("__exit__");

@@ -16,6 +16,7 @@ from pytile.jit.pass_configs import Flags, PassConfigs, read_flags, read_switche
 from pytile.jit.programs import give_warnings
 from pytile.jit.variants import Variant
 from pytile.runtime import devices, toolchains
+from pytile.runtime._launcher import Launchable
 
 if TYPE_CHECKING:
     from pytile.profiler import Profiler, TensorSupplyType
@@ -43,7 +44,7 @@ def check_settings(settings: Settings) -> None:
         )
 
 
-class JITKernel:
+class JITKernel(Launchable):
     """Takes the function's parameters, in order, less those in `out_idx`, which it allocates and returns.
 
     By default those are an eager function's outputs. One comes back as a tensor, and any other number as a list.
@@ -73,9 +74,6 @@ class JITKernel:
         if program.fast_math:
             self.compile_flags.append("--use_fast_math")
         self._adopt(program)
-
-    def __call__(self, *arguments: object) -> Any:
-        return self._call(arguments)
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"

@@ -1,5 +1,6 @@
 """What a call checks, binds and allocates before it launches anything."""
 
+import copy
 import re
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from handmade import compiled, launch, program, tensor
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytile import ArgumentError, CompileError
 from pytile.errors import Location
@@ -86,6 +88,82 @@ def test_outputs_follow_the_inputs_and_not_the_default_device():
         with refused("A must have shape"):
             kernel(given[:1])
         assert torch.empty(1).device.type == "meta"
+
+
+@pytest.fixture
+def allocating():
+    """A kernel that has been called once, and its argument."""
+    kernel, given = compiled(program([tensor("A", [2]), tensor("B", [3])]), out_idx=1), torch.zeros(2)
+    kernel(given)
+    return kernel, given
+
+
+def test_outputs_are_ordinary_tensors_of_their_own(allocating):
+    kernel, given = allocating
+    first, second = kernel(given), kernel(torch.nn.Parameter(given))
+    assert first.data_ptr() != second.data_ptr()
+    assert (type(second), second.requires_grad, second.is_inference()) == (torch.Tensor, False, False)
+    assert first.resize_(100).shape == (100,)
+    assert kernel(given).shape == (3,)
+    with torch.inference_mode():
+        assert kernel(given).is_inference()
+
+
+def test_a_dispatch_mode_sees_the_allocation_and_may_call_the_kernel(allocating):
+    kernel, given = allocating
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append((function, kernel(given).shape))
+            return function(*args, **kwargs)
+
+    with Watch():
+        kernel(given)
+    assert seen == [(torch.ops.aten.new_empty_strided.default, (3,))]
+    with FakeTensorMode(allow_non_fake_inputs=True), refused("B is a FakeTensor"):
+        kernel(given)
+
+
+def test_deterministic_algorithms_fill_outputs(allocating):
+    kernel, given = allocating
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert kernel(given).isnan().all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_tensor_is_read_afresh_at_each_call(allocating):
+    kernel, given = allocating
+    with refused("A is a negated view"):
+        kernel(torch.nn.Parameter(torch._neg_view(given)))
+    with refused("A must have shape (2,), but has (4,)"):
+        kernel(given.resize_(4))
+    torch.utils.swap_tensors(given, torch._neg_view(torch.zeros(2)))
+    with refused("A is a negated view"):
+        kernel(given)
+
+
+def test_a_kernel_is_an_ordinary_callable(allocating):
+    kernel, given = allocating
+    assert copy.copy(kernel)(given).shape == type(kernel).__call__(kernel, given).shape == (3,)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'A'"):
+        kernel(A=given)
+
+
+def test_outputs_follow_the_sizes_of_each_call():
+    kernel = compiled(program([n, m, tensor("B", [n]), tensor("C", [2], strides=[m])]), out_idx=[2, 3])
+    for size in (3, 5, 3):
+        b, c = kernel(size, size + 1)
+        assert (b.shape, c.stride()) == ((size,), (size + 1,))
+    with pytest.raises(RuntimeError, match="Storage size calculation overflowed"):
+        kernel(1, -4)
+
+
+def test_very_many_parameters():
+    kernel = compiled(program([tensor(f"A{number}", [n]) for number in range(200)]), out_idx=-1)
+    assert kernel(*[torch.zeros(3)] * 199).shape == (3,)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,39 @@ def test_tensors_on_two_devices(driver):
             kernel(driver.place(torch.zeros(2)), b)
 
 
+def test_a_negated_view_is_refused_through_torchs_public_interface(driver):
+    with pytest.raises(ArgumentError, match="A is a negated view"):
+        simple()(driver.place(torch._neg_view(torch.zeros(5))))
+
+
+def test_outputs_skip_the_dispatcher_only_on_the_current_device(driver, monkeypatch):
+    requests = []
+
+    def allocate(*request):
+        requests.append(request)
+        return torch.empty(3)
+
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
+    kernel = compiled(program([tensor("A", [2]), tensor("B", [3])]), out_idx=1)
+    kernel(driver.place(torch.zeros(2), 0))
+    assert not requests
+    kernel(driver.place(torch.zeros(2), 1))
+    assert requests == [((3,), (1,), torch.float32)]
+
+
+def test_a_tensor_map_of_a_fixed_shape_follows_its_address(driver):
+    a, memory = tensor("A", [8, 64], "bfloat16"), torch.zeros(1024, dtype=torch.bfloat16)
+    wide = program([a], SOURCE, [launch(TensorMap(a, (8, 32), 64))], alignments={a: 16})
+    kernel = compiled(wide, launches=(launch(a, symbol="narrow"),), alignments={a: 2})
+    views = [driver.place(memory[start : start + 512].view(8, 64)) for start in (0, 8, 1, 0)]
+    with pytest.warns(PerformanceWarning, match="A is empty, or has an address or rows"):
+        for view in views:
+            kernel(view)
+    launched = [(call["function"], call["first"]) for call in driver.calls("launch")]
+    assert launched == [(len("narrow" if view is views[2] else "run"), view.data_ptr()) for view in views]
+
+
 def test_a_tensor_map_is_encoded_once_for_each_address_and_shape(driver):
     kernel, rows = with_tensor_map(), torch.zeros(1, 9, 80, dtype=torch.bfloat16)
     a, shorter, later = (driver.place(view) for view in (rows[..., :64], rows[:, :5, :64], rows[..., 8:72]))
