@@ -7,6 +7,7 @@ from .program import Program
 from .reference import Invalid, interpret
 
 Edit = Callable[[], object]  # changes a tree in place
+_NOT_ARITHMETIC = ("alloc", "atomic", "reduce", "cum", "ptx_", "access_ptr")
 
 
 def without_line(source: str, line: int) -> str:
@@ -130,7 +131,7 @@ def _simpler(node: ast.expr) -> list[ast.expr]:
             return [left, right]
         case ast.UnaryOp(_, operand) if not isinstance(operand, ast.Constant):
             return [operand]
-        case ast.Call(ast.Attribute(_, name), args) if not name.startswith(("alloc", "atomic", "reduce", "cum")):
+        case ast.Call(ast.Attribute(_, name), args) if not name.startswith(_NOT_ARITHMETIC):
             scalars = [] if name in ("copy", "fill", "clear", "gemm") else args
             return [arg for arg in scalars if not isinstance(arg, ast.Constant)]
     return []

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from . import lanes, scalars, tiles
-from .draft import Counter, Draft
-from .storage import allocate, any_dtype, any_shape, below, keep, table_entry
+from . import gathers, lanes, scalars, tiles
+from .draft import Counter, Draft, Tile
+from .storage import HALVES, allocate, any_dtype, any_shape, below, keep, table_entry
 
 _DEEPEST, _MOST_TRIPS = 3, 12
 
@@ -19,6 +19,7 @@ class Composer:
             tiles.create: 1, tiles.compute: 3, tiles.update: 3, tiles.reload: 2, tiles.show: 2, tiles.fill: 1,
             tiles.move: 2, tiles.reduce: 3, tiles.scan: 1.5, tiles.gemm: 3, tiles.add_to_tensor: 0.5,
             lanes.fold: 1, lanes.atomics: 1, lanes.in_each_thread: 2, lanes.in_step: 1,
+            tiles.mask: 1, tiles.unpack: 0.5, self.gather: 0.8,
         }  # fmt: skip
         self.plain = {step: weight * draft.pick(0.1, 1, 3) for step, weight in plain.items()}
 
@@ -70,31 +71,67 @@ class Composer:
                 lanes.update(draft, total, tile)
             self._extras()
 
+    def gather(self, draft: Draft) -> None:
+        """Groups of cp.async, which are awaited one by one."""
+        in_flight = [gathers.start(draft) for _ in range(draft.pick(1, 1, 1, 2))]
+        while in_flight:
+            self._extras()
+            draft.write(f"T.ptx_wait_group({len(in_flight) - 1})")
+            keep(draft, in_flight.pop(0))
+
     def matmul(self) -> None:
         """A pipelined loop round a gemm, and perhaps round a second that uses its result, as in attention."""
-        draft = self.draft
-        (m, n, k), is_chained = draft.sides, draft.chance(0.25)
-        accumulator = keep(draft, tiles.new_accumulator(draft, (m, k if is_chained else n)))
+        draft, style = self.draft, self.draft.style
+        (m, _, k), is_chained = draft.sides, draft.chance(style.chained)
+        accumulators = self._accumulators(is_chained)
+        has_rows = (is_chained or len(accumulators) > 1) and draft.chance(style.by_rows)
+        rows = tiles.new_row_totals(draft) if has_rows else None
+        queries = None
+        if is_chained and draft.chance(0.6 * style.usual_gemms):
+            queries = tiles.new_tile(draft, (m, k), draft.pick(*HALVES), draft.pick("shared", "shared", "fragment"))
         with self._loop(is_pipelined=True) as counter:
             self._extras()
-            scores = tiles.new_accumulator(draft, (m, n), is_initialised=False) if is_chained else None
-            if scores:
-                tiles.multiply(draft, scores, clear="True")
-                self._extras()
-            clear = draft.pick(f"{counter} == 0", f"{counter} % 2 == 1") if draft.chance(0.2) else "False"
-            tiles.multiply(draft, accumulator, clear, scores)
+            scores = self._scores(queries, rows, accumulators) if is_chained else None
+            for accumulator in accumulators:
+                clear = draft.pick(f"{counter} == 0", f"{counter} % 2 == 1") if draft.chance(0.2) else "False"
+                takes_scores = accumulator.shape == (m, k)
+                tiles.multiply(draft, accumulator, clear, scores if takes_scores else None)
+            if rows and not is_chained:
+                tiles.rescale(draft, accumulators[0], rows, [draft.pick(*accumulators)])
             self._extras()
 
+    def _accumulators(self, is_chained: bool) -> list[Tile]:
+        """One, and as many more as fill the registers that the style asks for."""
+        draft, (m, n, k) = self.draft, self.draft.sides
+        scores_bytes, least_bytes = 4 * m * n * is_chained, 4 * draft.style.least_registers * draft.threads
+        shapes = [(m, k if is_chained else n), (m, max(n, k))]
+        made: list[Tile] = []
+        while not made or draft.bytes["fragment"] + scores_bytes < least_bytes:
+            made.append(keep(draft, tiles.new_accumulator(draft, shapes[bool(made)])))
+        return made
+
+    def _scores(self, queries: Tile | None, rows: Tile | None, accumulators: list[Tile]) -> Tile:
+        draft = self.draft
+        scores = tiles.new_accumulator(draft, draft.sides[:2], is_initialised=False)
+        tiles.multiply(draft, scores, clear="True", held=queries)
+        if draft.chance(draft.style.masked):
+            lanes.mask(draft, scores)
+        if rows:
+            tiles.rescale(draft, scores, rows, [scores, *(it for it in accumulators if draft.chance(0.5))])
+        self._extras()
+        return scores
+
     def _extras(self) -> None:
-        if self.draft.chance(0.25):
+        if self.draft.chance(self.draft.style.extras):
             self.body(lambda: self.steps(1))
 
     @contextmanager
     def _loop(self, is_pipelined: bool) -> Iterator[str]:
         draft, name = self.draft, self.draft.name("k")
-        most = draft.rng.randint(1 if draft.odd() else 2, max(2, min(6, _MOST_TRIPS // draft.scope.trips)))
+        allowed = min(draft.style.most_trips, _MOST_TRIPS // draft.scope.trips)
+        most = draft.rng.randint(1 if draft.odd() else 2, max(2, allowed))
         trips = self._trip_count(most)
-        stages = draft.pick(0, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5) if is_pipelined else 0
+        stages = draft.pick(*draft.style.stages) if is_pipelined else 0
         counters, opening = [Counter(name, most)], []
         match "pipelined" if is_pipelined else draft.pick("serial", "serial", "while", "persistent"):
             case "pipelined":
@@ -133,7 +170,11 @@ class Composer:
 
     def _trip_count(self, most: int) -> str:
         draft = self.draft
-        if draft.chance(0.55):
+        if draft.chance(draft.style.growing):
+            block = draft.pick(*draft.grid, max(draft.grid, key=lambda counter: counter.extent)).name
+            forms = f"{block} + 1", f"{block} * 2 + 1", block, f"T.ceildiv(({block} + 1) * {draft.pick(32, 48)}, 32)"
+            return f"T.min({draft.pick(*forms)}, {most})"
+        if draft.chance(draft.style.constant_trips):
             return str(most)
         return draft.pick(
             draft.scalar(draft.pick(most, draft.rng.randint(0, most))),

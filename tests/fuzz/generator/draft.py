@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
+from .styles import Style
+
 Option = TypeVar("Option")
 
 
@@ -83,9 +85,8 @@ class Scope:
 
 
 class Draft:
-    def __init__(self, rng: random.Random, threads: int, sides: tuple[int, int, int], oddness: float) -> None:
-        self.rng, self.threads, self.oddness = rng, threads, oddness
-        self.sides = sides  # tiles share a few lengths, so that they can meet in one operation
+    def __init__(self, rng: random.Random, style: Style) -> None:
+        self.rng, self.style, self.threads, self.sides = rng, style, style.threads, style.sides
         self.grid: list[Counter] = []
         self.scope = Scope()
         self.params: list[str] = []
@@ -102,7 +103,7 @@ class Draft:
 
     def odd(self, weight: float = 1) -> bool:
         """Whether to leave the beaten path. Some programs seldom do, so that they reach the fast instructions."""
-        return self.chance(self.oddness * weight)
+        return self.chance(self.style.oddness * weight)
 
     def pick(self, *options: Option) -> Option:
         return self.rng.choice(options)

@@ -78,6 +78,52 @@ def update(draft: Draft, tile: Tile, source: Tile | None = None) -> None:
             _change(draft, _own(draft, changed, names), changed.dtype)
 
 
+def mask(draft: Draft, tile: Tile) -> None:
+    """Gives a constant to the elements beyond an edge. A very low one, as in softmax, is then raised again."""
+    is_low = tile.dtype in ("float32", "float16", "bfloat16", "int32") and draft.chance(0.5)
+    constant = draft.pick(-2048, -4096.0) if is_low else draft.pick(0, 1)
+    with _parallel(draft, tile.shape) as names:
+        _hide(draft.scope, tile)
+        place, test = tile.at(names), scalars.edge(draft)
+        kept = scalars.stored(draft, tile.dtype, 1) if draft.chance(0.2) else place
+        if draft.chance(0.3):
+            with draft.block(f"if {test}"):
+                draft.write(f"{place} = {constant}")
+        else:
+            arms = draft.pick((kept, constant), (kept, constant), (constant, kept))
+            forms = f"{arms[0]} if {test} else {arms[1]}", f"T.if_then_else({test}, {arms[0]}, {arms[1]})"
+            draft.write(f"{place} = {draft.pick(*forms)}")
+    if is_low:
+        with _parallel(draft, tile.shape) as names:
+            draft.write(f"{tile.at(names)} = T.max({tile.at(names)}, -8)")
+
+
+def by_row(draft: Draft, tile: Tile, rows: Tile) -> None:
+    """Changes each element by the value that `rows` has for its row."""
+    with _parallel(draft, tile.shape) as names:
+        place, small = tile.at(names), f"(T.cast({rows.at(names[:1])}, 'int32') % 3 - 1)"
+        draft.write(f"{place} = {draft.pick(f'{place} - {small}', f'{place} * {small}', f'T.max({place}, {small})')}")
+
+
+def unpack(draft: Draft, tile: Tile) -> None:
+    """Fills it with integers whose known range just fits a 16-bit float's significand, or just does not."""
+    span = 2 ** draft.pick(2, 4, 7, 7, 8, 10, 10, 11)
+    with _parallel(draft, tile.shape) as names:
+        _hide(draft.scope, tile)
+        mixed = f"T.cast({scalars.integer(draft, 1)} * {draft.pick(1, 37, -101)} + {names[-1]} * 29, 'int32')"
+        field = draft.pick(f"({mixed} & {span - 1})", f"{mixed} % {span + draft.pick(-1, 0, 1)}")
+        offset = draft.pick(0, span // 2, span, span + 1, -3, -span)
+        draft.write(f"{tile.at(names)} = T.cast({field} - {offset}, {tile.dtype!r})")
+
+
+def finish(draft: Draft, source: Tile, out: Tile) -> None:
+    """Stores each element with something added, as an epilogue does."""
+    with _parallel(draft, out.shape) as names:
+        _hide(draft.scope, source)
+        total = f"{source.at(names)} + {scalars.value(draft, 0)}"
+        draft.write(f"{out.at(names)} = {draft.pick(total, f'T.max({total}, 0)', source.at(names))}")
+
+
 def _change(draft: Draft, place: str, dtype: str) -> None:
     if draft.odd():
         with draft.block(f"if {scalars.condition(draft)}"):

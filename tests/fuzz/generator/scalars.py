@@ -98,6 +98,27 @@ def condition(draft: Draft, depth: int = 1) -> str:
     return f"{load(draft)} {comparison} {draft.pick(0, 1)}"
 
 
+def edge(draft: Draft, depth: int = 1) -> str:
+    """A linear condition on the lanes, which cuts some tiles and leaves others wholly on one side."""
+    if depth and draft.chance(0.3):
+        a, b = edge(draft, depth - 1), edge(draft, depth - 1)
+        return draft.pick(f"({a} and {b})", f"({a} or {b})", f"(not {a})")
+
+    def position(lane: Counter, counter: Counter) -> Counter:
+        scale = draft.pick("", "", "", "2 * ") if draft.odd(2) else ""
+        return Counter(f"{counter.name} * {lane.extent} + {scale}{lane.name}", counter.extent * lane.extent)
+
+    lanes, counters = draft.rng.sample(draft.scope.lanes, len(draft.scope.lanes)), draft.scope.counters
+    left = position(lanes[0], draft.pick(counters[-1], draft.pick(*counters)))
+    # Next to a tile's border, an error of one shows.
+    border = draft.rng.randrange(0, left.extent + 1, lanes[0].extent) + draft.pick(-2, -1, -1, 0, 0, 1)
+    bound = draft.pick(border, border, draft.rng.randrange(left.extent))
+    right = draft.scalar(bound, draft.pick("int32", "int32", "int64")) if draft.chance(0.3) else bound
+    if len(lanes) > 1 and draft.chance(0.6):
+        right = f"{position(lanes[1], draft.pick(*counters)).name} + {draft.pick(0, 0, -1, 1, -2, right)}"
+    return f"{left.name} {draft.pick('<', '<=', '>', '>=')} {right}"
+
+
 def value(draft: Draft, depth: int = 2) -> str:
     """A whole number of any dtype, most likely a small one."""
     if depth == 0 or draft.chance(0.2):

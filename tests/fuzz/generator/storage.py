@@ -6,7 +6,8 @@ from ..reference.numbers import DTYPES
 from .draft import Counter, Draft, Tile, plus
 
 _USUAL_DTYPES = ("float32", "float32", "float16", "float16", "bfloat16", "int32")
-_MOST_SLOTS = 16
+_MOST_SLOTS = 24
+HALVES = ("float16", "bfloat16")
 
 
 def any_dtype(draft: Draft) -> str:
@@ -41,15 +42,19 @@ def table_entry(draft: Draft) -> str:
     return f"{name}[{counter.name}]"
 
 
+def allocate_whole(draft: Draft, shape: tuple[int, ...], dtype: str, scope: str, is_accumulator: bool = False) -> Tile:
+    name = draft.name("acc" if is_accumulator else scope[0])
+    draft.allocations.append(f"{name} = T.alloc_{scope}({shape}, {dtype!r})")
+    draft.bytes[scope] += math.prod(shape) * dtype_bytes(dtype) * (draft.scope.stages if scope == "shared" else 1)
+    return Tile(name, dtype, scope, shape, ("0",) * len(shape), tuple(range(len(shape))), True, is_accumulator)
+
+
 def allocate(draft: Draft, shape: tuple[int, ...], dtype: str, scope: str, is_accumulator: bool = False) -> Tile:
     """A tile that holds nothing yet. It may be part of a larger buffer, which is filled so that stray writes show."""
     stages = draft.pick(2, 3) if draft.odd(0.4 if scope == "shared" else 0.1) and len(shape) < 3 else 0
     margins = [draft.pick(1, 3, 8, 8, 16, 32) if draft.odd(0.2 if scope == "shared" else 0.1) else 0 for _ in shape]
     sides = (*[stages] * bool(stages), *(side + margin for side, margin in zip(shape, margins, strict=True)))
-    name = draft.name("acc" if is_accumulator else scope[0])
-    draft.allocations.append(f"{name} = T.alloc_{scope}({sides}, {dtype!r})")
-    draft.bytes[scope] += math.prod(sides) * dtype_bytes(dtype) * (draft.scope.stages if scope == "shared" else 1)
-    whole = Tile(name, dtype, scope, sides, ("0",) * len(sides), tuple(range(len(sides))), True, is_accumulator)
+    whole = allocate_whole(draft, sides, dtype, scope, is_accumulator)
     if sides == shape:
         return whole
     if draft.chance(0.7):
@@ -70,7 +75,7 @@ def any_part(draft: Draft, tile: Tile) -> Tile:
 
 
 def window(draft: Draft, role: str, shape: tuple[int, ...], dtype: str) -> Tile:
-    """A tile in a new tensor. In an "out" tensor, each block has its own."""
+    """A tile in a new tensor. If its role ends in "out", each block has its own."""
     counters = _movers(draft, role)
     origin, sides, axes = ["0"] * len(shape), list(shape), list(range(len(shape)))
     leading: list[Counter] = []
@@ -82,11 +87,11 @@ def window(draft: Draft, role: str, shape: tuple[int, ...], dtype: str) -> Tile:
             origin[axis] = plus(f"{counter.name} * {sides[axis]}", origin[axis])
             sides[axis] *= counter.extent
     for axis in axes:
-        grain = draft.pick(1, 16 // dtype_bytes(dtype)) if axis == axes[-1] else 1
+        grain = 16 // dtype_bytes(dtype) if axis == axes[-1] and draft.chance(draft.style.aligned_rows) else 1
         if draft.odd(0.5):
             shift = draft.pick(1, 2, 3) * grain
             origin[axis] = plus(origin[axis], shift if origin[axis] == "0" else draft.pick(shift, -shift, -shift))
-        elif role != "out" and draft.odd(0.3):
+        elif not role.endswith("out") and draft.odd(0.3):
             origin[axis] = plus(origin[axis], f"{draft.pick(table_entry(draft), below(draft, 4))} * {grain}")
         if draft.chance(0.15) or draft.odd():
             sides[axis] = max(grain, sides[axis] + draft.pick(-5, -2, -1, -1, 1, 3) * grain)
@@ -104,7 +109,9 @@ def window(draft: Draft, role: str, shape: tuple[int, ...], dtype: str) -> Tile:
 
 def _movers(draft: Draft, role: str) -> list[Counter]:
     """The counters with which a window moves."""
-    movers = list(draft.grid) if role == "out" else [counter for counter in draft.grid if draft.chance(0.5)]
+    movers = [counter for counter in draft.grid if role.endswith("out") or draft.chance(0.5)]
+    if role == "in" and draft.chance(draft.style.one_axis):
+        movers = [draft.pick(*draft.grid[:2]), *(counter for counter in draft.grid[2:] if counter in movers)]
     for counter in reversed(draft.scope.counters[len(draft.grid) :]):
         if math.prod(mover.extent for mover in (*movers, counter)) <= _MOST_SLOTS and draft.chance(0.9):
             movers.append(counter)

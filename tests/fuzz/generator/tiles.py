@@ -4,7 +4,19 @@ from collections.abc import Callable
 
 from . import lanes, scalars
 from .draft import Draft, Tile
-from .storage import allocate, any_dtype, any_part, any_shape, below, dtype_bytes, keep, table_entry, window
+from .storage import (
+    HALVES,
+    allocate,
+    allocate_whole,
+    any_dtype,
+    any_part,
+    any_shape,
+    below,
+    dtype_bytes,
+    keep,
+    table_entry,
+    window,
+)
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _OPERANDS = {  # by the accumulator's dtype
@@ -13,6 +25,7 @@ _OPERANDS = {  # by the accumulator's dtype
     "int32": ("int8", "int8", "uint8"),
     "float64": ("float64",),
 }
+_ROOM_BESIDE_RESULTS = 60_000  # bytes of shared memory in use, beyond which a large result does not pass through it
 
 
 def _on_chip(draft: Draft) -> str:
@@ -70,10 +83,14 @@ def load(draft: Draft, tile: Tile) -> None:
 def store(draft: Draft, tile: Tile) -> Tile:
     """Shows a tile's values in a new output, and returns the place."""
     dtype = _other_dtype(draft, tile.dtype) if draft.odd(0.4) else tile.dtype
-    if tile.scope == "fragment" and draft.chance(0.6 if tile.is_accumulator else 0.1):
-        dtype = draft.pick("float16", "bfloat16", dtype)
+    is_narrowed = tile.is_accumulator and draft.chance(draft.style.narrow_results)
+    dtype = draft.pick(*HALVES) if is_narrowed else dtype
+    has_room = not draft.style.least_registers or (is_narrowed and draft.bytes["shared"] < _ROOM_BESIDE_RESULTS)
+    if tile.scope == "fragment" and has_room and draft.chance(0.45 if tile.is_accumulator else 0.1):
+        dtype = dtype if is_narrowed else draft.pick(*HALVES, dtype)
         copy(draft, tile, tile := allocate(draft, tile.shape, dtype, "shared"))
-    copy(draft, tile, out := window(draft, "out", tile.shape, dtype))
+    out = window(draft, "out", tile.shape, dtype)
+    (lanes.finish if tile.is_accumulator and draft.chance(0.3) else copy)(draft, tile, out)
     return out
 
 
@@ -90,6 +107,15 @@ def compute(draft: Draft) -> None:
 
 def update(draft: Draft) -> None:
     lanes.update(draft, existing(draft) or any_tile(draft))
+
+
+def mask(draft: Draft) -> None:
+    lanes.mask(draft, any_tile(draft, lambda tile: tile.scope == "fragment" or draft.odd()))
+
+
+def unpack(draft: Draft) -> None:
+    lanes.unpack(draft, tile := allocate(draft, any_shape(draft), draft.pick(*HALVES), _on_chip(draft)))
+    keep(draft, tile)
 
 
 def _all_or_part(draft: Draft, tile: Tile) -> Tile:
@@ -163,6 +189,20 @@ def reduce(draft: Draft) -> None:
     keep(draft, target)
 
 
+def new_row_totals(draft: Draft) -> Tile:
+    rows = allocate_whole(draft, draft.sides[:1], "float32", "fragment")
+    draft.write(f"T.fill({rows}, {draft.pick(0, -5)})")
+    return keep(draft, rows)
+
+
+def rescale(draft: Draft, source: Tile, rows: Tile, changed: list[Tile]) -> None:
+    """Reduces the rows of `source`, and changes tiles by the result, as a running softmax does."""
+    operation = draft.pick("max", "max", "sum", "min")
+    draft.write(f"T.reduce_{operation}({source}, {rows}, dim=1, clear={draft.chance(0.3)})")
+    for tile in changed:
+        lanes.by_row(draft, tile, rows)
+
+
 def scan(draft: Draft) -> None:
     source = _all_or_part(draft, any_tile(draft, lambda tile: len(tile.shape) < 3 and dtype_bytes(tile.dtype) > 1))
     target = allocate(draft, source.shape, source.dtype, _on_chip(draft)) if draft.chance(0.5) else None
@@ -175,6 +215,7 @@ def scan(draft: Draft) -> None:
 
 def new_accumulator(draft: Draft, shape: tuple[int, ...], is_initialised: bool = True) -> Tile:
     dtype = "float64" if draft.odd(0.05) else draft.pick(*["float32"] * 6, "float16", "int32")
+    dtype = "float32" if draft.chance(draft.style.usual_gemms) else dtype
     tile = allocate(draft, shape, dtype, "fragment", is_accumulator=True)
     if is_initialised and draft.odd(0.5):
         load(draft, tile)
@@ -193,19 +234,26 @@ def _operand(draft: Draft, shape: tuple[int, int], dtype: str, scope: str) -> Ti
     return tile
 
 
-def multiply(draft: Draft, accumulator: Tile, clear: str = "False", chained: Tile | None = None) -> None:
-    """Adds a product to the accumulator. Its A may be made from the `chained` result of another gemm."""
-    (m, n), dtype = accumulator.shape, draft.pick(*_OPERANDS[accumulator.dtype])
-    k = draft.sides[2]
+def multiply(
+    draft: Draft, accumulator: Tile, clear: str = "False", chained: Tile | None = None, held: Tile | None = None
+) -> None:
+    """Adds a product to the accumulator. Its A may be made from the `chained` result of another gemm, or be `held`."""
+    is_usual = accumulator.dtype == "float32" and draft.chance(draft.style.usual_gemms)
+    (m, n), dtype = accumulator.shape, draft.pick(*HALVES if is_usual else _OPERANDS[accumulator.dtype])
+    held = held if held and held.dtype in _OPERANDS[accumulator.dtype] else None
+    k, dtype = draft.sides[2], held.dtype if held else dtype
     if k % 16 == 0 and dtype_bytes(dtype) == 1:
         k += k % 32
-    transpose_a = not chained and draft.chance(0.2)
+    transpose_a = not (chained or held) and draft.chance(0.2)
     transpose_b = draft.chance(0.5 if dtype_bytes(dtype) == 2 else 0.8)
     if chained:
         k, a = chained.shape[1], allocate(draft, chained.shape, dtype, draft.pick("fragment", "fragment", "shared"))
         (copy if dtype_bytes(dtype) > 1 and draft.chance(0.5) else lanes.narrow)(draft, chained, a)
+    elif held:
+        a = held
     else:
-        a = _operand(draft, (k, m) if transpose_a else (m, k), dtype, "fragment" if draft.chance(0.2) else "shared")
+        scope = "fragment" if not is_usual and draft.chance(0.2) else "shared"
+        a = _operand(draft, (k, m) if transpose_a else (m, k), dtype, scope)
     dtype = draft.pick(*_FLOAT8) if dtype in _FLOAT8 else dtype
     b = _operand(draft, (n, k) if transpose_b else (k, n), dtype, "fragment" if draft.odd(0.1) else "shared")
     options = {"transpose_A": transpose_a, "transpose_B": transpose_b, "policy": draft.pick(0, 0, 1, 2)}

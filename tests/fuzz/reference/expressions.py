@@ -145,7 +145,7 @@ class Evaluator:
                 return self.names[name], []
         raise Invalid(f"`{ast.unparse(node)}` is not in memory")
 
-    def _locate(self, node: ast.expr, mode: Mode) -> tuple[Buffer, np.ndarray, np.ndarray]:
+    def locate(self, node: ast.expr, mode: Mode) -> tuple[Buffer, np.ndarray, np.ndarray]:
         buffer, keys = self.buffer(node)
         indices = [self.value(key) for key in keys]
         for key, index, side in zip(keys, indices, buffer.shape, strict=False):
@@ -170,11 +170,11 @@ class Evaluator:
         return buffer, elements, inside
 
     def load(self, node: ast.expr) -> Value:
-        buffer, elements, inside = self._locate(node, Mode.READ)
+        buffer, elements, inside = self.locate(node, Mode.READ)
         return Value(buffer.read(elements, inside), buffer.dtype)
 
     def store(self, node: ast.expr, value: Value, mode: Mode = Mode.WRITE) -> None:
-        buffer, elements, inside = self._locate(node, mode)
+        buffer, elements, inside = self.locate(node, mode)
         # Out of its range, a constant may be folded differently from how the device converts.
         data = exactly(value.data, buffer.dtype) if value.is_static or mode == Mode.ACCUMULATE else value.data
         buffer.update(elements, self.spread(converted(data, value.dtype, buffer.dtype))[inside], mode)

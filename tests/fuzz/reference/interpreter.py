@@ -16,6 +16,7 @@ from .expressions import Evaluator, Value, number, operate, uniform
 from .memory import Buffer, Mode, View
 from .numbers import DTYPES, Invalid, require
 from .tiles import ATOMICS, OPERATIONS, copy
+from .transfers import Transfers
 
 _MOST_TRIPS = 400
 
@@ -42,9 +43,7 @@ def _finished(source: str) -> "_Interpreter":
     for kernel in program.function.body:
         machine.launch(kernel)
     for key in (key for key, always in machine.always_negative.items() if always):
-        error = Invalid("an index may count from the end")
-        error.line = key.lineno
-        raise error
+        raise Invalid("an index may count from the end", key.lineno)
     return machine
 
 
@@ -85,8 +84,9 @@ class _Interpreter(Evaluator):
         grid, self.lanes = [uniform(self.value(extent)) for extent in call.args], call.keywords[0].value.value
         for self.block, position in enumerate(np.ndindex(*grid)):
             self.names.update(zip(names, map(number, position), strict=True))
-            self.active = np.arange(self.lanes)
+            self.active, self._transfers = np.arange(self.lanes), Transfers(self)
             self._run(kernel.body)
+            self._transfers.finish()
 
     def _run(self, body: list[ast.stmt]) -> None:
         """Leaves active the lanes that reach its end."""
@@ -221,6 +221,9 @@ class _Interpreter(Evaluator):
     def _call(self, call: ast.Call) -> None:
         name = _callee(call)
         if name in ("use_swizzle", "sync_threads"):
+            return
+        if name.startswith("ptx_"):
+            self._transfers.run(name, call)
             return
         if name in ATOMICS and not any(map(self._is_tile, call.args)):
             self.store(call.args[0], self.value(call.args[1]), ATOMICS[name])

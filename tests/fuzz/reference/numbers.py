@@ -8,7 +8,9 @@ import numpy as np
 class Invalid(Exception):
     """The program has no one exact result."""
 
-    line = 0  # of the innermost statement at fault
+    def __init__(self, cause: str, line: int = 0) -> None:
+        super().__init__(cause)
+        self.line = line  # of the innermost statement at fault
 
 
 def require(holds, cause: str) -> None:
