@@ -53,7 +53,7 @@ private:
   }
 
   template <int Count, class T, class From> static TL_INLINE T scan_run(T *to, const From *from) {
-    alignas(16) From loaded[Count];
+    alignas(16) From loaded[Count] = {};
     if (from) copy<Count>(loaded, from);
     T total = Op::template identity<T>();
 #pragma unroll

@@ -7,6 +7,7 @@
 #define TL_INLINE inline __attribute__((always_inline))
 #define TL_LAMBDA __attribute__((always_inline))
 #define TL_GRID_CONSTANT const
+#define TL_UNSET  // the stack's poison shows a read that comes before any write
 #define TL_LINE(python_line) ::tl::sim::mark_line(__LINE__)
 
 // TL_EXPORT follows its kernel, and finds the launch bounds under the counter's previous value.

@@ -31,7 +31,8 @@ class StatementPrinter(ExpressionPrinter):
     def declare(self, buffer: Buffer) -> None:
         name = self.names.bind(buffer, buffer.name)
         count = buffer.bytes // buffer.dtype.bytes
-        self.line(f"alignas(16) {buffer.dtype.cpp} {name}[{count}];" if buffer.shape else f"{buffer.dtype.cpp} {name};")
+        declarator = f"alignas(16) {buffer.dtype.cpp} {name}[{count}]" if buffer.shape else f"{buffer.dtype.cpp} {name}"
+        self.line(f"{declarator} TL_UNSET;")
 
     def block(self, block: Block) -> None:
         for stmt in block:
