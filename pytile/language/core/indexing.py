@@ -56,8 +56,8 @@ def _check_range(buffer: Buffer, axis: int, index: Expr, facts: Facts, exhaustiv
         return
     reaches_its_bounds = all(term in exhaustive for term in facts.linear(index).terms)
     if low >= size or high < 0 or reaches_its_bounds:
+        nearest = low if low >= size else high if high < 0 or high >= size else low
         raise CompileError(
-            f"index {high if high >= size else low} is outside axis {axis} of `{buffer.name}`, "
-            f"whose shape is {buffer.static_shape}",
+            f"index {nearest} is outside axis {axis} of `{buffer.name}`, whose shape is {buffer.static_shape}",
             "only global tensors are guarded: enlarge the buffer, shorten the loop or slice, or test the index",
         )
