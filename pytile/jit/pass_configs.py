@@ -28,9 +28,12 @@ class PassConfigKey(StrEnum):
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     # These are pytile's own. Each switches off one of its schedules.
+    PYTILE_DISABLE_MORE_THREADS = "pytile.disable_more_threads"
+    PYTILE_DISABLE_DEEPER_RINGS = "pytile.disable_deeper_rings"
     PYTILE_DISABLE_PERSISTENT = "pytile.disable_persistent"
     PYTILE_DISABLE_MULTICAST = "pytile.disable_multicast"
     PYTILE_DISABLE_STREAMED_STORES = "pytile.disable_streamed_stores"
+    PYTILE_DISABLE_LATE_STORES = "pytile.disable_late_stores"
     PYTILE_DISABLE_BLOCK_ORDER = "pytile.disable_block_order"
     PYTILE_DISABLE_OVERLAP = "pytile.disable_overlap"
     PYTILE_DISABLE_LATE_WAITS = "pytile.disable_late_waits"

@@ -23,18 +23,21 @@ from pytile.passes.place import Setting
 from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
 from pytile.passes.schedule.blocks import arrange_blocks
 from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
+from pytile.passes.schedule.depth import deepen_rings
 from pytile.passes.schedule.gathers import read_indices_early
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.overlap import overlap_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
 from pytile.passes.schedule.roles import split_roles
 from pytile.passes.schedule.stream_out import stream_results_out
+from pytile.passes.schedule.threads import add_threads
 from pytile.passes.schedule.tma import plan_tma
 from pytile.passes.teams import form_teams
 from pytile.passes.uniformity import check_convergence
 
 PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     localise_fragments,
+    add_threads,
     form_teams,
     check_convergence,
     forward_stores,
@@ -46,6 +49,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     plan_gemms,
     complete_waits,
     clear_by_first_gemm,
+    deepen_rings,
     arrange_blocks,
     split_roles,
     pipeline_loops,
@@ -54,9 +58,9 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     infer_layouts,
     repair_layouts,
     expand_reductions,
-    stream_results_out,
     overlap_gemms,
     await_a_trip_later,
+    stream_results_out,
     defer_waits,
     plan_shared_memory,
     place_barriers,
@@ -69,8 +73,8 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
 
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
-    # A persistent block's tiles are always in use, and a producer's from the start. Without those, more share bytes.
-    for hungry in ("persistent", "streamed_stores", "warp_roles") if setting.target.has_tma else ():
+    # Each of these may cost shared memory: a persistent block's tiles, for one, are always in use, so none share bytes.
+    for hungry in ("deeper_rings", "persistent", "streamed_stores", "warp_roles", "more_threads"):
         with suppress(SharedMemoryError):
             return _run(kernel, setting)
         setting = replace(setting, options=replace(setting.options, **{hungry: False}))

@@ -9,9 +9,12 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_roles: bool = True  # split pipelined loops into a producer and consumers
+    more_threads: bool = True  # add threads to a block whose fragments would spill
+    deeper_rings: bool = True  # add stages where a block has shared memory to spare
     persistent: bool = True  # each block takes many tiles, and loads the next under the end of the last
     multicast: bool = True  # pairs of blocks share their loads
     streamed_stores: bool = True  # each warp sends its results out in panels
+    late_stores: bool = True  # send those panels under the next tile's gemms
     block_order: bool = True  # choose which tiles start first
     overlap: bool = True  # run a loop's last gemm under the next trip's arithmetic
     late_waits: bool = True  # wait for a loop's only gemm one trip later

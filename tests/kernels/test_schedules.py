@@ -37,6 +37,87 @@ def test_persistent_gemm(small, shape, tile, threads, techniques):
     assert [name for name in known if name in small.source] == techniques.split()
 
 
+@pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])
+def test_results_leave_under_the_next_tile(small, threads, depth):
+    K, bm = T.dynamic("K") if depth == "K" else depth, threads // 2
+
+    @T.prim_func
+    def main(A: T.Tensor((300, K), "float16"), B: T.Tensor((328, K), "float16"), C: T.Tensor((300, 328), "float16")):
+        with T.Kernel(2, T.ceildiv(300, bm), threads=threads) as (col, row):
+            a, b = T.alloc_shared((bm, 64), "float16"), T.alloc_shared((192, 64), "float16")
+            acc = T.alloc_fragment((bm, 192), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, 64), num_stages=4):
+                T.copy(A[row * bm, k * 64], a)
+                T.copy(B[col * 192, k * 64], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            for i, j in T.Parallel(bm, 192):
+                C[row * bm + i, col * 192 + j] = acc[i, j] - row
+
+    for columns in (64, 192, 320) if depth == "K" else (depth,):
+        a, b = (whole(rows, columns, dtype="float16") for rows in (300, 328))
+        small.run(main, a, b, c := poisoned(300, 328, dtype="float16"))
+        assert_equal(c, a.double() @ b.double().T - torch.arange(300)[:, None] // bm)
+    assert small.source.index("store_panel") < small.source.index("wgmma_await")
+    assert not small.kernel.build().usage["main_kernel"].serialises_wgmma
+
+
+@pytest.mark.parametrize(("rows", "depth", "stages"), [(128, 1024, 8), (128, 320, 5), (192, 1024, 3)])
+def test_one_wave_of_blocks_gets_more_stages(small, rows, depth, stages):
+    a, b, c = whole(rows, depth, dtype="float16"), whole(64, depth, dtype="float16"), poisoned(rows, 64)
+    small.run(matmul((rows, 64, depth), (64, 64, 32), tb=True, threads=128, stages=3, out="float32"), a, b, c)
+    assert_equal(c, a.double() @ b.double().T)
+    assert f"next_stage<{stages}>" in small.source
+
+
+@pytest.mark.parametrize("witness", ["none", "thread index", "variable", "atomic"])
+def test_threads_are_added_only_where_nothing_can_tell(chip, witness):
+    @T.prim_func
+    def main(X: T.Tensor((32, 512), "float32"), Y: T.Tensor((32, 512), "float32"), Seen: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=32):
+            x, peak = T.alloc_fragment((32, 512), "float32"), T.alloc_fragment((32,), "float32")
+            share = T.alloc_var("int32", 0)
+            T.copy(X, x)
+            T.reduce_max(x, peak, dim=1)
+            for i, j in T.Parallel(32, 512):
+                Y[i, j] = x[i, j] - peak[i]
+                if witness == "variable":
+                    share += 1
+            for _ in T.Parallel(1):
+                if witness == "variable":
+                    Seen[0] = share
+            if witness == "atomic":
+                T.atomic_add(Seen[0], 1)
+            if witness == "thread index" and T.get_thread_binding() % 64 == 32:
+                Seen[0] = -1
+
+    x, y, seen = torch.randn(32, 512), poisoned(32, 512), torch.zeros(1, dtype=torch.int32)
+    chip.run(main, x, y, seen)
+    assert_equal(y, x - x.amax(1, keepdim=True))
+    assert seen == {"variable": 512, "atomic": 32}.get(witness, 0)
+    assert chip.kernel.program.launches[0].threads == (128 if witness == "none" else 32)
+
+
+def test_a_value_kept_for_the_next_trip_starts_defined(hopper):
+    """Where it does not, ptxas takes it for this trip's value. With the stage that a loop frees, that is a hang."""
+
+    @T.prim_func
+    def main(X: T.Tensor((32, 3), "float32"), Y: T.Tensor((32, 8), "float32"), trips: T.int32):
+        with T.Kernel(1, threads=32):
+            tx, slot, last = T.get_thread_binding(), T.alloc_var("int32", 0), T.alloc_local((1,), "int32")
+            for k in T.serial(trips):
+                Y[tx, k] = X[tx, slot]
+                if k > 0:
+                    Y[tx, k] -= X[tx, last[0]]
+                last[0] = slot
+                slot = 0 if slot == 2 else slot + 1
+
+    x, y = whole(32, 3), poisoned(32, 8)
+    hopper.run(main, x, y, 8)
+    assert_equal(y, x[:, torch.arange(8) % 3].diff(prepend=torch.zeros(32, 1)))
+    assert "last[1] TL_UNSET;" in hopper.source
+
+
 def test_batches_of_run_time_rows_with_an_epilogue(small):
     rows = T.dynamic("rows")
 

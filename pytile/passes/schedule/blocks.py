@@ -14,6 +14,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, For, If, Let, Stmt
 from pytile.ir.walk import bound_by, is_collective, statements, variables
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.schedule.depth import fits_one_wave
 from pytile.passes.schedule.roles import PAIR, half_of, producer_loads
 from pytile.passes.schedule.staging import loaded_tile, meets_other_blocks
 from pytile.passes.schedule.tma import tensor_map
@@ -90,10 +91,10 @@ def _growing_axis(kernel: Kernel, setting: Setting, uneven: set[int]) -> int | N
 
 def _pairs_pay(kernel: Kernel, setting: Setting, axis: int, shared_bytes: int) -> bool:
     """Both blocks of a pair must exist. They wait for each other, which only large tiles and several waves repay."""
-    facts = setting.facts
-    has_waves = math.prod(facts.bounds(extent).high for extent in kernel.grid) > setting.target.processors
-    is_even = facts.multiple(kernel.grid[axis]) % PAIR == 0
-    return setting.options.multicast and is_even and has_waves and shared_bytes >= _WORTH_SHARING
+    is_even = setting.facts.multiple(kernel.grid[axis]) % PAIR == 0
+    return (
+        setting.options.multicast and is_even and not fits_one_wave(kernel, setting) and shared_bytes >= _WORTH_SHARING
+    )
 
 
 def _in_pairs(kernel: Kernel, setting: Setting, copies: list[Copy]) -> Kernel:

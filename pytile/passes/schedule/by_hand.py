@@ -161,6 +161,12 @@ def registers_at_entry(threads: int, pool: int) -> int:
     return min(MOST_REGISTERS, pool // (-(-threads // WARPGROUP) * WARPGROUP) // REGISTER_STEP * REGISTER_STEP)
 
 
+def most_registers(kernel: Kernel, setting: Setting) -> int:
+    """For each thread of the warpgroups that get the most."""
+    grown = (stmt.count for stmt in statements(kernel.body) if isinstance(stmt, MoveRegisters))
+    return max([registers_at_entry(kernel.threads, setting.target.registers), *grown])
+
+
 def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
     """A warpgroup that asks for more than the others give up would wait for ever."""
     moves = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, MoveRegisters)]

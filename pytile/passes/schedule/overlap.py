@@ -10,10 +10,10 @@ from dataclasses import replace
 from pytile.ir.effects import accesses, conflict, touched
 from pytile.ir.expressions import Expr, Var, as_index, cast
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, MoveRegisters, Stmt
-from pytile.ir.walk import bound_by, jumps, statements, substitute, variables
+from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, Stmt
+from pytile.ir.walk import bound_by, jumps, substitute, variables
 from pytile.passes.place import Place, Setting, rewrite_kernel
-from pytile.passes.schedule.by_hand import registers_at_entry, signals_by_hand
+from pytile.passes.schedule.by_hand import most_registers, signals_by_hand
 from pytile.targets.matrices import WARPGROUP
 
 _SPARE_REGISTERS = 24
@@ -23,8 +23,7 @@ _MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themsel
 def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     if not setting.options.overlap or signals_by_hand(kernel.body):
         return kernel
-    grown = (stmt.count for stmt in statements(kernel.body) if isinstance(stmt, MoveRegisters))
-    registers = max([registers_at_entry(kernel.threads, setting.target.registers), *grown])
+    registers = most_registers(kernel, setting)
 
     # With one slot, the producer could be waiting for the tail's tile before it loads the next head's.
     def change(loop: Stmt, place: Place) -> Block | None:

@@ -49,6 +49,7 @@ from pytile.layout.swizzle import SWIZZLE_ROWS
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
 from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
+from pytile.passes.schedule.late_stores import HOLDING_REGISTERS
 from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
@@ -267,9 +268,10 @@ def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
         return pool // threads // REGISTER_STEP * REGISTER_STEP
 
     held = sum(buffer.bytes for buffer in touched(*kernel.body) if buffer.scope == "fragment")
-    need = held // 4 // kernel.threads + _SPARE_REGISTERS
-    at_entry = share(registers, kernel.threads + WARPGROUP)
-    if at_entry >= min(need, _MOST_REGISTERS):
+    words = held // 4 // kernel.threads
+    need, at_entry = words + _SPARE_REGISTERS, share(registers, kernel.threads + WARPGROUP)
+    # A persistent block may also hold the last tile's result, in 16 bits.
+    if at_entry >= min(max(need, kernel.persistent * (words * 3 // 2 + HOLDING_REGISTERS)), _MOST_REGISTERS):
         return (), ()
     pool = at_entry * (kernel.threads + WARPGROUP)
     offers = [share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]

@@ -25,8 +25,11 @@ from pytile.ir.statements import (
     Wait,
 )
 from pytile.layout import Swizzle
-from pytile.passes.build import element, temporary, unrolled
+from pytile.passes.build import element, temporary
 from pytile.passes.place import Place, Setting
+from pytile.passes.schedule.by_hand import most_registers
+from pytile.passes.schedule.depth import fits_one_wave
+from pytile.passes.schedule.late_stores import LateStores, Panels
 from pytile.passes.schedule.tma import sole_tensors, tensor_map, walked_view
 from pytile.targets.matrices import WARP, WARP_ROWS, is_in_panels
 
@@ -38,16 +41,20 @@ _COLUMNS, _SLOTS = 64, 32  # of a panel, and of each lane's part of one
 def stream_results_out(kernel: Kernel, setting: Setting) -> Kernel:
     if not (setting.options.streamed_stores and setting.target.has_stmatrix):
         return kernel
-    streamer = _Streamer(kernel, setting.target.shared_bytes)
+    streamer = _Streamer(kernel, setting)
     body = streamer.role(kernel.body, setting.enter(kernel))
     return replace(kernel, body=body, layouts=streamer.layouts, swizzles=streamer.swizzles)
 
 
 class _Streamer:
-    def __init__(self, kernel: Kernel, shared_bytes: int) -> None:
-        # A persistent block has its multiprocessor's memory to itself, if its rings take most of it.
+    def __init__(self, kernel: Kernel, setting: Setting) -> None:
+        # A persistent block has its multiprocessor to itself, if its rings take most of the memory.
         rings = sum(it.bytes for it in touched(*kernel.body) if it.scope == "shared" and it.internal)
-        self._room = shared_bytes - rings - _SPARE_BYTES if kernel.persistent and 2 * rings > shared_bytes else 0
+        is_alone = kernel.persistent and 2 * rings > setting.target.shared_bytes
+        self._room = setting.target.shared_bytes - rings - _SPARE_BYTES if is_alone else 0
+        # Blocks that share one fill each other's gaps, and more registers might leave room for fewer of them.
+        may_hold = is_alone and setting.options.late_stores and not fits_one_wave(kernel, setting)
+        self._registers = most_registers(kernel, setting) if may_hold else 0
         self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
         self._liveness, self._sole = Liveness(kernel.body), sole_tensors(kernel)
         self._in_flight: list[Access] = []
@@ -57,7 +64,7 @@ class _Streamer:
         body, in_flight, self._in_flight = self._block(block, place), tuple(self._in_flight), []
         return (*body, Wait("tma_store", 0, in_flight)) if in_flight else body
 
-    def _block(self, block: Block, place: Place) -> Block:
+    def _block(self, block: Block, place: Place, late: LateStores | None = None) -> Block:
         """Statements that run once for each of the author's blocks, so that no other store meets theirs."""
         result: list[Stmt] = []
         sent: set[Stmt] = set()
@@ -66,8 +73,10 @@ class _Streamer:
                 case Split(feeds=True):
                     result.append(replace(stmt, lower=self.role(stmt.lower, place.inside(stmt)[1])))
                 case For(independent=True):
-                    result.append(replace(stmt, body=self._block(stmt.body, place.inside(stmt)[0])))
-                case Parallel() if streamed := self._streamed(stmt, following, place):
+                    trailing = LateStores(stmt, self._registers)
+                    result.append(replace(stmt, body=self._block(stmt.body, place.inside(stmt)[0], trailing)))
+                    result += trailing.after_last_tile
+                case Parallel() if streamed := self._streamed(stmt, following, place, late, result):
                     result += [replace(it, location=stmt.location) for it in streamed]
                     sent.update(
                         [following] if following and stmt.overwrites and stmt.overwrites.scope == "shared" else []
@@ -77,7 +86,9 @@ class _Streamer:
             place = place.after(stmt)
         return tuple(result)
 
-    def _streamed(self, loop: Parallel, following: Stmt | None, place: Place) -> Block:
+    def _streamed(
+        self, loop: Parallel, following: Stmt | None, place: Place, late: LateStores | None, earlier: list[Stmt]
+    ) -> Block:
         layout = loop.layout
         assert layout
         *lets, store = loop.body or (loop,)
@@ -89,10 +100,8 @@ class _Streamer:
         room = self._room // (place.threads // WARP * WARP_ROWS * _SWIZZLE.width)
         depth = max(n for n in range(1, max(2, min(room, 4)) + 1) if count % n == 0)
         ring = temporary(dst.buffer, "shared", (place.threads // WARP, depth, WARP_ROWS, _COLUMNS))
-        source = self._plain_source(loop, store)
-        held = source or temporary(dst.buffer, "fragment", loop.extents)
 
-        def panel(number: Expr) -> Copy:
+        def panel(dst: View, number: Expr) -> Copy:
             corner = element(layout, place.member // WARP * WARP, number * _SLOTS)
             sides = dict(zip(dst.axes, indices(WARP_ROWS, _COLUMNS), strict=True))
             slot = View(ring, (place.member // WARP, number % depth, ZERO, ZERO), indices(1, 1, WARP_ROWS, _COLUMNS))
@@ -100,23 +109,28 @@ class _Streamer:
                 slot, View(dst.buffer, dst.at(corner), tuple(sides.get(axis, ONE) for axis in range(len(dst.origin))))
             )
 
-        whole = replace(panel(ZERO), dst=replace(panel(ZERO).dst, origin=dst.origin))
-        if not (found := tensor_map(whole, _SWIZZLE, place)):
+        first = panel(dst, ZERO)
+        if not (found := tensor_map(replace(first, dst=replace(first.dst, origin=dst.origin)), _SWIZZLE, place)):
             return ()
+        narrowed = temporary(dst.buffer, "fragment", loop.extents)
+        late = late if late and late.hold(narrowed, earlier, place) else None
+        held = (not late and self._plain_source(loop, store)) or narrowed
 
-        def send(number: Expr) -> Block:
-            copy = panel(number)
+        def send(dst: View, number: Expr) -> Block:
+            copy = panel(dst, number)
             touches = (Access(held, "read"), Access(ring, "write", deferred=True))
-            return (
+            steps = (
                 Wait("tma_store", depth - 1),
                 Invoke("store_panel", (Address(ring, copy.src.origin), Address(held, ()), number), touches=touches),
                 TmaCopy(copy.src, copy.dst, found, by_hand=True, leader_step=WARP),
             )
+            return tuple(replace(step, location=loop.location) for step in steps)
 
         self.layouts[held], self.swizzles[ring] = layout, _SWIZZLE
         self._in_flight.append(Access(ring, "read"))
-        body = (*lets, replace(store, buffer=held, indices=loop.vars))
-        return *(() if source else (replace(loop, body=body, overwrites=held),)), *unrolled("panel", count, send)
+        narrow = replace(loop, body=(*lets, replace(store, buffer=held, indices=loop.vars)), overwrites=held)
+        sends = late.send(Panels(count, send), dst, earlier, place) if late else Panels(count, send).all_to(dst)
+        return (narrow, *sends) if held is narrowed else sends
 
     def _plain_source(self, loop: Parallel, store: Store) -> Buffer | None:
         """A fragment of floats that the loop only converts. That can be done a panel at a time."""
