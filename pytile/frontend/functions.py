@@ -8,7 +8,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import wraps
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -20,6 +20,7 @@ from pytile.frontend.source import Source, read
 from pytile.frontend.statements import Interpreter, NestedFunction
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
+from pytile.ir.records import record
 from pytile.language.core.arrays import Array
 from pytile.language.core.trace import Trace, current
 from pytile.language.core.values import Value
@@ -29,7 +30,7 @@ Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class TracedFunc(PrimFunc):
     """With the keywords of `compile` that its own body gives."""
 

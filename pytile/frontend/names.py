@@ -5,13 +5,14 @@ from __future__ import annotations
 import builtins
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FunctionType
 from typing import Any
 
 from pytile.errors import CompileError, Location
 from pytile.ir.dtypes import BOOL, INT32
 from pytile.ir.expressions import Const
+from pytile.ir.records import record
 from pytile.language.core.arrays import Array, Ref
 from pytile.language.core.trace import LOOPS, Scope, current
 from pytile.language.core.values import Value, is_scalar
@@ -19,7 +20,7 @@ from pytile.language.core.values import Value, is_scalar
 USE_A_VARIABLE = "keep a value that changes on the device in a variable: `{} = T.alloc_var(dtype, init)`"
 
 
-@dataclass
+@record(frozen=False)
 class _Binding:
     value: Any
     scope: Scope

@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 import linecache
 import threading
-from dataclasses import dataclass
 from functools import lru_cache
 from types import FunctionType
 
 from pytile.errors import CompileError, Location
+from pytile.ir.records import record
 
 _PARSING = threading.Lock()  # CPython 3.11 keeps the parser's recursion depth in state that threads share
 
 
-@dataclass(frozen=True)
+@record()
 class Source:
     file: str
     lines: list[str]

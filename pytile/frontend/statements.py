@@ -6,7 +6,6 @@ import ast
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ContextDecorator, ExitStack, suppress
-from dataclasses import dataclass
 from inspect import Signature
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from pytile.frontend.names import USE_A_VARIABLE, Names, captured, is_declaratio
 from pytile.frontend.operators import is_dynamic
 from pytile.frontend.source import Source
 from pytile.ir.function import LaunchCheck
+from pytile.ir.records import record
 from pytile.ir.statements import If
 from pytile.language.control import loops
 from pytile.language.core.arrays import Array, Element, Ref
@@ -27,7 +27,7 @@ from pytile.language.core.values import Value, condition
 _MISSING = object()
 
 
-@dataclass(frozen=True)
+@record()
 class Jump:
     """Ends the tracing of blocks, up to the loop or the function that it belongs to."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from pytile.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
 from pytile.ir.expressions import FALSE, TRUE, Binary, Cast, Const, Expr, Select, Unary, Var, cast
+from pytile.ir.records import record
 from pytile.ir.walk import loads, map_operands, subexpressions, substitute
 
 EXACT = (INT32, INT64)
@@ -58,7 +59,7 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     raise LookupError(expr)
 
 
-@dataclass(frozen=True)
+@record()
 class Sum:
     """A linear form: constant + the sum of coefficient * term."""
 
@@ -105,7 +106,7 @@ class Sum:
         return result
 
 
-@dataclass(frozen=True)
+@record()
 class Facts:
     """What is known of the variables at one place in a kernel. Adding a fact gives a new Facts."""
 

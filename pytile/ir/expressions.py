@@ -7,12 +7,13 @@ buffer have one dtype.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
 from pytile.errors import Location
 from pytile.ir.dtypes import BOOL, FLOAT32, INT32, INT64, TFLOAT32, UINT8, DType
+from pytile.ir.records import record
 
 # `//` and `%` round down, and with "truncdiv" and "truncmod" are for integers; `/` is for floats. "and" and "or" are
 # lazy, and for bools. The right operand of a shift has the dtype of the left.
@@ -71,13 +72,13 @@ class Expr:
         raise TypeError("an IR expression has no truth value")
 
 
-@dataclass(frozen=True)
+@record()
 class Const(Expr):
     value: int | float  # an integer is within its dtype's range; a float is rounded to its dtype when emitted
     dtype: DType = INT32
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Var(Expr):
     """An immutable value, bound by a Let, a loop, a kernel or a parameter. Names need not be unique."""
 
@@ -85,7 +86,7 @@ class Var(Expr):
     dtype: DType = INT32
 
 
-@dataclass(frozen=True)
+@record()
 class Text(Expr):
     """A string literal, as an argument of a function."""
 
@@ -96,7 +97,7 @@ class Text(Expr):
         return INT64
 
 
-@dataclass(frozen=True)
+@record()
 class Binary(Expr):
     op: BinaryOp
     left: Expr
@@ -107,7 +108,7 @@ class Binary(Expr):
         return BOOL if self.op in COMPARISONS else self.left.dtype
 
 
-@dataclass(frozen=True)
+@record()
 class Unary(Expr):
     op: UnaryOp
     value: Expr
@@ -117,13 +118,13 @@ class Unary(Expr):
         return self.value.dtype
 
 
-@dataclass(frozen=True)
+@record()
 class Cast(Expr):
     value: Expr
     dtype: DType = INT32
 
 
-@dataclass(frozen=True)
+@record()
 class Select(Expr):
     """Evaluates only the arm that it chooses."""
 
@@ -136,7 +137,7 @@ class Select(Expr):
         return self.then.dtype
 
 
-@dataclass(frozen=True)
+@record()
 class Call(Expr):
     """`tl::name<template...>(args...)`, a function of its arguments alone, such as exp2 or reinterpret."""
 
@@ -146,7 +147,7 @@ class Call(Expr):
     template: tuple[int | str, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Buffer:
     """An array. One that is not global needs no declaration: it exists throughout the kernel that uses it.
 
@@ -183,7 +184,7 @@ class Buffer:
         return tuple(product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
-@dataclass(frozen=True)
+@record()
 class Load(Expr):
     """An element. Outside a global buffer's shape, on any axis, it is zero."""
 
@@ -195,7 +196,7 @@ class Load(Expr):
         return self.buffer.dtype
 
 
-@dataclass(frozen=True)
+@record()
 class Address(Expr):
     """A pointer to an element, as an argument of a template. Whoever takes it declares the access."""
 
@@ -207,7 +208,7 @@ class Address(Expr):
         return INT64
 
 
-@dataclass(frozen=True)
+@record()
 class Lambda(Expr):
     """A function, as an argument of a template."""
 
@@ -219,7 +220,7 @@ class Lambda(Expr):
         return self.result.dtype
 
 
-@dataclass(frozen=True)
+@record()
 class View:
     """A box of a buffer, with an origin and an extent for every axis."""
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from pytile.errors import Location
 from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.records import record
 from pytile.ir.statements import Block
 from pytile.layout import Layout, Swizzle
 
 
-@dataclass(frozen=True)
+@record()
 class BlockOrder:
     """Blocks start in panels of this many rows (or columns) of the grid, so that neighbours share their operands."""
 
@@ -20,7 +21,7 @@ class BlockOrder:
     order: Literal["row", "column"]
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Kernel:
     grid: tuple[Expr, Expr, Expr]  # of constants, scalar parameters and run-time sizes
     blocks: tuple[Var, Var, Var]
@@ -41,7 +42,7 @@ class Kernel:
         return max((offset + buffer.bytes for buffer, offset in self.offsets.items()), default=0)
 
 
-@dataclass(frozen=True)
+@record()
 class LaunchCheck:
     """An `assert` outside the kernels, on values known at launch."""
 
@@ -50,7 +51,7 @@ class LaunchCheck:
     location: Location | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class PrimFunc:
     """Kernels that launch in order on one stream.
 

@@ -1,12 +1,12 @@
 """What the compiler decided about a gemm."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from pytile.ir.dtypes import DType
+from pytile.ir.records import record
 
 
-@dataclass(frozen=True)
+@record()
 class MatrixInstruction:
     """One shape of tensor-core instruction. float32 operands are multiplied as TF32."""
 
@@ -27,7 +27,7 @@ class MatrixInstruction:
         return 128 if self.family == "wgmma" else 32
 
 
-@dataclass(frozen=True)
+@record()
 class GemmPlan:
     """Warps take the accumulator's rows in turns of 16, and its columns in blocks. Any left over repeat the work."""
 

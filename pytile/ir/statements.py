@@ -5,12 +5,13 @@ Each statement declares the memory that it touches in `accesses`. Loads inside i
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from pytile.errors import Location
 from pytile.ir.expressions import FALSE, TRUE, Buffer, Expr, Var, View, static
 from pytile.ir.matrix import GemmPlan, MatrixInstruction
+from pytile.ir.records import record
 from pytile.layout import Layout
 
 ReduceOp = Literal["sum", "max", "min", "absmax"]
@@ -18,7 +19,7 @@ AsyncUnit = Literal["cp_async", "tma_store", "wgmma"]
 MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
-@dataclass(frozen=True)
+@record()
 class Access:
     buffer: Buffer
     mode: Literal["read", "write", "atomic"]
@@ -34,7 +35,7 @@ class Access:
         return self.mode != "read"
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Stmt:
     location: Location | None = field(default=None, kw_only=True, repr=False)
 
@@ -47,7 +48,7 @@ Block = tuple[Stmt, ...]
 # What one thread does. Outside a Parallel, every thread does it.
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Let(Stmt):
     """Binds `var` until the end of the enclosing block."""
 
@@ -56,21 +57,21 @@ class Let(Stmt):
     below: Expr | None = None  # if given, passes know only that it counts from 0 up to this
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Assume(Stmt):
     """The author's word that a condition holds for the rest of the enclosing block."""
 
     condition: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Declare(Stmt):
     """Confines a local buffer to the rest of the enclosing block."""
 
     buffer: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Store(Stmt):
     """Outside a global buffer's shape, on any axis, it is dropped."""
 
@@ -82,7 +83,7 @@ class Store(Stmt):
         return (Access(self.buffer, "write", whole=not self.indices),)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Atomic(Stmt):
     """Updates an element of shared or global memory, and binds `result`, as a Let would, to its old value."""
 
@@ -98,14 +99,14 @@ class Atomic(Stmt):
         return (Access(self.buffer, "atomic"),)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block = ()
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class For(Stmt):
     """Counts `var` from 0 while it is below `extent`, which reads no memory. A start and a step become a Let."""
 
@@ -117,19 +118,19 @@ class For(Stmt):
     independent: bool = False  # the author's word that its trips may run at once
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Loop(Stmt):
     """Repeats until a Break."""
 
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Break(Stmt):
     pass
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Continue(Stmt):
     pass
 
@@ -137,12 +138,12 @@ class Continue(Stmt):
 # What the threads do together.
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class TileOp(Stmt):
     """An operation that the threads share. All of them must reach it."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Parallel(TileOp):
     """Runs each iteration once, in no order. The body holds no TileOp, and the extents read no memory."""
 
@@ -158,7 +159,7 @@ class Parallel(TileOp):
         return (Access(self.overwrites, "write", whole=True),) if self.overwrites else ()
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Copy(TileOp):
     """Walks `dst`, converting as Cast does. Where `src` is shorter, the rest is zero.
 
@@ -176,7 +177,7 @@ class Copy(TileOp):
         return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole, self.deferred)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Fill(TileOp):
     dst: View  # not local
     value: Expr
@@ -185,7 +186,7 @@ class Fill(TileOp):
         return (Access(self.dst.buffer, "write", self.dst.is_whole),)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Gemm(TileOp):
     """c = a b, plus the old c if `accumulate`, over the last two axes of each view. All extents are constants.
 
@@ -219,7 +220,7 @@ class Gemm(TileOp):
         )
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Reduce(TileOp):
     """Folds one axis of `src`, in the dtype of `dst`, whose shape is that of `src` with the axis removed or set to 1.
 
@@ -237,7 +238,7 @@ class Reduce(TileOp):
         return (*(Access(buffer, "read") for buffer in reads), Access(self.dst, "write", whole=True))
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Scan(TileOp):
     """An inclusive scan, in the dtype of `dst`, of views with equal constant shapes, in shared memory or fragments.
 
@@ -257,7 +258,7 @@ class Scan(TileOp):
 # The explicit level: what an expert writes by hand, and what scheduling rewrites plain kernels into.
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Split(TileOp):
     """Threads below `boundary` run `lower`, and the rest `upper`. Only the barriers within them order the two."""
 
@@ -267,14 +268,14 @@ class Split(TileOp):
     feeds: bool = False  # `upper` only fills tiles for `lower`, which awaits every one
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Sync(TileOp):
     """A barrier for the team or, if that is the whole block, for more."""
 
     reach: Literal["team", "cluster", "grid"] = "team"
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class NamedBarrier(Stmt):
     """Each thread arrives on one of the block's 16 barriers and, if it `waits`, stays until `count` have."""
 
@@ -283,7 +284,7 @@ class NamedBarrier(Stmt):
     waits: bool = True
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class MoveRegisters(TileOp):
     """Sets how many registers each thread of some warpgroups has."""
 
@@ -291,7 +292,7 @@ class MoveRegisters(TileOp):
     grows: bool
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class AsyncCopy(Stmt):
     """Each thread starts a cp.async of 4, 8 or 16 aligned bytes: zeros, unless `wanted` and inside the tensor."""
 
@@ -303,12 +304,12 @@ class AsyncCopy(Stmt):
         return Access(self.src.buffer, "read", deferred=True), Access(self.dst.buffer, "write", deferred=True)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class ProxyFence(Stmt):
     pass
 
 
-@dataclass(frozen=True)
+@record()
 class TensorMap:
     """A TMA descriptor, which the launcher makes from a tensor and passes by value."""
 
@@ -317,7 +318,7 @@ class TensorMap:
     swizzle: int  # bytes, or 0
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class TmaCopy(Stmt):
     """The first thread starts a copy. A load reports its bytes to `barrier`; a Wait completes a store.
 
@@ -341,7 +342,7 @@ class TmaCopy(Stmt):
         )
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Arrive(Stmt):
     """Arrives on an mbarrier, once for each thread or each warp, and tells it of bytes that TMA will bring."""
 
@@ -357,7 +358,7 @@ class Arrive(Stmt):
         return (Access(self.barrier.buffer, "atomic"),)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class AwaitPhase(Stmt):
     """Returns once the mbarrier's phase with this parity is over."""
 
@@ -368,7 +369,7 @@ class AwaitPhase(Stmt):
         return (Access(self.barrier.buffer, "atomic"),)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Wait(Stmt):
     """Returns when at most `pending` of this thread's groups are still in flight on a unit.
 
@@ -384,7 +385,7 @@ class Wait(Stmt):
         return self.completes
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Invoke(Stmt):
     """`tl::name<template...>::member(args...)`, by each thread that reaches it. It is never moved or dropped.
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import BOOL
 from pytile.ir.expressions import FALSE, TRUE, Buffer, Load, Unary
+from pytile.ir.records import record
 from pytile.ir.statements import Block, Break, If, Stmt, Store
 from pytile.ir.walk import map_blocks, statements
 from pytile.language.core.promotion import negation
 from pytile.language.core.trace import current
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class _Return(Stmt):
     """Stands in a kernel until its body is complete."""
 

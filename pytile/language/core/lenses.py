@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
 
 from pytile.errors import CompileError
@@ -21,6 +20,7 @@ from pytile.ir.expressions import (
     cast,
     memory_of,
 )
+from pytile.ir.records import record
 from pytile.ir.statements import Access, If, Invoke, Store
 from pytile.ir.walk import variables
 from pytile.language.core.promotion import convert, operate, reinterpreted, select
@@ -29,7 +29,7 @@ from pytile.language.core.trace import LOOPS, current
 Position = tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Lens(Buffer):
     under: Buffer
 
@@ -42,21 +42,21 @@ class Lens(Buffer):
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Moved(Lens):
     """The same elements at other indices. A global one is guarded by its own shape."""
 
     place: Callable[[Position], Position]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Pointed(Moved):
     """A tensor at an address."""
 
     address: Expr
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Recast(Lens):
     """The same bits as another dtype, the lowest first. Only the length of the last axis changes."""
 

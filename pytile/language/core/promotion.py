@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pytile.errors import CompileError
 from pytile.ir.arithmetic import evaluate
 from pytile.ir.dtypes import BOOL, FLOAT8_E8M0, FLOAT16, FLOAT32, INT32, INT64, POINTER, TFLOAT32, UINT64, DType
 from pytile.ir.expressions import COMPARISONS, Binary, BinaryOp, Call, Cast, Const, Expr, Select, Unary, cast
+from pytile.ir.records import record
 
 Term = Expr | int | float  # a Python number takes its dtype from where it is used
 
@@ -19,7 +19,7 @@ _LOGIC_OF_BITS: dict[str, BinaryOp] = {"&": "and", "|": "or", "^": "!="}
 _LANEWISE = ("+", "-", "*", "/", "min", "max")
 
 
-@dataclass(frozen=True)
+@record()
 class _Unwrapped(Cast):
     """An int32 that stands for a narrower integer. Operators and wider dtypes see all of it; the IR sees a Cast."""
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, Protocol
 
 from pytile.errors import CompileError, Location
@@ -16,6 +16,7 @@ from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
+from pytile.ir.records import record
 from pytile.ir.statements import Assume, Atomic, Block, Fill, Invoke, Let, Parallel, Stmt, Store, TileOp
 from pytile.ir.walk import loads, variables
 from pytile.language.core.indexing import check_indices
@@ -32,7 +33,7 @@ class LoopLayout(Protocol):
         """Which thread has which element or iteration. None if digits cannot say it."""
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class Scope:
     """A device block."""
 
@@ -68,7 +69,7 @@ class Scope:
         return [scope for scope in self.outwards() if scope not in shared]
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class KernelDraft:
     grid: tuple[Expr, Expr, Expr]
     blocks: tuple[Var, Var, Var]
@@ -91,7 +92,7 @@ class KernelDraft:
         return math.prod(self.thread_extents)
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class EagerDraft:
     constants: dict[str, Any]
     is_survey: bool = False  # a first run, with symbols for the constants, to see which arguments give them

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from pytile.errors import CompileError
 from pytile.ir.expressions import Buffer, View
+from pytile.ir.records import record
 from pytile.language.core.arrays import Array, as_array
 from pytile.language.core.intrinsics import PerKernel
 from pytile.language.core.lenses import Lens, owner
@@ -33,7 +34,7 @@ class _AnyLayout(Layout):
         return None
 
 
-@dataclass
+@record(frozen=False)
 class _SharedLayouts:
     asked: dict[Buffer, Layout] = field(default_factory=dict)
     exposed: set[Buffer] = field(default_factory=set)  # by a raw pointer

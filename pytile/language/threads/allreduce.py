@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32, UINT32
 from pytile.ir.expressions import ZERO, Expr
+from pytile.ir.records import record
 from pytile.language.control import kernels
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import counted
@@ -24,7 +24,7 @@ from pytile.language.threads.shuffles import ALL_LANES, NARROWEST_WARP, shfl_xor
 _HINTS = ("async_scope", "pragma_unroll_explicit", "pragma_unroll_factor", "pragma_auto_unroll_max_step")
 
 
-@dataclass(frozen=True)
+@record()
 class comm_reducer:
     """A commutative, associative `combiner(x, y)`, and a list with its identity.
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from pytile.errors import CompileError
 from pytile.ir.expressions import ZERO, Address, Expr, Text
+from pytile.ir.records import record
 from pytile.ir.statements import Access, Invoke
 from pytile.language.core.arrays import Array, Element
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
@@ -26,7 +26,7 @@ _ADAPTER = "template <class Result /* of a foreign call */"
 _FUNCTION_NAME = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<.*>)?")
 
 
-@dataclass(frozen=True)
+@record()
 class RawPointer:
     """An argument for T.call_extern, which does not guard it, or for T.ptx_cp_async."""
 
