@@ -1,21 +1,30 @@
-// The bottom layer, which alone holds PTX. The simulator replaces this layer and nothing else.
+// The bottom layer, which alone holds PTX or AMD's builtins. The simulator replaces this layer and nothing else.
+// A file for an AMD chip defines TL_GFX first, as 0x942 for gfx942.
 #pragma once
 
 #include "common/integers.h"
 
-#ifdef TL_SIMULATE
+#if defined(TL_SIMULATE)
 #include "sim/threads.h"
+#elif defined(TL_GFX)
+#include "hip/threads.h"
 #else
 #include "cuda/threads.h"
 #endif
 
 #include "common/numbers.h"
 
-#ifdef TL_SIMULATE
+#if defined(TL_SIMULATE) && defined(TL_GFX)
+#include "sim/grid.h"
+#include "sim/wave_matrix.h"
+#elif defined(TL_SIMULATE)
 #include "sim/async.h"
 #include "sim/grid.h"
 #include "sim/matrix.h"
 #include "sim/tma.h"
+#elif defined(TL_GFX)
+#include "hip/grid.h"
+#include "hip/matrix.h"
 #else
 #include "cuda/async.h"
 #include "cuda/grid.h"

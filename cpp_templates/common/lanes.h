@@ -3,6 +3,8 @@
 
 namespace tl {
 
+TL_INLINE int lane_index() { return thread_index() % warp_size(); }
+
 template <class T> TL_INLINE T from_lane(T x, int lane, u32 mask) {
   return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word(word, lane, mask); });
 }

@@ -3,8 +3,6 @@
 
 namespace tl {
 
-TL_INLINE int lane_index() { return thread_index() % warp_size(); }
-
 // The shuffle tells ptxas that the value is the same across the warp.
 TL_INLINE int warpgroup_index() { return shuffle_word(thread_index() / 128, 0); }
 

@@ -34,6 +34,8 @@ def _best_target(capability: Capability | None) -> Target:
 
 def architecture(target: Target, capability: Capability | None) -> str | None:
     """What to compile a target's source as, for a GPU to run it. None if that GPU cannot, or there is no GPU."""
+    if target.is_amd:
+        return None
     if capability == target.capability:
         return target.name
     # The instructions of an "a" target exist on that one chip.

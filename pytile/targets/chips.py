@@ -9,7 +9,7 @@ from pytile.errors import CompileError
 @dataclass(frozen=True)
 class Target:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # NVIDIA's compute capability, or AMD's major and minor version
     shared_bytes: int  # the most that one block may have
     processors: int  # of the largest card
     has_fp8: bool = False  # in its tensor cores
@@ -19,6 +19,10 @@ class Target:
     warp_size: int = 32
     max_threads: int = 1024
     registers: int = 65536  # of one block
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
     def __str__(self) -> str:
         return self.name
@@ -30,15 +34,22 @@ TARGETS = {
         Target("sm_80", (8, 0), 163 * 1024, 108),
         Target("sm_89", (8, 9), 99 * 1024, 128, has_fp8=True),
         Target("sm_90a", (9, 0), 227 * 1024, 132, has_fp8=True, has_stmatrix=True, has_tma=True, has_wgmma=True),
+        Target("gfx90a", (9, 0), 64 * 1024, 110, warp_size=64, registers=131072),
+        Target("gfx942", (9, 4), 64 * 1024, 304, has_fp8=True, warp_size=64, registers=131072),
+        Target("gfx950", (9, 5), 160 * 1024, 256, has_fp8=True, warp_size=64, registers=131072),
+        Target("gfx1100", (11, 0), 64 * 1024, 96, registers=131072),
+        Target("gfx1151", (11, 5), 64 * 1024, 40, registers=131072),
+        Target("gfx1201", (12, 0), 64 * 1024, 64, has_fp8=True, registers=131072),
     )
 }
 
 
 def find_target(description: str | Mapping[str, object] | Target) -> Target:
-    """Takes "sm_90a", "cuda -arch=sm_90" or {"kind": "cuda", "arch": "sm_90"}."""
+    """Takes "sm_90a", "cuda -arch=sm_90", {"kind": "cuda", "arch": "sm_90"}, or the like with hip and mcpu."""
     if isinstance(description, Target):
         return description
-    name = str(description.get("arch")) if isinstance(description, Mapping) else description.rpartition("=")[2]
+    text = str(description.get("arch") or description.get("mcpu")) if isinstance(description, Mapping) else description
+    name = text.rpartition("=")[2].partition(":")[0]  # AMD's names may end in features, as in gfx942:xnack-
     if target := TARGETS.get(name) or TARGETS.get(name + "a"):
         return target
     raise CompileError(f"unknown target {description!r}", f"choose one of {', '.join(TARGETS)}")

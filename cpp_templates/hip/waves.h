@@ -1,0 +1,19 @@
+// What NVIDIA's chips have instructions for, made of what AMD's have.
+#pragma once
+
+namespace tl {
+
+// A barrier for some of a block's threads. Each team has a counter of its own in shared memory, which starts at zero.
+template <int Threads> TL_INLINE void sync_team(u64 *arrivals) {
+  const u64 goal = (atomic_add<Order::acq_rel>(arrivals, u64(1)) / Threads + 1) * Threads;
+  while (atomic_load<Order::acquire>(arrivals) < goal) {}
+}
+
+// The author's asynchronous copies are over when they return.
+template <int Bytes> TL_INLINE void cp_async(void *to, const void *from, bool inside = true) {
+  copy_or_zero<Bytes>(static_cast<u8 *>(to), static_cast<const u8 *>(from), inside);
+}
+TL_INLINE void cp_async_commit() {}
+template <int Pending> TL_INLINE void cp_async_wait() {}
+
+}  // namespace tl
