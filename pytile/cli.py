@@ -29,7 +29,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="A parameter of a jit function: a Python literal, else a string."),
 ]
-Chip = Annotated[str | None, typer.Option("--target", metavar="CHIP", help="The chip, such as sm_80 or sm_90a.")]
+Chip = Annotated[str | None, typer.Option("--target", metavar="CHIP", help="The chip, such as sm_90a or gfx942.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Where to write the binary.")]
 
 Definition = PrimFunc | JITKernel | JITFunction[...]
@@ -37,7 +37,7 @@ Definition = PrimFunc | JITKernel | JITFunction[...]
 
 @app.command()
 def emit(file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None) -> None:
-    """Print the CUDA C++ of a file's kernels."""
+    """Print the CUDA or HIP C++ of a file's kernels."""
     with _reporting_errors():
         for _, found in _kernels(file, kernel, assignments or [], target):
             typer.echo(found.get_kernel_source())
@@ -55,7 +55,7 @@ def build(
             raise PytileError(f"-o takes one binary, but {file} gives several: {names}", "pick one with --kernel")
         for name, found in kernels:
             binary = found.build()
-            typer.echo(f"{name} for {binary.architecture}, by {binary.compiler}: {len(binary.cubin)} bytes")
+            typer.echo(f"{name} for {binary.architecture}, by {binary.compiler}: {len(binary.image)} bytes")
             for launch in found.program.launches:
                 usage = binary.usage[launch.symbol]
                 typer.echo(
@@ -66,7 +66,7 @@ def build(
                 for notice in usage.notices:
                     typer.echo(f"    ptxas: {notice}")
             if output:
-                output.write_bytes(binary.cubin)
+                output.write_bytes(binary.image)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -1,6 +1,7 @@
 """The matrix of targets. Each case is built by the device compiler, and run on the GPU if it can, else simulated."""
 
 import os
+import shutil
 import subprocess
 import warnings
 from dataclasses import dataclass
@@ -10,10 +11,56 @@ import torch
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import pytile
-from pytile.runtime import devices
-from pytile.targets import TARGETS
+from pytile.runtime import devices, toolchains
+from pytile.targets import TARGETS, find_target
 
 GUARD_BYTES, POISON = 256, 0x7B
+AMD_TARGETS = [name for name, target in TARGETS.items() if target.is_amd]
+# Of AMD's chips, one has waves of 64 and MFMA, and the other waves of 32 and WMMA.
+USUAL_TARGETS = [*(name for name in TARGETS if name not in AMD_TARGETS), "gfx942", "gfx1100"]
+MATRICES = {"chip": USUAL_TARGETS, "every_chip": list(TARGETS), "amd": AMD_TARGETS}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--targets", help="the matrix: names such as sm_80,gfx950, or all, or native for the GPU present")
+
+
+def pytest_generate_tests(metafunc):
+    chosen = _chosen_targets(metafunc.config.getoption("--targets"))
+    marks = metafunc.definition.iter_markers("parametrize")
+    given = {name for mark in marks for name in _parameter_names(mark.args[0])}
+    for fixture, targets in MATRICES.items():
+        if fixture in metafunc.fixturenames and fixture not in given:
+            if chosen:
+                targets = [name for name in chosen if fixture != "amd" or name in AMD_TARGETS]
+            metafunc.parametrize(fixture, targets, indirect=True)
+
+
+def _parameter_names(names):
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+def _chosen_targets(option):
+    if option == "all":
+        return list(TARGETS)
+    if option == "native":
+        target = devices.native_target()
+        if not devices.architecture(target, devices.current_capability()):
+            raise pytest.UsageError("--targets native needs a GPU that runs one of pytile's targets")
+        return [target.name]
+    return [find_target(name).name for name in option.split(",")] if option else None
+
+
+def require_for_amd(present, hint):
+    """Skips the test if something is missing, or fails it under PYTILE_REQUIRE_AMD_TOOLS."""
+    if not present:
+        (pytest.fail if os.environ.get("PYTILE_REQUIRE_AMD_TOOLS") else pytest.skip)(hint)
+    return present
+
+
+@pytest.fixture(scope="session", name="require_for_amd")
+def require_for_amd_fixture():
+    return require_for_amd
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +78,14 @@ class Chip:
     target: str
     kernel: pytile.JITKernel | None = None  # the last one compiled
     warnings: tuple[str, ...] = ()
+
+    def __post_init__(self):
+        if self.is_amd:
+            require_for_amd(toolchains.find_device_compiler(self.target), toolchains.HIP_COMPILER_HINT)
+
+    @property
+    def is_amd(self):
+        return TARGETS[self.target].is_amd
 
     @property
     def device(self):
@@ -65,18 +120,36 @@ class Chip:
         return self.kernel.get_kernel_source()
 
     def machine_code(self, folder):
-        (folder / "kernel.cubin").write_bytes(self.kernel.build().cubin)
-        command = [find_nvidia_binary_utility("cuobjdump"), "-sass", folder / "kernel.cubin"]
+        binary = folder / "kernel.bin"
+        binary.write_bytes(self.kernel.build().image)
+        if self.is_amd:
+            return subprocess.check_output([_llvm_objdump(), "--disassemble", binary], text=True)
+        command = [find_nvidia_binary_utility("cuobjdump"), "-sass", binary]
         tools = os.path.dirname(find_nvidia_binary_utility("nvdisasm"))
         return subprocess.check_output(command, text=True, env={**os.environ, "NVDISASM_PATH": tools})
+
+
+def _llvm_objdump():
+    names = ("llvm-objdump-22", f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin/llvm-objdump", "llvm-objdump")
+    return require_for_amd(next(filter(shutil.which, names), None), "install llvm-objdump (on Debian, llvm-22)")
 
 
 def _all_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture
 def chip(request):
+    return Chip(request.param)
+
+
+@pytest.fixture
+def every_chip(request):
+    return Chip(request.param)
+
+
+@pytest.fixture
+def amd(request):
     return Chip(request.param)
 
 

@@ -12,7 +12,7 @@ import torch
 
 import pytile
 from pytile.errors import Location
-from pytile.runtime import cache, toolchains
+from pytile.runtime import cache, devices, toolchains
 
 FORMAT = 1
 
@@ -42,7 +42,7 @@ def store(key: str, winner: Winner) -> None:
 
 
 def _compiler() -> str | None:
-    toolchain = toolchains.find_device_compiler()
+    toolchain = toolchains.find_device_compiler(devices.native_target().name)
     return toolchain.version if toolchain else None
 
 

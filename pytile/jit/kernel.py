@@ -90,13 +90,13 @@ class JITKernel(Launchable):
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
-        """The CUDA C++. There is no host code, whatever `kernel_only` is."""
+        """The CUDA or HIP C++. There is no host code, whatever `kernel_only` is."""
         return self.program.source
 
     def build(self, architecture: str | None = None) -> toolchains.DeviceBinary:
-        """The binary for the target's own chip, or another, with ptxas's report. It needs no GPU.
+        """The binary for the target's own chip, or another, with the compiler's report. It needs no GPU.
 
-        If ptxas does better with a simpler schedule, that becomes the kernel's.
+        If the compiler does better with a simpler schedule, that becomes the kernel's.
         """
         program, binary = self._variant.settle(self.program, architecture or self.target.name, self.compile_flags)
         if program is not self.program:

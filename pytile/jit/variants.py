@@ -1,4 +1,4 @@
-"""The programs that one function compiles to, and the choice of schedule for each by what ptxas makes of it."""
+"""The programs that one function compiles to, and the choice of schedule for each by the device compiler's report."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -4,27 +4,26 @@ from collections.abc import Iterator, Sequence
 
 _PREPROCESSOR = ("-D", "-U", "-I")
 _PTXAS = ("-Xptxas", "--ptxas-options")
-_SET_BY_PYTILE = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
-_HIPCC = (
-    "-mllvm",
-    "-Xclang",
-    "--offload-",
-    "--amdgpu-",
-    "-mcpu",
-    "-mcumode",
-    "-mwavefront",
-    "-munsafe-",
-    "-mno-",
-    "-f",
-)
+_NVIDIA_CHIP = ("-arch", "--gpu-architecture", "-gencode", "--generate-code", "-code", "--gpu-code")
+_AMD_CHIP = ("--offload-arch", "--amdgpu-target", "-mcpu", "-mwavefront", "-mno-wavefront")
+_SET_BY_PYTILE = (*_NVIDIA_CHIP, *_AMD_CHIP)
+_HIPCC = ("-mllvm", "-Xclang", "--offload-", "--amdgpu-", "--rocm-", "-mcumode", "-munsafe-", "-mno-", "-Rpass", "-f")
 _NVIDIA_DESPITE_F = ("-fmad", "-ftz", "-fdevice-", "-frandom-seed")
 _NVCC_ALONE = (
-    "-O", "--optimize", "-W", "-Xcompiler", "--compiler-options", "-Xcudafe", "-ccbin", "--compiler-bindir", "--expt-",
-    "-expt-", "--extended-lambda", "-extended-lambda", "--threads", "--resource-usage", "-res-usage", "--keep", "-keep",
+    "-Xcompiler", "--compiler-options", "-Xcudafe", "-ccbin", "--compiler-bindir", "--expt-", "-expt-",
+    "--extended-lambda", "-extended-lambda", "--threads", "--resource-usage", "-res-usage", "--keep", "-keep",
     "--save-temps", "-save-temps", "--verbose", "--forward-unknown", "--allow-unsupported-compiler", "-L", "-lcu",
 )  # fmt: skip
+_NOT_FOR_NVRTC = ("-O", "--optimize", "-W", *_NVCC_ALONE)
+_NVIDIA_ALONE = (
+    *_NVCC_ALONE, *_PTXAS, *_NVIDIA_DESPITE_F, "--fmad", "--ftz", "-prec-", "--prec-", "-maxrregcount",
+    "--maxrregcount", "-lineinfo", "--generate-line-info", "-G", "--device-debug", "-diag-", "--diag-", "-restrict",
+    "--restrict", "-extra-device-", "--extra-device-",
+)  # fmt: skip
+# -ffast-math itself would let clang assume that no value is infinite.
+_FAST_MATH = ("--use_fast_math", "-use_fast_math", "-ffast-math")
 _TAKE_A_VALUE = {
-    *_PREPROCESSOR, *_SET_BY_PYTILE, "-mllvm", "-Xclang", "-Xcompiler", "--compiler-options", "-Xcudafe", *_PTXAS,
+    *_PREPROCESSOR, *_NVIDIA_CHIP, "-mllvm", "-Xclang", "-Xcompiler", "--compiler-options", "-Xcudafe", *_PTXAS,
     "-ccbin", "--compiler-bindir", "--threads", "-maxrregcount", "--maxrregcount", "-std", "--std",
     "--diag-suppress", "-diag-suppress", "-O", "--optimize", "-L", "--fmad", "-fmad", "--ftz", "-ftz",
 }  # fmt: skip
@@ -41,9 +40,14 @@ def for_nvrtc(nvcc_flags: Sequence[str]) -> list[str]:
         name, _, values = flag.partition("=")
         if name in _PTXAS:  # NVRTC takes one at a time
             flags += [f"{name}={value}" for value in values.replace(",", " ").split()]
-        elif not flag.startswith(_NVCC_ALONE):
+        elif not flag.startswith(_NOT_FOR_NVRTC):
             flags.append(flag)
     return flags
+
+
+def for_hip(flags: Sequence[str]) -> list[str]:
+    known = [flag for flag in _joined(flags) if not flag.startswith((*_SET_BY_PYTILE, *_NVIDIA_ALONE))]
+    return ["-DTL_FAST_MATH" if flag in _FAST_MATH else flag for flag in known]
 
 
 def for_simulator(flags: Sequence[str]) -> list[str]:

@@ -76,15 +76,16 @@ def _tensor_map(tensor_map: TensorMap, is_written: bool, values: HostValues) -> 
 def _load_on_gpu(program: Program, flags: Sequence[str], gpu: int) -> _launcher.Module:
     from pytile.runtime import driver
 
-    major, minor = capability = devices.capability_of(gpu)
+    capability = devices.capability_of(gpu)
     architecture = devices.architecture(program.target, capability)
     if not architecture:
+        chip = f"{'a' if isinstance(capability, str) else 'an'} {devices.chip_name(capability)}"
         raise ArgumentError(
-            f"the kernel was compiled for {program.target}, which cuda:{gpu}, an sm_{major}{minor}, cannot run",
+            f"the kernel was compiled for {program.target}, which cuda:{gpu}, {chip}, cannot run",
             "choose a target for this GPU with target= or PYTILE_TARGET, or pass CPU tensors to simulate",
             program.function.location,
         )
-    return driver.load(toolchains.build_for_gpu(program.source, architecture, flags).cubin, program.launches, gpu)
+    return driver.load(toolchains.build_for_gpu(program.source, architecture, flags).image, program.launches, gpu)
 
 
 def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Module:

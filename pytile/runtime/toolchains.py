@@ -1,6 +1,8 @@
-"""Source to binaries, through the cache: nvcc or NVRTC for a GPU, and g++ for the simulator."""
+"""Source to binaries, through the cache: nvcc or NVRTC, hipcc or clang, and g++ for the simulator."""
 
+import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,12 +15,19 @@ from pathlib import Path
 from pytile.errors import ToolchainError
 from pytile.resources import HEADERS
 from pytile.runtime import cache as binaries
-from pytile.runtime.flags import for_nvcc, for_nvrtc, for_simulator
-from pytile.runtime.ptxas import Usage, parse_report
+from pytile.runtime.flags import for_hip, for_nvcc, for_nvrtc, for_simulator
+from pytile.runtime.usage import Usage, parse_clang_remarks, parse_ptxas_report
 
-_SOURCE, _OUTPUT = "kernel.cu", "kernel.out"
+_SOURCE, _HIP_SOURCE, _OUTPUT = "kernel.cu", "kernel.hip", "kernel.out"
 # nvcc includes <functional> and <cmath>'s special functions in every file. Their guards spare it a tenth of a second.
 _SKIP_UNUSED_HEADERS = ("-D_GLIBCXX_FUNCTIONAL", "-D_GLIBCXX_BITS_SPECFUN_H")
+_HIP_FLAGS = (
+    *("-std=c++17", "-O3", "-fno-strict-aliasing", "-Rpass-analysis=kernel-resource-usage"),
+    "--no-gpu-bundle-output",  # a bare code object, which llvm-objdump can read
+)
+_WITHOUT_ROCM = ("-x", "hip", "--cuda-device-only", "-nogpulib", "-nogpuinc")
+_OLDEST_CLANG = 22
+HIP_COMPILER_HINT = f"install ROCm, or clang {_OLDEST_CLANG} or newer with lld (on Debian, clang-22 and lld-22)"
 
 
 @dataclass(frozen=True)
@@ -29,17 +38,23 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class DeviceBinary:
-    cubin: bytes
+    image: bytes  # a cubin, or an AMD code object
     architecture: str
     compiler: str
     usage: dict[str, Usage]  # by symbol
 
 
 def build_for_gpu(source: str, architecture: str, flags: Sequence[str] = ()) -> DeviceBinary:
-    flags = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *for_nvcc(flags)]
-    missing = ToolchainError("found neither nvcc nor NVRTC", "put nvcc on PATH, or install nvidia-cuda-nvrtc")
-    entry = _build(find_device_compiler(), missing, source, flags)
-    return DeviceBinary(entry.binary, architecture, entry.compiler, parse_report(entry.log))
+    if _is_amd(architecture):
+        flags = [*_HIP_FLAGS, f"--offload-arch={architecture}", *for_hip(flags)]
+        missing = ToolchainError(f"found neither hipcc nor a clang that builds for {architecture}", HIP_COMPILER_HINT)
+        parse = parse_clang_remarks
+    else:
+        flags = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *for_nvcc(flags)]
+        missing = ToolchainError("found neither nvcc nor NVRTC", "put nvcc on PATH, or install nvidia-cuda-nvrtc")
+        parse = parse_ptxas_report
+    entry = _build(find_device_compiler(architecture), missing, source, flags)
+    return DeviceBinary(entry.binary, architecture, entry.compiler, parse(entry.log))
 
 
 def build_for_simulator(source: str, flags: Sequence[str] = ()) -> bytes:
@@ -62,8 +77,39 @@ def _build(
     return binaries.fetch(binaries.key(source, *flags, *settings), toolchain.version if toolchain else None, build)
 
 
-def find_device_compiler() -> Toolchain | None:
-    return find_nvcc() or find_nvrtc()
+def find_device_compiler(architecture: str) -> Toolchain | None:
+    return find_hipcc() or find_clang() if _is_amd(architecture) else find_nvcc() or find_nvrtc()
+
+
+def _is_amd(architecture: str) -> bool:
+    return architecture.startswith("gfx")
+
+
+@cache
+def find_hipcc() -> Toolchain | None:
+    hipcc = shutil.which("hipcc") or shutil.which(Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "bin", "hipcc"))
+    if not hipcc:
+        return None
+    release = _run([str(hipcc), "--version"]).partition("HIP version: ")[2].partition("\n")[0]
+    return _hip_toolchain(f"hipcc {release}", str(hipcc), "--genco")
+
+
+@cache
+def find_clang() -> Toolchain | None:
+    """The newest on PATH, where a distribution may have several, each named for its version."""
+    numbered = {file.name for folder in os.get_exec_path() for file in Path(folder).glob("clang-[0-9][0-9]")}
+    for clang in filter(shutil.which, [*sorted(numbered, reverse=True), "clang"]):
+        release = re.search(r"clang version ((\d+)\S*)", _run([clang, "--version"]))
+        if release and int(release[2]) >= _OLDEST_CLANG:
+            return _hip_toolchain(f"clang {release[1]}", clang, *_WITHOUT_ROCM)
+    return None
+
+
+def _hip_toolchain(version: str, *command: str) -> Toolchain:
+    def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        return _run_on(source, lambda file, output: [[*command, *flags, file, "-o", output]], _HIP_SOURCE)
+
+    return Toolchain(version, compile)
 
 
 @cache
@@ -127,10 +173,10 @@ def find_nvrtc() -> Toolchain | None:
     return Toolchain(f"NVRTC {major}.{minor}", compile)
 
 
-def _run_on(source: str, commands: Callable[[str, str], list[list[str]]]) -> tuple[bytes, str]:
+def _run_on(source: str, commands: Callable[[str, str], list[list[str]]], name: str = _SOURCE) -> tuple[bytes, str]:
     """Runs the commands that turn a source file into an output file."""
     with tempfile.TemporaryDirectory(prefix="pytile-") as folder:
-        file, output = Path(folder, _SOURCE), Path(folder, _OUTPUT)
+        file, output = Path(folder, name), Path(folder, _OUTPUT)
         file.write_text(source, encoding="utf-8")
         log = "".join(_run(command) for command in commands(str(file), str(output)))
         return output.read_bytes(), log

@@ -24,7 +24,7 @@ def test_a_value_stays_with_its_option():
 def test_each_device_compiler_gets_what_it_knows(find, monkeypatch):
     if not find():
         pytest.skip("it is not installed")
-    monkeypatch.setattr(toolchains, "find_device_compiler", find)
+    monkeypatch.setattr(toolchains, "find_device_compiler", lambda _: find())
     assert pytile.compile(scale(), target="sm_80", compile_flags=MIXED).build().compiler == find().version
     with pytest.raises(pytile.ToolchainError, match="no-such-option"):
         pytile.compile(scale(), compile_flags="--no-such-option").build()

@@ -3,7 +3,7 @@ from handmade import kernel_source
 
 from pytile import ToolchainError
 from pytile.runtime import toolchains
-from pytile.runtime.ptxas import Usage, parse_report
+from pytile.runtime.usage import Usage, parse_ptxas_report
 
 LEAN = kernel_source("float *x", "x[tl::thread_index()] = VALUE;", "lean")
 HUNGRY = kernel_source(
@@ -32,7 +32,7 @@ def compiler(request, monkeypatch):
 def test_a_binary_comes_with_its_report(compiler):
     arguments = LEAN + HUNGRY, "sm_90a", ["-DVALUE=1", "-O3", "--use_fast_math", "--expt-relaxed-constexpr"]
     binary = toolchains.build_for_gpu(*arguments)
-    assert binary.cubin.startswith(b"\x7fELF")
+    assert binary.image.startswith(b"\x7fELF")
     assert binary.compiler.startswith(compiler)
     lean, hungry = binary.usage["lean"], binary.usage["hungry"]
     assert (lean.stack_bytes, lean.spill_store_bytes, lean.spill_load_bytes, lean.notices) == (0, 0, 0, ())
@@ -65,6 +65,6 @@ def test_a_notice_belongs_to_the_kernel_that_it_names():
         "ptxas info    : Used 168 registers, used 1 barriers\n"
         for symbol in "ab"
     )
-    report = parse_report(log)
+    report = parse_ptxas_report(log)
     assert report == {"a": Usage(168, 8, 4, 12, ()), "b": Usage(168, 8, 4, 12, (notice,))}
     assert [usage.serialises_wgmma for usage in report.values()] == [False, True]

@@ -11,7 +11,7 @@ import pytile.language as T
 from pytile.emit.sizes import aligning_multiples
 from pytile.jit import programs
 from pytile.runtime import toolchains
-from pytile.runtime.ptxas import Usage
+from pytile.runtime.usage import Usage
 from tests.runtime.handmade import program, tensor
 
 M, N, K = T.dynamic("M"), T.dynamic("N"), T.dynamic("K")
@@ -149,4 +149,4 @@ def test_simpler_schedule_is_kept_if_ptxas_does_better(monkeypatch, sources, usa
     monkeypatch.setattr(programs, "find_program", find_program)
     monkeypatch.setattr(toolchains, "build_for_gpu", build_for_gpu)
     kernel = pytile.JITKernel(handmade.function)
-    assert (kernel.build().cubin.decode(), kernel.get_kernel_source(), "".join(found)) == (kept, kept, built)
+    assert (kernel.build().image.decode(), kernel.get_kernel_source(), "".join(found)) == (kept, kept, built)

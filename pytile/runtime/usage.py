@@ -1,4 +1,4 @@
-"""What ptxas reports of each kernel that it assembles."""
+"""What ptxas and clang report of each kernel that they build."""
 
 import re
 from dataclasses import dataclass
@@ -25,9 +25,10 @@ _KERNEL = re.compile(
     re.DOTALL,
 )
 _NOTICE = re.compile(r"Potential Performance Loss: (.*)")
+_REMARK = re.compile(r" {4}(\w[^:\n]*): (\d+) \[-Rpass")
 
 
-def parse_report(log: str) -> dict[str, Usage]:
+def parse_ptxas_report(log: str) -> dict[str, Usage]:
     """By symbol. A notice that names no kernel counts for all of them."""
     kernels = _KERNEL.findall(log)
     notices = _NOTICE.findall(log)
@@ -41,3 +42,14 @@ def parse_report(log: str) -> dict[str, Usage]:
         )
         for symbol, stack, stores, loads, registers in kernels
     }
+
+
+def parse_clang_remarks(log: str) -> dict[str, Usage]:
+    """By symbol. clang counts the registers that it spills, so each stands for one store and one load."""
+    report = {}
+    for remarks in log.split("Function Name: ")[1:]:
+        counts = {name: int(count) for name, count in _REMARK.findall(remarks)}
+        stack = counts["ScratchSize [bytes/lane]"]
+        spilled = min(4 * counts["VGPRs Spill"], stack)  # a spill to an accumulation register touches no memory
+        report[remarks.split()[0]] = Usage(counts["VGPRs"] + counts.get("AGPRs", 0), stack, spilled, spilled, ())
+    return report
