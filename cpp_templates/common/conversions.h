@@ -3,8 +3,12 @@
 
 namespace tl {
 
-// The bottom layer's: a float or double, truncated and saturated to an integer of 32 or 64 bits.
-template <class To, class From> TL_INLINE To truncate(From x);
+// A float or double, truncated and saturated to an integer of 32 or 64 bits. NaN goes as on NVIDIA's chips.
+template <class To, class From> TL_INLINE To truncate(From x) {
+  constexpr To lowest = is_signed_integer<To> ? To(sign_bit<To>) : 0, highest = ~lowest;
+  if (x != x) return sizeof(To) == 4 && sizeof(From) == 4 ? 0 : To(sign_bit<To>);
+  return x <= From(lowest) ? lowest : x >= From(highest) ? highest : To(x);
+}
 
 template <class T> TL_INLINE float widen(T x) {
   constexpr int spare_bits = 23 - T::mantissa_bits;
@@ -24,6 +28,8 @@ template <class T> TL_INLINE T narrow(float x) {
   constexpr u32 limit = T::largest + (sizeof(T) == 2), rebias = (127 - T::bias) << 23;
   const u32 magnitude = reinterpret<u32>(x) & 0x7fffffff, sign = reinterpret<u32>(x) >> 31 ? sign_bit<T> : 0;
   if (magnitude > 0x7f800000) return not_a_number<T>();
+  // A float's range is bfloat16's own, so a carry does the rest.
+  if constexpr (is_same<T, bfloat16>) return {u16((reinterpret<u32>(x) + 0x7fff + (magnitude >> 16 & 1)) >> 16)};
   u32 bits = (magnitude - rebias + (1 << (spare_bits - 1)) - 1 + (magnitude >> spare_bits & 1)) >> spare_bits;
   if (magnitude < rebias + (1 << 23)) {
     // Floats near `anchor` are as far apart as T's subnormals, so the addition does the rounding.

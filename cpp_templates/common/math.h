@@ -20,9 +20,12 @@ TL_BINARY(pow) TL_BINARY(atan2) TL_BINARY(fmod) TL_BINARY(hypot)
 #undef TL_UNARY
 #undef TL_BINARY
 
-// For the floats of 8 bits or fewer, whose sum a double holds closely enough to round once.
+// The product is exact. Where the sum is not, an odd last bit keeps it from passing for a tie.
 template <class T, IfNarrow<T> = 0> TL_INLINE T fma(T a, T b, T c) {
-  return cast<T>(cast<double>(a) * cast<double>(b) + cast<double>(c));
+  const double product = cast<double>(a) * cast<double>(b), addend = cast<double>(c), sum = product + addend;
+  const double added = sum - product, lost = (product - (sum - added)) + (addend - added);
+  const bool nudges = sizeof(T) == 2 && (lost > 0 || lost < 0) && reinterpret<u64>(sum) % 2 == 0;
+  return cast<T>(nudges ? nextafter(sum, lost * infinity<double>()) : sum);
 }
 
 template <class T, IfNarrow<T> = 0> TL_INLINE T copysign(T x, T sign) {

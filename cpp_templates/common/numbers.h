@@ -6,9 +6,12 @@
 #include "conversions.h"
 #include "arithmetic.h"
 
-#ifdef TL_SIMULATE
+#if defined(TL_SIMULATE)
 #include "../sim/numbers.h"
 #include "../sim/math.h"
+#elif defined(TL_GFX)
+#include "../hip/numbers.h"
+#include "../hip/math.h"
 #else
 #include "../cuda/numbers.h"
 #include "../cuda/math.h"
@@ -20,11 +23,15 @@
 namespace tl {
 
 enum class Order { relaxed, acquire, release, acq_rel, seq_cst };
+template <Order O> constexpr bool acquires = O != Order::relaxed && O != Order::release;
+template <Order O> constexpr bool releases = O != Order::relaxed && O != Order::acquire;
 
 }  // namespace tl
 
-#ifdef TL_SIMULATE
+#if defined(TL_SIMULATE)
 #include "../sim/atomics.h"
+#elif defined(TL_GFX)
+#include "../hip/atomics.h"
 #else
 #include "../cuda/atomics.h"
 #endif

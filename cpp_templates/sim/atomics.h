@@ -1,11 +1,9 @@
-// The CPU's twin of cuda/atomics.h. The compiler turns these builtins into calls to the race checker.
+// The CPU's twin of cuda/ and hip/atomics.h. The compiler turns these builtins into calls to the race checker.
 #pragma once
 
 namespace tl {
 
 // The part of an order that bears on a load, on a store, and on an update.
-template <Order O> constexpr bool acquires = O != Order::relaxed && O != Order::release;
-template <Order O> constexpr bool releases = O != Order::relaxed && O != Order::acquire;
 template <Order O> constexpr int load_order = acquires<O> ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED;
 template <Order O> constexpr int store_order = releases<O> ? __ATOMIC_RELEASE : __ATOMIC_RELAXED;
 template <Order O>
@@ -31,10 +29,12 @@ TL_INLINE bool is_shared(const void *at) { return u64(at) - u64(shared_memory())
 TL_INLINE float flush_subnormal(float x) { return abs(x) < 0x1p-126f ? x * 0 : x; }
 
 template <Order O = Order::relaxed, class T> TL_INLINE T atomic_add(T *at, T value) {
+#ifndef TL_GFX
   if constexpr (is_same<T, float>)
     if (!is_shared(at))
       return swap_until_updated<O>(
           at, [=](T old) { return flush_subnormal(flush_subnormal(old) + flush_subnormal(value)); });
+#endif
   if constexpr (is_float<T>) return swap_until_updated<O>(at, [=](T old) { return old + value; });
   else return __atomic_fetch_add(at, value, update_order<O>);
 }
