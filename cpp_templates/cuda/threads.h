@@ -48,15 +48,22 @@ TL_INLINE void arrive_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+using Lanes = u32;  // a bit for each lane of a warp
+constexpr Lanes all_lanes = ~0u;
+
 // Warp operations. Every lane in `mask` takes part, less those that have exited or that a short last warp lacks.
-TL_INLINE void sync_warp(u32 mask = ~0u) { __syncwarp(mask); }
-TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return __shfl_sync(mask, word, lane); }
-TL_INLINE u32 shuffle_word_xor(u32 word, int bits, u32 mask = ~0u) { return __shfl_xor_sync(mask, word, bits); }
-TL_INLINE u32 shuffle_word_up(u32 word, int delta, u32 mask = ~0u) { return __shfl_up_sync(mask, word, delta); }
-TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) { return __shfl_down_sync(mask, word, delta); }
+TL_INLINE void sync_warp(Lanes mask = all_lanes) { __syncwarp(mask); }
+TL_INLINE u32 shuffle_word(u32 word, int lane, Lanes mask = all_lanes) { return __shfl_sync(mask, word, lane); }
+TL_INLINE u32 shuffle_word_xor(u32 word, int bits, Lanes mask = all_lanes) { return __shfl_xor_sync(mask, word, bits); }
+TL_INLINE u32 shuffle_word_up(u32 word, int delta, Lanes mask = all_lanes) { return __shfl_up_sync(mask, word, delta); }
+TL_INLINE u32 shuffle_word_down(u32 word, int delta, Lanes mask = all_lanes) {
+  return __shfl_down_sync(mask, word, delta);
+}
 // A bit for each lane that votes true, and for each that has this lane's 32 or 64 bits.
-TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return __ballot_sync(mask, vote); }
-template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return __match_any_sync(mask, bits); }
+TL_INLINE Lanes ballot(bool vote, Lanes mask = all_lanes) { return __ballot_sync(mask, vote); }
+template <class Bits> TL_INLINE Lanes match_bits(Bits bits, Lanes mask = all_lanes) {
+  return __match_any_sync(mask, bits);
+}
 
 template <class... Values> TL_INLINE void print(const char *format, Values... values) { printf(format, values...); }
 // Stops the kernel with no message: a call anywhere in a kernel makes ptxas serialise its WGMMA.

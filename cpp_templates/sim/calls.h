@@ -11,9 +11,10 @@ struct LaunchBounds {
 struct Kernel {
   void (*run)(void **arguments);
   LaunchBounds bounds;
+  int gfx;  // TL_GFX, or 0 for NVIDIA's chips
 };
 
-enum class Format : u8 { f16, bf16, f32, e4m3, e5m2, s8, u8, s32 };
+enum class Format : u8 { f16, bf16, f32, e4m3, e5m2, s8, u8, s32, e4m3_fnuz, e5m2_fnuz, e2m1 };
 struct Formats {
   Format c, a, b;
 };
@@ -21,6 +22,15 @@ struct WgmmaShape {
   short n;
   Formats formats;
   bool transposed_a, transposed_b;
+};
+// An MFMA or a WMMA. Lane l serves row l % side of A, and that column of B and of C. The lanes that serve one take
+// its elements in turn, a run at a time.
+struct WaveShape {
+  u8 side, depth;
+  Formats formats;
+  u8 c_run, a_run, b_run;
+  bool is_mirrored = false;  // the second half of the wave repeats the first's A and B
+  bool is_scaled = false;    // the nth lane that serves a row or a column scales its nth 32 elements
 };
 
 #pragma GCC visibility push(default)
@@ -41,10 +51,10 @@ void sync_threads(int id, int threads);
 void arrive_threads(int id, int threads);
 void sync_cluster();
 void sync_grid();
-void sync_warp(u32 mask);
-u32 shuffle(u32 word, int lane, u32 mask);
-u32 ballot(bool vote, u32 mask);
-u32 match(u64 bits, u32 mask);
+void sync_warp(u64 mask);
+u32 shuffle(u32 word, int lane, u64 mask);
+u64 ballot(bool vote, u64 mask);
+u64 match(u64 bits, u64 mask);
 void set_registers(int count, bool grow);
 
 void print(const char *format, ...);
@@ -80,6 +90,7 @@ void mma(Formats formats, void *c, const u32 *a, const u32 *b);
 void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate);
 void wgmma_commit();
 void wgmma_wait(int pending);
+void multiply_in_wave(WaveShape shape, void *c, const void *a, const void *b, u8 a_scale = 0, u8 b_scale = 0);
 
 #pragma GCC visibility pop
 

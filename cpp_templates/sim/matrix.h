@@ -1,17 +1,9 @@
 // The CPU's twin of cuda/matrix.h. One definition serves every shape and type.
 #pragma once
 
-namespace tl::sim {
+#include "formats.h"
 
-template <class T> constexpr auto format = nullptr;
-template <> constexpr Format format<half> = Format::f16;
-template <> constexpr Format format<bfloat16> = Format::bf16;
-template <> constexpr Format format<float> = Format::f32;
-template <> constexpr Format format<float8_e4m3> = Format::e4m3;
-template <> constexpr Format format<float8_e5m2> = Format::e5m2;
-template <> constexpr Format format<i8> = Format::s8;
-template <> constexpr Format format<u8> = Format::u8;
-template <> constexpr Format format<int> = Format::s32;
+namespace tl::sim {
 
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB> TL_INLINE WgmmaShape wgmma_shape() {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256);

@@ -1,4 +1,4 @@
-// The CPU's twin of cuda/threads.h.
+// The CPU's twin of cuda/threads.h and hip/threads.h.
 #pragma once
 
 #include "calls.h"
@@ -16,9 +16,16 @@
   static
 #define TL_EXPORT(kernel)                                                                                              \
   extern "C" const ::tl::sim::Kernel tl_kernel_##kernel{                                                               \
-      [](void **arguments) { ::tl::sim::call(kernel, arguments); }, ::tl::sim::bounds<__COUNTER__ - 1>};
+      [](void **arguments) { ::tl::sim::call(kernel, arguments); }, ::tl::sim::bounds<__COUNTER__ - 1>,                \
+      ::tl::sim::gfx};
 
 namespace tl::sim {
+
+#ifdef TL_GFX
+constexpr int gfx = TL_GFX;
+#else
+constexpr int gfx = 0;
+#endif
 
 template <int Counter> constexpr auto bounds = nullptr;
 
@@ -42,7 +49,14 @@ namespace tl {
 TL_INLINE int thread_index() { return sim::thread_index(); }
 template <int Axis> TL_INLINE int block_index() { return sim::block_index(Axis); }
 TL_INLINE int grid_extent() { return sim::grid_blocks(0); }
-TL_INLINE constexpr int warp_size() { return 32; }
+
+#if defined(TL_GFX) && TL_GFX < 0x1000
+using Lanes = u64;
+#else
+using Lanes = u32;
+#endif
+constexpr Lanes all_lanes = ~Lanes(0);
+TL_INLINE constexpr int warp_size() { return 8 * sizeof(Lanes); }
 
 TL_INLINE char *shared_memory() { return sim::shared_memory(); }
 TL_INLINE u32 shared_address(const void *pointer) { return sim::shared_address(pointer); }
@@ -62,21 +76,23 @@ TL_INLINE void sync_block() { sim::sync_block(); }
 TL_INLINE void sync_threads(int id, int threads) { sim::sync_threads(id, threads); }
 TL_INLINE void arrive_threads(int id, int threads) { sim::arrive_threads(id, threads); }
 
-TL_INLINE void sync_warp(u32 mask = ~0u) { sim::sync_warp(mask); }
-TL_INLINE u32 shuffle_word(u32 word, int lane, u32 mask = ~0u) { return sim::shuffle(word, lane & 31, mask); }
-TL_INLINE u32 shuffle_word_xor(u32 word, int bits, u32 mask = ~0u) {
+TL_INLINE void sync_warp(Lanes mask = all_lanes) { sim::sync_warp(mask); }
+TL_INLINE u32 shuffle_word(u32 word, int lane, Lanes mask = all_lanes) {
+  return sim::shuffle(word, lane & (warp_size() - 1), mask);
+}
+TL_INLINE u32 shuffle_word_xor(u32 word, int bits, Lanes mask = all_lanes) {
   return shuffle_word(word, thread_index() ^ bits, mask);
 }
-TL_INLINE u32 shuffle_word_up(u32 word, int delta, u32 mask = ~0u) {
-  const int lane = thread_index() & 31, source = lane - (delta & 31);
+TL_INLINE u32 shuffle_word_up(u32 word, int delta, Lanes mask = all_lanes) {
+  const int last = warp_size() - 1, lane = thread_index() & last, source = lane - (delta & last);
   return shuffle_word(word, source < 0 ? lane : source, mask);
 }
-TL_INLINE u32 shuffle_word_down(u32 word, int delta, u32 mask = ~0u) {
-  const int lane = thread_index() & 31, source = lane + (delta & 31);
-  return shuffle_word(word, source > 31 ? lane : source, mask);
+TL_INLINE u32 shuffle_word_down(u32 word, int delta, Lanes mask = all_lanes) {
+  const int last = warp_size() - 1, lane = thread_index() & last, source = lane + (delta & last);
+  return shuffle_word(word, source > last ? lane : source, mask);
 }
-TL_INLINE u32 ballot(bool vote, u32 mask = ~0u) { return sim::ballot(vote, mask); }
-template <class Bits> TL_INLINE u32 match_bits(Bits bits, u32 mask = ~0u) { return sim::match(bits, mask); }
+TL_INLINE Lanes ballot(bool vote, Lanes mask = all_lanes) { return sim::ballot(vote, mask); }
+template <class Bits> TL_INLINE Lanes match_bits(Bits bits, Lanes mask = all_lanes) { return sim::match(bits, mask); }
 
 template <class... Values> TL_INLINE void print(const char *format, Values... values) { sim::print(format, values...); }
 TL_INLINE void trap(const char *message) { sim::report_assertion(message); }

@@ -8,13 +8,13 @@ bool acquires(int order) { return order != __ATOMIC_RELAXED && order != __ATOMIC
 bool releases(int order) { return order >= __ATOMIC_RELEASE; }
 
 // A thread whose atomics change nothing may be spinning on a flag, so others must get a turn.
-void note_idle(Thread &thread) {
+void note_idle(Thread &thread, bool takes_turns) {
   constexpr u32 thread_turn = 16, cluster_turn = 256;
   Cluster &cluster = thread.block->cluster;
   ++cluster.grid.idle_atomics;
   cluster.grid.last_spinner = &thread;
   if (++thread.idle_atomics == cluster_turn) cluster.pause(thread);
-  else if (thread.idle_atomics % thread_turn == 0) thread.block->yield(thread);
+  else if (takes_turns || thread.idle_atomics % thread_turn == 0) thread.block->yield(thread);
 }
 
 // Replaces the value by `update` of it, and returns the old one.
@@ -33,15 +33,19 @@ template <class T, class Update> T atomically(T *at, Action action, int order, U
     signal.release(thread.knows);
     signal.publish();
   }
+  // All who wait on a counter must see it reached before any goes on. One who saw it later would also learn what
+  // others had done since, which would hide their races.
+  const bool takes_turns = order != __ATOMIC_RELAXED && block.is_shared(at);
   // Launches from other OS threads may share the tensor.
   T old = __atomic_load_n(at, __ATOMIC_SEQ_CST);
   while (T(update(old)) != old)
     if (__atomic_compare_exchange_n(at, &old, T(update(old)), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
       thread.idle_atomics = 0;
       block.cluster.grid.note_progress();
+      if (takes_turns) block.yield(thread);
       return old;
     }
-  note_idle(thread);
+  note_idle(thread, takes_turns);
   return old;
 }
 

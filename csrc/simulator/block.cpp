@@ -32,17 +32,17 @@ u32 Thread::await_groups(Unit unit, int pending) {
 }
 
 Block::Block(Cluster &cluster, int rank, Extents index)
-    : launch(cluster.grid.launch), cluster(cluster), queue(cluster.queue), rank(rank), index(index),
-      workspace(take_workspace(launch.threads, index == Extents{})), shared(workspace->shared.begin()),
-      races(workspace->races), threads(launch.threads) {
+    : launch(cluster.grid.launch), cluster(cluster), queue(cluster.queue), rank(rank),
+      warp_size(launch.chip.warp_size), index(index), workspace(take_workspace(launch.threads, index == Extents{})),
+      shared(workspace->shared.begin()), races(workspace->races), threads(launch.threads) {
   const u32 count = launch.threads;
   std::memset(shared, poison, launch.shared_bytes);
-  races.reset(shared, launch.shared_bytes, rank);
+  races.reset(shared, launch.shared_bytes, rank, warp_size);
   const SharedClock nothing = std::make_shared<Clock>();
   for (u32 i = 0; i < count; ++i) {
     Thread &thread = threads[i];
     thread.block = this;
-    thread.index = i;
+    thread.index = i, thread.warp = i / warp_size, thread.lane = i % warp_size;
     thread.id = rank * most_block_threads + i;
     thread.context = workspace->stacks->start(run_thread, i);
     const u32 own = cluster.agents + i, warpgroup = cluster.agents + 3 * count + i / 128;
@@ -50,7 +50,8 @@ Block::Block(Cluster &cluster, int rank, Extents index)
     thread.knows.fenced = {nothing};
     queue.push(thread);
     const auto group = [&](u32 size) { return std::span(&thread, std::min(size, count - i)); };
-    if (i % 32 == 0) warps.push_back({group(32), ~0u >> (32 - group(32).size())}), live_warps |= 1u << i / 32;
+    if (thread.lane == 0) warps.push_back({group(warp_size), first_lanes(group(warp_size).size())});
+    live_warps |= 1u << thread.warp;
     if (i % 128 == 0) warpgroups.push_back({group(128), registers_at_entry(launch.kernel.bounds)});
   }
   cluster.agents += 3 * count + warpgroups.size();

@@ -59,16 +59,19 @@ struct Wait {
   const char *hint;
 };
 
+using LaneSet = u64;  // a bit for each lane
+constexpr LaneSet first_lanes(int count) { return ~0ull >> (64 - count); }
+
 // A thread's part in an instruction that several run together.
 struct Meeting {
   const char *instruction;
-  u32 mask;
+  LaneSet mask;
   void *operands;
 };
 
 struct Thread {
   Block *block;
-  int index, line = 0;
+  int index, warp, lane, line = 0;
   ThreadId id;
   bool at_cluster_barrier = false;
   Context context;
@@ -81,7 +84,6 @@ struct Thread {
   std::vector<BusyRegisters> busy_registers;
   u32 idle_atomics = 0;
 
-  int lane() const { return index % 32; }
   Event event() const { return {knows.now(), line, id}; }
   // The stamp that work given to `unit` now will have finished by.
   Stamp open_group(Unit unit) const { return {knows.happened.own[unit].agent, committed[unit] + 1}; }
@@ -91,7 +93,7 @@ struct Thread {
 
 struct Warp {
   std::span<Thread> lanes;
-  u32 live, meeting = 0;  // a bit for each lane
+  LaneSet live, meeting = 0;
   bool at_barrier = false;
 };
 
@@ -187,7 +189,7 @@ struct Block {
   const Launch &launch;
   Cluster &cluster;
   RunQueue &queue;
-  const int rank;
+  const int rank, warp_size;
   const Extents index;
   std::unique_ptr<Workspace> workspace;
   char *const shared;

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "chips.h"
 #include "fault.h"
 #include "sim/calls.h"
 
@@ -19,13 +20,14 @@ inline Extents position(u64 number, Extents extents) {
 
 struct Launch {
   const Kernel &kernel;
+  const Chip &chip;
   void **arguments;
   int threads;
   u32 shared_bytes;
   Extents grid, cluster = {1, 1, 1};
   bool cooperative = false;
 
-  // The most that an H100 runs at once, if registers allow.
+  // The most that the chip runs at once, if registers allow.
   u64 resident_blocks() const;
 };
 

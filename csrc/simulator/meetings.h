@@ -8,7 +8,7 @@
 
 namespace tl::sim {
 
-template <class Visit> void for_each_bit(u32 bits, Visit visit) {
+template <class Visit> void for_each_bit(u64 bits, Visit visit) {
   for (; bits; bits &= bits - 1) visit(std::countr_zero(bits));
 }
 
@@ -19,24 +19,24 @@ template <class Operands> Operands &operands_of(const Thread &thread) {
 // Calls `work(warp, lanes)` once the live lanes of `mask` are all here. Instructions are told apart by address.
 template <class Work> void meet_warp(Thread &thread, const Meeting &meeting, Work work) {
   Block &block = *thread.block;
-  Warp &warp = block.warps[thread.index / 32];
-  const u32 self = 1u << thread.lane();
+  Warp &warp = block.warps[thread.warp];
+  const LaneSet self = 1ull << thread.lane;
   if (!(meeting.mask & self))
     fail("invalid instruction",
          text("thread ", thread.index, " runs ", meeting.instruction, " with a mask that omits it"),
          "name in the mask every lane that runs the instruction");
   const auto absent = [&] {
-    u32 lanes = meeting.mask & warp.live;
+    LaneSet lanes = meeting.mask & warp.live;
     for_each_bit(lanes & warp.meeting, [&](int lane) {
       const Meeting &other = warp.lanes[lane].meeting;
-      if (other.instruction == meeting.instruction && other.mask == meeting.mask) lanes &= ~(1u << lane);
+      if (other.instruction == meeting.instruction && other.mask == meeting.mask) lanes &= ~(1ull << lane);
     });
     return lanes;
   };
   thread.meeting = meeting;
   warp.meeting |= self;
   while (warp.meeting & self) {
-    const u32 lanes = meeting.mask & warp.live;
+    const LaneSet lanes = meeting.mask & warp.live;
     if (lanes & ~warp.meeting || absent()) {
       block.sleep(thread, "all of a warp's lanes must reach this line: move it out of the branch that parts them", [&] {
         return text(counted(std::popcount(absent()), "more lane"), " to reach ", meeting.instruction);
@@ -50,10 +50,11 @@ template <class Work> void meet_warp(Thread &thread, const Meeting &meeting, Wor
 }
 
 template <class Work> void meet_whole_warp(Thread &thread, const char *instruction, void *operands, Work work) {
-  meet_warp(thread, {instruction, ~0u, operands}, [&](Warp &warp, u32 lanes) {
-    if (lanes != ~0u)
+  const int size = thread.block->warp_size;
+  meet_warp(thread, {instruction, first_lanes(size), operands}, [&](Warp &warp, LaneSet lanes) {
+    if (lanes != first_lanes(size))
       fail("invalid instruction",
-           text("warp ", thread.index / 32, " runs ", instruction, " with ", std::popcount(lanes), " of its 32 lanes"),
+           text("warp ", thread.warp, " runs ", instruction, " with ", std::popcount(lanes), " of its ", size, " lanes"),
            "run it in whole warps, none of whose lanes has exited");
     work(warp);
   });

@@ -22,7 +22,7 @@ void touch_row(Thread &thread, const void *row, Action action, const char *what)
 void ldmatrix(u32 *to, const void *row, int count, bool transposed) {
   Thread &thread = *running;
   touch_registers(thread, to, 4 * count, true);
-  if (thread.lane() < 8 * count) touch_row(thread, row, Action::read, "an ldmatrix");
+  if (thread.lane < 8 * count) touch_row(thread, row, Action::read, "an ldmatrix");
   MatrixMove mine{static_cast<u16 *>(const_cast<void *>(row)), to};
   meet_whole_warp(thread, "ldmatrix", &mine, [&](Warp &warp) {
     for (int m = 0; m < count; ++m) {

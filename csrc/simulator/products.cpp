@@ -2,21 +2,10 @@
 
 #include <cstring>
 
-#define TL_INLINE inline
-#include "common/formats.h"
-// After formats.h, which it needs.
-#include "common/conversions.h"
+#include "values.h"
 
 namespace tl::sim {
 namespace {
-
-template <class T> struct Values {
-  float of[1 << 8 * sizeof(T)];
-  Values() {
-    for (u32 bits = 0; bits < 1 << 8 * sizeof(T); ++bits) of[bits] = widen(T{BitsOf<T>(bits)});
-  }
-};
-template <class T> const Values<T> values;
 
 template <class T, class Convert> void convert_each(const void *from, int bytes, float *to, int step, Convert convert) {
   for (int i = 0; i < bytes / int(sizeof(T)); ++i) to[i * step] = convert(static_cast<const T *>(from)[i]);

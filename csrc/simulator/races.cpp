@@ -54,8 +54,8 @@ void drop_empty(std::vector<Access> &list) {
 
 }  // namespace
 
-void RaceChecker::reset(const char *shared_memory, u32 size, int block_rank) {
-  memory = shared_memory, rank = block_rank;
+void RaceChecker::reset(const char *shared_memory, u32 size, int block_rank, int lanes) {
+  memory = shared_memory, rank = block_rank, warp_size = lanes;
   cells.resize((size + cell_size - 1) / cell_size);
   for (Cell &cell : cells) cell.writes.clear(), cell.updates.clear(), cell.reads.clear();
   rival_stores.clear();
@@ -182,7 +182,7 @@ void RaceChecker::report(const Access &earlier, const Access &later, u32 index, 
     hint = "before a multicast, wait on an mbarrier that the readers in every receiving block arrive on";
   else if (first.wait_hint)
     hint = "a wait covers only the thread that makes it: wait in this thread too, or put a barrier after that wait";
-  else if (earlier.thread / 32 == later.thread / 32 && later.action != Action::wgmma)
+  else if (earlier.thread / warp_size == later.thread / warp_size && later.action != Action::wgmma)
     hint = "the lanes of a warp do not run in step: put a warp sync or a barrier between the two";
   fail("race", text(done, ", and nothing orders the two", waits), hint, later.line);
 }

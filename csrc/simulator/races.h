@@ -19,7 +19,7 @@ struct Access {
 
 class RaceChecker {
  public:
-  void reset(const char *shared_memory, u32 size, int block_rank);
+  void reset(const char *shared_memory, u32 size, int block_rank, int lanes);
   // Call it before the memory changes.
   void record(Access access, const Knowledge &knows, u32 offset, u32 size);
   // Someone has waited for this asynchronous work. That only decides how a fault is worded.
@@ -51,7 +51,7 @@ class RaceChecker {
   [[noreturn]] void report(const Access &earlier, const Access &later, u32 cell, bool lacks_fence = false) const;
 
   const char *memory;
-  int rank;
+  int rank, warp_size;
   std::vector<Cell> cells;
   std::vector<RivalStores> rival_stores;
   std::vector<u16> bytes_by_agent;

@@ -7,8 +7,8 @@ namespace {
 // A barrier counts whole warps. Barrier 0 wants all that have not exited.
 int missing_threads(const Block &block, int id) {
   const NamedBarrier &barrier = block.barriers[id];
-  if (id == 0) return 32 * std::popcount(block.live_warps & ~barrier.waiting_warps);
-  return barrier.threads - 32 * barrier.arrived_warps;
+  if (id == 0) return block.warp_size * std::popcount(block.live_warps & ~barrier.waiting_warps);
+  return barrier.threads - block.warp_size * barrier.arrived_warps;
 }
 
 void open_if_full(Block &block, int id) {
@@ -30,7 +30,8 @@ void join(int id, int threads, bool waits) {
   Thread &thread = *running;
   Block &block = *thread.block;
   NamedBarrier &barrier = block.barriers[id];
-  meet_warp(thread, {waits ? "a barrier" : "an arrival at a barrier", ~0u, &id}, [&](Warp &warp, u32 lanes) {
+  const char *instruction = waits ? "a barrier" : "an arrival at a barrier";
+  meet_warp(thread, {instruction, first_lanes(block.warp_size), &id}, [&](Warp &warp, LaneSet lanes) {
     if (barrier.arrived_warps && barrier.threads != threads)
       fail("invalid instruction",
            text("thread ", thread.index, " joins barrier ", id, " as one of ", threads,
@@ -38,43 +39,38 @@ void join(int id, int threads, bool waits) {
            "give groups of threads that sync at the same time different barriers");
     for_each_bit(lanes, [&](int lane) {
       if (const int other = operands_of<int>(warp.lanes[lane]); other != id)
-        fail("invalid instruction", text("warp ", thread.index / 32, " is split between barriers ", other, " and ", id),
+        fail("invalid instruction", text("warp ", thread.warp, " is split between barriers ", other, " and ", id),
              "a barrier counts whole warps: keep the lanes of a warp on one barrier");
       barrier.signal.release(warp.lanes[lane].knows);
     });
     warp.at_barrier = waits;
     barrier.threads = threads;
-    barrier.waiting_warps |= u32(waits) << thread.index / 32;
+    barrier.waiting_warps |= u32(waits) << thread.warp;
     ++barrier.arrived_warps;
     open_if_full(block, id);
   });
-  while (waits && block.warps[thread.index / 32].at_barrier)
+  while (waits && block.warps[thread.warp].at_barrier)
     block.sleep(thread, "every thread that a barrier counts must reach it: check its count, and the branches around it",
                 [&] {
                   return text(id ? text("barrier ", id) : "the block's barrier", ", which lacks ",
-                              counted(missing_threads(block, id) / 32, "warp"));
+                              counted(missing_threads(block, id) / block.warp_size, "warp"));
                 });
 }
 
-// A bit for each lane that takes part and whose value passes `test(own, other)`.
-template <class Test> u32 lanes_where(const char *instruction, u64 value, u32 mask, Test test) {
-  struct Poll {
-    u64 value;
-    u32 result = 0;
-  } mine{value};
-  meet_warp(*running, {instruction, mask, &mine}, [&](Warp &warp, u32 lanes) {
-    for_each_bit(lanes, [&](int lane) {
-      Poll &it = operands_of<Poll>(warp.lanes[lane]);
-      for_each_bit(lanes, [&](int other) {
-        it.result |= u32(test(it.value, operands_of<Poll>(warp.lanes[other]).value)) << other;
-      });
-    });
-  });
-  return mine.result;
+struct Poll {
+  u64 value;
+  LaneSet result = 0;
+};
+
+// Those of `lanes` that have put this value to the poll.
+LaneSet lanes_with(u64 value, const Warp &warp, LaneSet lanes) {
+  LaneSet found = 0;
+  for_each_bit(lanes, [&](int lane) { found |= LaneSet(operands_of<Poll>(warp.lanes[lane]).value == value) << lane; });
+  return found;
 }
 
 void join_named(int id, int threads, bool waits) {
-  if (id < 1 || id > 15 || threads < 32 || threads % 32)
+  if (id < 1 || id > 15 || threads < 1 || threads % running->block->warp_size)
     fail("invalid instruction", text("a sync on barrier ", id, " for ", counted(threads, "thread")),
          "named barriers are numbered 1 to 15, and count whole warps");
   join(id, threads, waits);
@@ -88,17 +84,17 @@ void arrive_threads(int id, int threads) { join_named(id, threads, false); }
 
 void leave_barriers(Thread &thread) {
   Block &block = *thread.block;
-  Warp &warp = block.warps[thread.index / 32];
-  warp.live &= ~(1u << thread.lane());
+  Warp &warp = block.warps[thread.warp];
+  warp.live &= ~(1ull << thread.lane);
   for_each_bit(warp.meeting, [&](int lane) { block.wake(warp.lanes[lane]); });
   block.barriers[0].signal.release(thread.knows);
   if (warp.live) return;
-  block.live_warps &= ~(1u << thread.index / 32);
+  block.live_warps &= ~(1u << thread.warp);
   open_if_full(block, 0);
 }
 
-void sync_warp(u32 mask) {
-  meet_warp(*running, {"a warp sync", mask, nullptr}, [](Warp &warp, u32 lanes) {
+void sync_warp(u64 mask) {
+  meet_warp(*running, {"a warp sync", mask, nullptr}, [](Warp &warp, LaneSet lanes) {
     Signal signal;
     for_each_bit(lanes, [&](int lane) { signal.release(warp.lanes[lane].knows); });
     signal.publish();
@@ -106,13 +102,13 @@ void sync_warp(u32 mask) {
   });
 }
 
-u32 shuffle(u32 word, int source, u32 mask) {
+u32 shuffle(u32 word, int source, u64 mask) {
   struct Shuffle {
     u32 word;
     int source;
     u32 result = 0x01010101u * poison;  // if the source takes no part
   } mine{word, source};
-  meet_warp(*running, {"a shuffle", mask, &mine}, [](Warp &warp, u32 lanes) {
+  meet_warp(*running, {"a shuffle", mask, &mine}, [](Warp &warp, LaneSet lanes) {
     for_each_bit(lanes, [&](int lane) {
       Shuffle &it = operands_of<Shuffle>(warp.lanes[lane]);
       if (lanes >> it.source & 1) it.result = operands_of<Shuffle>(warp.lanes[it.source]).word;
@@ -121,12 +117,24 @@ u32 shuffle(u32 word, int source, u32 mask) {
   return mine.result;
 }
 
-u32 ballot(bool vote, u32 mask) {
-  return lanes_where("a vote", vote, mask, [](u64, u64 other) { return other != 0; });
+u64 ballot(bool vote, u64 mask) {
+  Poll mine{vote};
+  meet_warp(*running, {"a vote", mask, &mine}, [](Warp &warp, LaneSet lanes) {
+    const LaneSet ayes = lanes_with(true, warp, lanes);
+    for_each_bit(lanes, [&](int lane) { operands_of<Poll>(warp.lanes[lane]).result = ayes; });
+  });
+  return mine.result;
 }
 
-u32 match(u64 bits, u32 mask) {
-  return lanes_where("a match", bits, mask, [](u64 own, u64 other) { return own == other; });
+u64 match(u64 bits, u64 mask) {
+  Poll mine{bits};
+  meet_warp(*running, {"a match", mask, &mine}, [](Warp &warp, LaneSet lanes) {
+    for_each_bit(lanes, [&](int lane) {
+      Poll &it = operands_of<Poll>(warp.lanes[lane]);
+      it.result = lanes_with(it.value, warp, lanes);
+    });
+  });
+  return mine.result;
 }
 
 void set_registers(int count, bool grow) {

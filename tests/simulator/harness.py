@@ -19,12 +19,13 @@ from tests.instructions.launch_config import Launch, config
 _launch = Launch(simulator.LAUNCH)
 _encode = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)(simulator.ENCODE_TENSOR_MAP)
 
+_NVIDIA = '#include "instructions.h"\nusing Map = TL_GRID_CONSTANT tl::TensorMap;'
+_AMD = '#define TL_GFX 0x{}\n#include "tl.h"'
 _SOURCE = """
-#include "instructions.h"
+{preamble}
 using namespace tl;
-using Map = TL_GRID_CONSTANT TensorMap;
 TL_KERNEL({threads}, 1) void kernel(int planted, int *out{parameters}) {{
-  const int thread = thread_index(), lane = thread % 32, warp = thread / 32;
+  const int thread = thread_index(), lane = thread % warp_size(), warp = thread / warp_size();
   char *const bytes = shared_memory();
   int *const words = reinterpret_cast<int *>(bytes);
   u64 *const barriers = reinterpret_cast<u64 *>(bytes + {barriers});
@@ -81,12 +82,17 @@ class Kernel:
     """A line of `body` that ends in `// @name` is marked as the Python line `name:1`.
 
     The body sees `planted`, `out`, `thread`, `lane`, `warp`, and shared memory as `bytes`, `words` and `barriers`.
+    `amd` names one of AMD's chips to run on, in place of NVIDIA's.
     """
 
-    def __init__(self, body, threads=64, parameters="", shared=32768, grid=(1, 1, 1), **manner):
+    def __init__(self, body, threads=64, parameters="", shared=32768, grid=(1, 1, 1), amd=None, **manner):
         body = re.sub(r"(?m)^(.*// @\w+)$", r"TL_LINE(1); \1", body)
         source = _SOURCE.format(
-            threads=threads, parameters=parameters and f", {parameters}", barriers=shared - 128, body=body
+            preamble=_AMD.format(amd.removeprefix("gfx")) if amd else _NVIDIA,
+            threads=threads,
+            parameters=parameters and f", {parameters}",
+            barriers=shared - 128,
+            body=body,
         )
         marks = (re.search(r"// @(\w+)$", line) for line in source.splitlines())
         self.lines = {number: Location(mark[1], 1) for number, mark in enumerate(marks, 1) if mark}

@@ -1,0 +1,28 @@
+// What a launch is held to on each kind of chip.
+#pragma once
+
+#include "common/integers.h"
+
+namespace tl::sim {
+
+struct Chip {
+  int gfx;  // as in TL_GFX, or 0 for all of NVIDIA's
+  const char *card;
+  int warp_size;
+  u32 block_bytes, most_in_cluster, processors;
+  // What a processor holds at once, and the shared memory that it keeps back for each block.
+  u32 blocks, warps, bytes, reserved_bytes;
+};
+
+// A processor of RDNA's is here one compute unit, with half of what a pair of them shares.
+constexpr Chip chips[] = {
+    {0, "an H100", 32, 227 << 10, 16, 132, 32, 64, 228 << 10, 1024},
+    {0x90a, "a gfx90a", 64, 64 << 10, 1, 110, 32, 32, 64 << 10, 0},
+    {0x942, "a gfx942", 64, 64 << 10, 1, 304, 32, 32, 64 << 10, 0},
+    {0x950, "a gfx950", 64, 160 << 10, 1, 256, 32, 32, 160 << 10, 0},
+    {0x1100, "a gfx1100", 32, 64 << 10, 1, 96, 32, 32, 64 << 10, 0},
+    {0x1151, "a gfx1151", 32, 64 << 10, 1, 40, 32, 32, 64 << 10, 0},
+    {0x1201, "a gfx1201", 32, 64 << 10, 1, 64, 32, 32, 64 << 10, 0},
+};
+
+}  // namespace tl::sim
