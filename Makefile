@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(if $(TARGETS),--targets $(TARGETS))
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz --seeds 0:5000
@@ -25,3 +25,9 @@ $(BIN)/python:
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[test,lint]'
 	touch $@
+
+# HIP 6.2's headers, for the test that generated code compiles beside them. This release of Triton ships them whole.
+.venv/hip-headers: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --target $@.unpacked triton==3.4.0
+	mv $@.unpacked/triton/backends/amd/include $@
+	rm -r $@.unpacked

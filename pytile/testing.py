@@ -20,23 +20,21 @@ def _only_if(present: object, need: str) -> pytest.MarkDecorator:
 
 
 def _amd_chip() -> str:
-    if not (torch.version.hip and torch.cuda.is_available()):
-        return ""
-    return str(torch.cuda.get_device_properties().gcnArchName).partition(":")[0]
+    capability = devices.current_capability()
+    return capability if isinstance(capability, str) else ""
 
 
-requires_cuda = _only_if(torch.version.cuda and torch.cuda.is_available(), "an NVIDIA GPU")
+requires_cuda = _only_if(isinstance(devices.current_capability(), tuple), "an NVIDIA GPU")
 requires_rocm = _only_if(_amd_chip(), "an AMD GPU")
 requires_cdna = _only_if(_amd_chip().startswith("gfx9"), "a CDNA GPU")
 requires_rdna = _only_if(_amd_chip().startswith("gfx1"), "an RDNA GPU")
+requires_gfx950 = _only_if(_amd_chip() == "gfx950", "a gfx950")
 
 
 def requires_target(*targets: str) -> pytest.MarkDecorator:
     """Skips unless the GPU runs one of these targets, such as "sm_90a" or "gfx950"."""
 
     def runs(target: str) -> bool:
-        if target.startswith("gfx"):
-            return target == _amd_chip()
         return devices.architecture(find_target(target), devices.current_capability()) is not None
 
     return _only_if(any([runs(target) for target in targets]), f"a GPU that runs {' or '.join(targets)}")
@@ -46,7 +44,7 @@ def requires_cuda_compute_version(
     major_version: int, minor_version: int = 0, mode: Literal["ge", "gt", "eq", "le", "lt"] = "ge"
 ) -> pytest.MarkDecorator:
     compare, capability = getattr(operator, mode), devices.current_capability()
-    fits = capability and compare(capability, (major_version, minor_version))
+    fits = isinstance(capability, tuple) and compare(capability, (major_version, minor_version))
     return _only_if(fits, f"compute capability {mode} {major_version}.{minor_version}")
 
 

@@ -5,7 +5,7 @@
 
 namespace dlpack {
 
-enum DeviceType : int32_t { kCpu = 1, kCuda = 2 };
+enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kRocm = 10 };
 
 struct Device {
   DeviceType type;

@@ -1,10 +1,12 @@
-// Kernels loaded on one device, with the entry points that run them: the CUDA driver's, or the simulator's.
+// Kernels loaded on one device, with the entry points that run them: the CUDA driver's, HIP's, or the simulator's.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "hip.h"
 #include "refusal.h"
 
 namespace launcher {
@@ -39,6 +41,7 @@ struct Module {
   py::object make_error;  // from a nonzero status
   uintptr_t context, get_context, set_context;  // all 0 in the simulator
   std::vector<unsigned> workers;                // by launch: the most blocks of a persistent one, else 0
+  std::optional<HipRuntime> hip;                // on an AMD GPU, where the entry points above are 0
 
   template <class Function, class... Arguments> void call(uintptr_t address, Arguments... arguments) const {
     check(reinterpret_cast<Function *>(address)(arguments...));

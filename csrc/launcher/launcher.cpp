@@ -97,12 +97,13 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Multiple>(module, "Multiple").def(py::init<size_t, unsigned>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::array<Expression, 3>, unsigned, unsigned, vector<std::variant<Expression, size_t>>,
-                    vector<TensorMap>, std::array<unsigned, 3>, bool, bool>());
+                    vector<TensorMap>, std::array<unsigned, 3>, bool, bool, unsigned>());
+  py::class_<HipRuntime>(module, "HipRuntime").def(py::init<int, uintptr_t, uintptr_t, uintptr_t, uintptr_t>());
   py::class_<Module>(module, "Module")
       .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t,
-                    vector<unsigned>>(),
+                    vector<unsigned>, std::optional<HipRuntime>>(),
            "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
-           "set_context"_a = 0, "workers"_a = vector<unsigned>());
+           "set_context"_a = 0, "workers"_a = vector<unsigned>(), "hip"_a = py::none());
   py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, vector<Multiple>, py::object>());
   py::class_<Launcher, std::shared_ptr<Launcher>>(module, "Launcher")
       .def(py::init<Signature, Plan, vector<py::object>, py::object>())

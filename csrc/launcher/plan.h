@@ -15,6 +15,7 @@ struct Launch {
   std::vector<TensorMap> maps;
   std::array<unsigned, 3> cluster;
   bool is_cooperative, is_dependent;
+  unsigned max_blocks;  // on the grid's first axis
   std::vector<LaunchAttribute> attributes = make_attributes();
   mutable std::optional<std::array<unsigned, 3>> fixed_grid = {};  // kept once checked, if no size can change it
 
@@ -103,8 +104,11 @@ class Plan {
       {
         // The driver blocks while its queue is full, and the simulator until the kernel ends.
         const py::gil_scoped_release release;
-        status = reinterpret_cast<LaunchKernel *>(module.launch)(&config, module.functions[ready.number],
-                                                                 ready.arguments.data(), nullptr);
+        const uintptr_t function = module.functions[ready.number];
+        const void **arguments = ready.arguments.data();
+        status = module.hip ? module.hip->run(function, ready.grid, launch.threads, launch.shared_bytes, stream,
+                                              arguments, launch.is_cooperative)
+                            : reinterpret_cast<LaunchKernel *>(module.launch)(&config, function, arguments, nullptr);
       }
       module.check(status);
     }
@@ -115,7 +119,7 @@ class Plan {
   static bool is_multiple(uint64_t value, unsigned of) { return !(of & (of - 1) ? value % of : value & (of - 1)); }
 
   static std::optional<std::array<unsigned, 3>> evaluate_grid(const Launch &launch, const Values &values) {
-    static constexpr unsigned limits[3] = {0x7fffffff, 65535, 65535};
+    const unsigned limits[3] = {launch.max_blocks, 65535, 65535};
     const Number blocks[3] = {launch.grid[0](values), launch.grid[1](values), launch.grid[2](values)};
     if (*std::min_element(blocks, blocks + 3) < 1) return {};
     for (int axis = 0; axis < 3; ++axis) {

@@ -74,7 +74,7 @@ class Call {
 
   // The first tensor seen settles the device.
   void place(py::handle object, const dlpack::Tensor &tensor, const std::string &name) {
-    if (tensor.device.type != dlpack::kCpu && tensor.device.type != dlpack::kCuda)
+    if (const auto type = tensor.device.type; type != dlpack::kCpu && type != dlpack::kCuda && type != dlpack::kRocm)
       throw Refusal{"{} must be on the CPU or a CUDA device, but it is on {}"_s.format(name, object.attr("device"))};
     if (!first_tensor_) {
       first_tensor_ = py::reinterpret_borrow<py::object>(object);

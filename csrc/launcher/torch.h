@@ -61,12 +61,18 @@ class Torch {
 
   void *current_stream(dlpack::Device device) const {
     void *stream = nullptr;
+    if (device.type == dlpack::kRocm) return current_hip_stream(device.index);
     if (device.type != dlpack::kCpu && api_->current_stream(device.type, device.index, &stream))
       throw py::error_already_set();
     return stream;
   }
 
  private:
+  // Torch's own generated code asks this way. DLPack's way may give no stream under ROCm.
+  [[gnu::noinline]] void *current_hip_stream(int gpu) const {
+    return reinterpret_cast<void *>(raw_stream_(gpu).cast<uintptr_t>());
+  }
+
   // Takes over the result of a call. pybind11's own calls build a tuple, which costs as much as the callee.
   static bool is_true(PyObject *result) {
     if (!result) throw py::error_already_set();
@@ -86,6 +92,7 @@ class Torch {
   py::object plain_dispatch_ = tensor_type_.attr(dispatch_name_);
   Reader reader_{tensor_type_, *api_};
   py::object is_mode_enabled_ = py::module_::import("torch._C").attr("_is_torch_function_mode_enabled");
+  py::object raw_stream_ = py::getattr(py::module_::import("torch._C"), "_cuda_getCurrentRawStream", py::none());
   py::object guard_type_ = py::module_::import("torch._C").attr("DisableTorchFunction");
   py::object enter_ = guard_type_.attr("__enter__"), exit_ = guard_type_.attr("__exit__");
 };

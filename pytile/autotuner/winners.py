@@ -27,7 +27,8 @@ class Winner:
 
 def key(device: torch.device, *determinants: object) -> str:
     gpu = torch.cuda.get_device_properties(device)
-    # The count of multiprocessors tells a slice of a GPU from the whole.
+    # The count of multiprocessors tells a slice of a GPU from the whole. AMD's name may be just "AMD Radeon Graphics",
+    # but there the target, which is among the determinants, is the chip.
     subject = (FORMAT, pytile.__version__, gpu.name, gpu.multi_processor_count, determinants)
     return f"tuned/{cache.key(_Fingerprints().of(subject))}"
 

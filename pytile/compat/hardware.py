@@ -24,19 +24,23 @@ class Target(str):
 
     @property
     def kind(self) -> SimpleNamespace:
-        return SimpleNamespace(name="cuda" if self.startswith(("sm_", "auto")) else self.split()[0])
+        is_chip = self.startswith(("sm_", "gfx", "auto"))
+        return SimpleNamespace(name=devices.kind_of(devices.choose_target(self)) if is_chip else self.split()[0])
 
     @property
     def arch(self) -> str:
         return devices.choose_target(self).name
 
+    mcpu = arch
+
     @property
-    def attrs(self) -> dict[str, str]:
-        return {"arch": self.arch}
+    def attrs(self) -> dict[str, object]:
+        chip = devices.choose_target(self)
+        return {"mcpu" if chip.is_amd else "arch": chip.name, "thread_warp_size": chip.warp_size}
 
 
 def determine_target(target: str | Mapping[str, object] = "auto", return_object: bool = False) -> Target:
-    return Target("cuda" if target == "auto" else target)
+    return Target(Target(target).kind.name if target == "auto" else target)
 
 
 def target_is_cuda(target: str) -> bool:
@@ -48,11 +52,28 @@ def target_is_hip(target: str) -> bool:
 
 
 def target_is_gfx950(target: str) -> bool:
-    return "gfx950" in Target(target)
+    return target_get_mcpu(target) == "gfx950"
+
+
+def target_is_cdna(target: str) -> bool:
+    return (target_get_mcpu(target) or "").startswith("gfx9")
+
+
+def target_is_rdna(target: str) -> bool:
+    return (target_get_mcpu(target) or "").startswith("gfx1")
+
+
+def target_get_mcpu(target: str) -> str | None:
+    return Target(target).mcpu if target_is_hip(target) else None
+
+
+def target_get_warp_size(target: str) -> int:
+    return devices.choose_target(target).warp_size
 
 
 def get_target_compute_version(target: devices.TargetLike = None) -> str:
-    capability = (target is None and devices.current_capability()) or devices.choose_target(target).capability
+    present = devices.current_capability()
+    capability = present if target is None and isinstance(present, tuple) else devices.choose_target(target).capability
     return "{}.{}".format(*capability)
 
 
@@ -82,6 +103,8 @@ def get_num_sms(device_id: int = 0) -> int:
 def determine_fp8_type(fp8_format: str = "e4m3") -> T.dtype:
     if fp8_format not in ("e4m3", "e5m2"):
         raise ValueError(f"the fp8 format is e4m3 or e5m2, not {fp8_format!r}")
+    if devices.choose_target().name == "gfx942":  # the one chip whose matrix cores take the FNUZ formats
+        return T.float8_e4m3fnuz if fp8_format == "e4m3" else T.float8_e5m2fnuz
     return T.float8_e4m3fn if fp8_format == "e4m3" else T.float8_e5m2
 
 

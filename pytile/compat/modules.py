@@ -24,6 +24,10 @@ _CACHE = _named(disable_cache=utilities.ignore, enable_cache=utilities.ignore)
 _TENSORS = _named(TensorSupplyType, utilities.get_tensor_supply, utilities.torch_assert_close, utilities.map_torch_type)
 _FP8 = _named(hardware.determine_fp8_type, hardware.determine_torch_fp8_type)
 _TARGETS = _named(hardware.determine_target, hardware.target_is_cuda, hardware.target_is_hip)
+_AMD_TARGETS = _named(
+    *(hardware.target_is_hip, hardware.target_is_cdna, hardware.target_is_rdna, hardware.target_is_gfx950),
+    *(hardware.target_get_mcpu, hardware.target_get_warp_size),
+)
 _DRIVER = _named(hardware.get_num_sms, hardware.get_device_name, hardware.get_cuda_device_properties)
 _SWIZZLE = _named(utilities.make_mma_swizzle_layout)
 _EXPRESSIONS = _named(
@@ -62,14 +66,14 @@ NAMES: dict[str, dict[str, object]] = {
     "tilelang.primitives.gemm.base": _named(T.GemmWarpPolicy),
     "tilelang.profiler": _named(Profiler, TensorSupplyType, utilities.do_bench),
     "tilelang.profiler.bench": _named(utilities.do_bench),
-    "tilelang.rocm.target": _named(hardware.target_is_gfx950, hardware.target_is_hip),
+    "tilelang.rocm.target": _AMD_TARGETS,
     "tilelang.tileop.base": _named(T.GemmWarpPolicy),
     "tilelang.transform": _named(pytile.PassConfigKey, utilities.simplify_prim_func),
     "tilelang.transform.pass_config": _named(pytile.PassConfigKey),
     "tilelang.transform.simplify": _named(utilities.simplify_prim_func),
     "tilelang.utils": _TENSORS | _FP8,
     "tilelang.utils.device": _named(hardware.get_current_device),
-    "tilelang.utils.target": _TARGETS | _FP8,
+    "tilelang.utils.target": _TARGETS | _AMD_TARGETS | _FP8,
     "tilelang.utils.tensor": _TENSORS,
     "tvm": _named(DataType=T.dtype),
     "tvm.ir": _named(PrimExpr=Value),

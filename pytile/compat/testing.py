@@ -12,10 +12,10 @@ from pytile.testing import (
     requires_cdna,
     requires_cuda,
     requires_cuda_compute_version,
+    requires_gfx950,
     requires_package,
     requires_rdna,
     requires_rocm,
-    requires_target,
     set_random_seed,
 )
 
@@ -24,7 +24,6 @@ requires_cuda_compute_version_gt = partial(requires_cuda_compute_version, mode="
 requires_cuda_compute_version_eq = partial(requires_cuda_compute_version, mode="eq")
 requires_cuda_compute_version_le = partial(requires_cuda_compute_version, mode="le")
 requires_cuda_compute_version_lt = partial(requires_cuda_compute_version, mode="lt")
-requires_gfx950 = requires_target("gfx950")
 requires_cuda_or_cdna = pytest.mark.skipif(
     requires_cuda.args[0] and requires_cdna.args[0], reason="needs an NVIDIA or a CDNA GPU"
 )

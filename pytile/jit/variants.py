@@ -12,7 +12,7 @@ from pytile.runtime import devices, toolchains
 from pytile.targets import Target
 
 # These schedules cost registers. They are given up in this order.
-_DEMANDING = ("late_stores", "overlap", "persistent")
+_DEMANDING = ("prefetch", "late_stores", "overlap", "persistent")
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def _from_trace(fn: Work, flush: Work, runs: int) -> list[float]:
         elif times:
             times[-1] += event.time_range.elapsed_us() / 1000
     if not times:
-        raise ToolchainError("CUPTI recorded nothing on this GPU", 'use backend="event"')
+        raise ToolchainError("torch's profiler recorded nothing on this GPU", 'use backend="event"')
     return times
 
 

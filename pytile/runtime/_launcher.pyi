@@ -95,7 +95,13 @@ class Launch:
         cluster: Sequence[int],
         is_cooperative: bool,
         is_dependent: bool,
+        max_blocks: int,
         /,
+    ) -> None: ...
+
+class HipRuntime:
+    def __init__(
+        self, device: int, launch: int, launch_cooperative: int, get_device: int, set_device: int, /
     ) -> None: ...
 
 class Module:
@@ -109,6 +115,7 @@ class Module:
         get_context: int = 0,
         set_context: int = 0,
         workers: Sequence[int] = (),
+        hip: HipRuntime | None = None,
     ) -> None: ...
 
 class Plan:

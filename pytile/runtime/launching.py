@@ -18,6 +18,7 @@ from pytile.targets import Target
 _MAP_TYPES = {INT32: 3, INT64: 5, FLOAT16: 6, FLOAT32: 7, FLOAT64: 8, BFLOAT16: 9}
 _UNSIGNED_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_MAX_BLOCKS = 2**31 - 1  # on the grid's first axis
 
 
 def make_launcher(
@@ -58,7 +59,14 @@ def _launch(launch: Launch, program: Program, values: HostValues) -> _launcher.L
         launch.cluster,
         launch.is_cooperative,
         launch.is_dependent,
+        _max_blocks(launch, program.target),
     )
+
+
+def _max_blocks(launch: Launch, target: Target) -> int:
+    """HIP counts an axis's threads in 32 bits. A persistent launch starts few of its blocks."""
+    counts_threads = target.is_amd and not launch.is_persistent
+    return min(_MAX_BLOCKS, (2**32 - 1) // launch.threads) if counts_threads else _MAX_BLOCKS
 
 
 def _tensor_map(tensor_map: TensorMap, is_written: bool, values: HostValues) -> _launcher.TensorMap:
@@ -74,8 +82,6 @@ def _tensor_map(tensor_map: TensorMap, is_written: bool, values: HostValues) -> 
 
 
 def _load_on_gpu(program: Program, flags: Sequence[str], gpu: int) -> _launcher.Module:
-    from pytile.runtime import driver
-
     capability = devices.capability_of(gpu)
     architecture = devices.architecture(program.target, capability)
     if not architecture:
@@ -85,7 +91,11 @@ def _load_on_gpu(program: Program, flags: Sequence[str], gpu: int) -> _launcher.
             "choose a target for this GPU with target= or PYTILE_TARGET, or pass CPU tensors to simulate",
             program.function.location,
         )
-    return driver.load(toolchains.build_for_gpu(program.source, architecture, flags).image, program.launches, gpu)
+    if program.target.is_amd:
+        from pytile.runtime.hip_driver import load
+    else:
+        from pytile.runtime.cuda_driver import load
+    return load(toolchains.build_for_gpu(program.source, architecture, flags).image, program.launches, gpu)
 
 
 def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Module:

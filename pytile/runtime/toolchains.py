@@ -87,11 +87,11 @@ def _is_amd(architecture: str) -> bool:
 
 @cache
 def find_hipcc() -> Toolchain | None:
-    hipcc = shutil.which("hipcc") or shutil.which(Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "bin", "hipcc"))
+    hipcc = shutil.which("hipcc") or shutil.which("hipcc", path=f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/bin")
     if not hipcc:
         return None
-    release = _run([str(hipcc), "--version"]).partition("HIP version: ")[2].partition("\n")[0]
-    return _hip_toolchain(f"hipcc {release}", str(hipcc), "--genco")
+    release = _run([hipcc, "--version"]).partition("HIP version: ")[2].partition("\n")[0]
+    return _hip_toolchain(f"hipcc {release}", hipcc, "--genco")
 
 
 @cache

@@ -30,5 +30,13 @@ def test_each_device_compiler_gets_what_it_knows(find, monkeypatch):
         pytile.compile(scale(), compile_flags="--no-such-option").build()
 
 
+def test_an_amd_compiler_gets_what_it_knows(amd):
+    given = ["-mllvm", "-x", "-Xptxas", "-O2", "-ftz=true", "--offload-arch=gfx90a", "-mwavefrontsize64", "-ffast-math"]
+    assert flags.for_hip(given) == ["-mllvm=-x", "-DTL_FAST_MATH"]
+    assert amd.compile(scale(), compile_flags=MIXED).build().architecture == amd.target
+    with pytest.raises(pytile.ToolchainError, match="no-such-option"):
+        amd.compile(scale(), compile_flags="--no-such-option").build()
+
+
 def test_the_simulator_gets_what_it_knows():
     assert pytile.compile(scale(), -1, compile_flags=MIXED)(torch.ones(64)).tolist() == [2] * 64

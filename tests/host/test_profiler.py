@@ -1,4 +1,5 @@
 import math
+import runpy
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -143,14 +144,26 @@ def test_the_backends_agree_on_a_gpu():
 
 
 @pytest.mark.parametrize(
-    ("capability", "runs"), [(None, []), ((8, 6), ["sm_80"]), ((9, 0), ["sm_80", "sm_90a"]), ((10, 0), ["sm_80"])]
+    ("capability", "runs"),
+    [(None, []), ((8, 6), ["sm_80"]), ((9, 0), ["sm_80", "sm_90a"]), ((10, 0), ["sm_80"]), ("gfx90a", ["gfx90a"])],
 )
 def test_markers(capability, runs, monkeypatch):
     monkeypatch.setattr(devices, "current_capability", lambda: capability)
-    assert [name for name in ("sm_80", "sm_90a") if not pytile.testing.requires_target(name).args[0]] == runs
-    assert pytile.testing.requires_cuda_compute_version(9).args[0] == (capability in (None, (8, 6)))
+    assert [name for name in ("sm_80", "sm_90a", "gfx90a") if not pytile.testing.requires_target(name).args[0]] == runs
+    assert pytile.testing.requires_cuda_compute_version(9).args[0] == (capability in (None, (8, 6), "gfx90a"))
     assert pytile.testing.requires_cuda_compute_version(9, 0, "lt").args[0] == (capability != (8, 6))
     assert [pytile.testing.requires_package(name).args[0] for name in ("torch", "no_such.package")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("capability", "present"),
+    [((9, 0), "cuda"), ("gfx942", "rocm cdna"), ("gfx950", "rocm cdna gfx950"), ("gfx1151", "rocm rdna"), (None, "")],
+)
+def test_markers_of_a_family(capability, present, monkeypatch):
+    monkeypatch.setattr(devices, "current_capability", lambda: capability)
+    markers = runpy.run_path(pytile.testing.__file__)
+    families = ("cuda", "rocm", "cdna", "rdna", "gfx950")
+    assert [name for name in families if not markers[f"requires_{name}"].args[0]] == present.split()
 
 
 def test_assert_close_is_strict_by_default():

@@ -22,12 +22,18 @@ def kernel_source(parameters, body, symbol="run"):
     )
 
 
+def for_amd(source, target):
+    return f"#define TL_GFX 0x{target.removeprefix('gfx')}\n{source}"
+
+
 def launch(*arguments, grid=(1, 1, 1), threads=1, shared_bytes=0, symbol="run", **manner):
     return Launch(symbol, indices(*grid), threads, shared_bytes, arguments, **manner)
 
 
 def program(params, source="", launches=(), *, alignments=None, workspaces=(), checks=(), target="sm_90a"):
     """With no launches it builds nothing, and a call only checks its arguments and allocates its outputs."""
+    if TARGETS[target].is_amd:
+        source = for_amd(source, target)
     function = PrimFunc("main", tuple(params), (), tuple(workspaces), tuple(checks))
     if alignments is None:
         alignments = {one: one.dtype.bytes for one in (*params, *workspaces) if isinstance(one, Buffer)}

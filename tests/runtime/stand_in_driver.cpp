@@ -1,68 +1,28 @@
 // A libcuda that runs nothing and logs what it is asked, a line of JSON for each call.
-// It also wraps torch's DLPack interface, so that chosen CPU tensors appear to be on a GPU.
 #include <dlfcn.h>
 
-#include <cstdint>
 #include <cstring>
-#include <map>
-#include <string>
-#include <utility>
 #include <vector>
 
-#include "dlpack.h"
+#define GPU_TYPE dlpack::kCuda
+#include "stand_in.h"
 
 namespace {
 
 constexpr int kInvalidContext = 201;
-std::string pending, taken;
 thread_local std::vector<uint64_t> contexts;
-const dlpack::ExchangeApi *torch_api;
-std::map<void *, int> gpus;
 
 uint64_t context() { return contexts.empty() ? 0 : contexts.back(); }
 
-template <class T> std::string list(const T *values, size_t count) {
-  std::string text;
-  for (size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(values[i]);
-  return "[" + text + "]";
-}
-
-int log(const std::string &call, const std::map<std::string, std::string> &fields) {
-  pending += "{\"call\": \"" + call + "\", \"context\": " + std::to_string(context());
-  for (const auto &[name, value] : fields) pending += ", \"" + name + "\": " + value;
-  pending += "}\n";
+int log(const std::string &call, Fields fields) {
+  fields["context"] = to_string(context());
+  write_log(call, fields);
   return context() ? 0 : kInvalidContext;
-}
-
-int view(void *object, dlpack::Tensor *tensor) {
-  const int status = torch_api->view(object, tensor);
-  if (gpus.count(object)) tensor->device = {dlpack::kCuda, gpus[object]};
-  return status;
-}
-
-int current_stream(dlpack::DeviceType, int32_t gpu, void **stream) {
-  *stream = reinterpret_cast<void *>(700L + gpu);
-  return 0;
 }
 
 }  // namespace
 
-using std::to_string;
-
 extern "C" {
-
-int launch_status = 0;
-
-const char *take_log() { return (taken = std::exchange(pending, "")).c_str(); }
-void place_on_gpu(void *object, int gpu) { gpus[object] = gpu; }
-const dlpack::ExchangeApi *wrap_exchange_api(const dlpack::ExchangeApi *original) {
-  static dlpack::ExchangeApi api;
-  api = *(torch_api = original);
-  api.view = view;
-  api.current_stream = current_stream;
-  gpus.clear();
-  return &api;
-}
 
 int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *status) {
   if (status) *status = 0;

@@ -44,6 +44,15 @@ def test_emit_takes_literals_and_strings(run):
     assert "chatter" not in result.stdout
 
 
+def test_emit_and_build_for_an_amd_chip(run, tmp_path, amd):
+    options = "--set", "size=64", "--set", "dtype=float32", "--target", amd.target
+    assert f"for {amd.target}." in run("emit", *options).stdout
+    result = run("build", *options, "-o", str(tmp_path / "out.hsaco"))
+    assert amd.target.encode() in (tmp_path / "out.hsaco").read_bytes()
+    for words in (f"double for {amd.target}", "64 threads", "0 bytes of stack", "0 bytes of spill"):
+        assert words in result.stdout
+
+
 def test_emit_takes_each_kernel_once(run):
     more = "built = double(32, 'int32')\nplain = make(64, 'int32')\ncompiled = pytile.compile(plain)\n"
     assert run("emit", more=more).stdout.count("TL_KERNEL(") == 2

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from pytile import CompileError
 from pytile.runtime import devices
@@ -18,6 +21,15 @@ from pytile.targets import TARGETS
         (None, "", (12, 0), "sm_89"),
         (None, "", (7, 5), "sm_90a"),
         (None, "", None, "sm_90a"),
+        (None, "", "gfx1151", "gfx1151"),
+        (None, "", "gfx908", "gfx942"),
+        ("hip", "", (9, 0), "gfx942"),
+        ("hip", "gfx1100", "gfx950", "gfx1100"),
+        ({"kind": "hip"}, "sm_80", "gfx950", "gfx950"),
+        ({"kind": "hip", "mcpu": "gfx90a"}, "", "gfx950", "gfx90a"),
+        ("hip -mcpu=gfx950", "", None, "gfx950"),
+        ("auto", "hip", None, "gfx942"),
+        ("cuda", "", "gfx942", "sm_90a"),
     ],
 )
 def test_the_choice_of_target(requested, variable, capability, expected, monkeypatch):
@@ -40,7 +52,22 @@ def test_an_unknown_target_lists_the_known():
         ("sm_89", (8, 6), None),
         ("sm_80", (12, 0), "sm_120"),
         ("sm_80", None, None),
+        ("sm_80", "gfx90a", None),
+        ("gfx90a", (9, 0), None),
+        ("gfx90a", "gfx942", None),
+        ("gfx942", "gfx942", "gfx942"),
     ],
 )
 def test_which_gpus_run_a_target(target, capability, expected):
     assert devices.architecture(TARGETS[target], capability) == expected
+
+
+def test_the_chip_under_a_rocm_build_of_torch(monkeypatch):
+    properties = SimpleNamespace(gcnArchName="gfx90a:sramecc+:xnack-")
+    monkeypatch.setattr(torch, "version", SimpleNamespace(cuda=None, hip="7.0"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    for cached in ("_has_gpu", "capability_of"):
+        monkeypatch.setattr(devices, cached, getattr(devices, cached).__wrapped__)
+    assert devices.native_target().name == "gfx90a"

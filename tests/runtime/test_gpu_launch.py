@@ -1,41 +1,26 @@
 """The path to a GPU, through cuda-python and the launcher, against a stand-in for the driver."""
 
 import ctypes
-import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from handmade import compiled, kernel_source, launch, program, tensor
+from stand_in import StandIn, build_library
 
 from pytile import ArgumentError, PerformanceWarning, ToolchainError
 from pytile.ir.expressions import Var
 from pytile.ir.statements import TensorMap
-from pytile.runtime import devices, toolchains
+from pytile.runtime import toolchains
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 
-HERE = Path(__file__).parent
 CAPABILITIES = {0: (9, 0), 1: (9, 0), 2: (8, 6)}
 SOURCE = kernel_source("", "") + kernel_source("", "", "narrow")
 n, pitch = Var("n"), Var("pitch")
 
 
-class Driver:
-    def __init__(self, library):
-        self.library, self.tensors = library, []
-
-    def place(self, tensor, gpu=0):
-        self.tensors.append(tensor)
-        self.library.place_on_gpu(ctypes.py_object(tensor), gpu)
-        return tensor
-
-    def calls(self, kind=None):
-        calls = map(json.loads, self.library.take_log().splitlines())
-        return [call for call in calls if kind in (None, call["call"])]
-
+class Driver(StandIn):
     @property
     def context(self):
         context = ctypes.c_uint64()
@@ -45,26 +30,13 @@ class Driver:
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", f"-I{HERE.parents[1] / 'csrc/launcher'}"]
-    subprocess.run(["g++", *flags, HERE / "stand_in_driver.cpp", "-o", path], check=True)
-    library = ctypes.CDLL(path)
-    library.take_log.restype, library.wrap_exchange_api.restype = ctypes.c_char_p, ctypes.c_void_p
-    return library
+    return build_library("stand_in_driver.cpp", tmp_path_factory.mktemp("driver") / "libcuda.so.1")
 
 
 @pytest.fixture
 def driver(library, monkeypatch):
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    original = torch.Tensor.__dlpack_c_exchange_api__
-    address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(original, b"dlpack_exchange_api")
-    capsule = wrap(("PyCapsule_New", ctypes.pythonapi))(library.wrap_exchange_api(ctypes.c_void_p(address)), None, None)
-    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", capsule)
-    monkeypatch.setattr(devices, "capability_of", CAPABILITIES.get)
-    library.take_log()
     library.cuCtxSetCurrent(ctypes.c_uint64(0))
-    return Driver(library)
+    return Driver(library, monkeypatch, CAPABILITIES)
 
 
 def simple(target="sm_90a", shared_bytes=65536, **manner):
@@ -202,13 +174,8 @@ def test_a_gpu_that_cannot_run_the_kernel(driver):
 
 
 def test_a_failed_launch_gives_the_drivers_words(driver):
-    status = ctypes.c_int.in_dll(driver.library, "launch_status")
-    status.value = 700
-    try:
-        with pytest.raises(ToolchainError, match="CUDA_ERROR_ILLEGAL_ADDRESS: as the test asked"):
-            simple()(driver.place(torch.zeros(5)))
-    finally:
-        status.value = 0
+    with driver.failing_with(700), pytest.raises(ToolchainError, match="CUDA_ERROR_ILLEGAL_ADDRESS: as the test asked"):
+        simple()(driver.place(torch.zeros(5)))
     assert driver.context == 0
 
 
@@ -233,10 +200,5 @@ def test_a_grid_that_its_cluster_does_not_divide(driver):
 
 
 def test_a_cooperative_grid_that_the_driver_finds_too_large(driver):
-    status = ctypes.c_int.in_dll(driver.library, "launch_status")
-    status.value = 720
-    try:
-        with pytest.raises(ArgumentError, match="cuda:0 holds at most 150 of them"):
-            simple(is_cooperative=True)(driver.place(torch.zeros(26)))
-    finally:
-        status.value = 0
+    with driver.failing_with(720), pytest.raises(ArgumentError, match="cuda:0 holds at most 150 of them"):
+        simple(is_cooperative=True)(driver.place(torch.zeros(26)))

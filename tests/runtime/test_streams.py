@@ -6,6 +6,8 @@ import pytest
 import torch
 from handmade import compiled, kernel_source, launch, program, tensor
 
+from pytile.runtime import devices
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -13,7 +15,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def increment():
     a, out = tensor("A", [32]), tensor("Out", [32])
     source = kernel_source("float *a, float *out", "out[tl::thread_index()] = a[tl::thread_index()] + 1;")
-    kernel = compiled(program([a, out], source, [launch(a, out, threads=32)], target="sm_80"), out_idx=1)
+    target = devices.native_target().name
+    kernel = compiled(program([a, out], source, [launch(a, out, threads=32)], target=target), out_idx=1)
     kernel(torch.zeros(32, device="cuda"))
     return kernel
 

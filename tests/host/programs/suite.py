@@ -80,11 +80,26 @@ def test_questions_about_the_gpu_have_answers():
     assert float(tilelang.contrib.nvcc.get_target_compute_version()) >= 8
     assert tilelang.carver.arch.driver.get_num_sms() > 0
     target = tilelang.utils.target.determine_target("auto", return_object=True)
-    assert (target, target.kind.name) == ("cuda", "cuda")
+    assert target == target.kind.name == ("hip" if torch.version.hip else "cuda")
     assert tvm.target.Target({"kind": "cuda", "arch": "sm_80"}).arch == "sm_80"
-    assert tilelang.language.fp8.determine_torch_fp8_type() == torch.float8_e4m3fn
     ones = get_tensor_supply(tilelang.TensorSupplyType.One)(KernelParam(dtype="float16", shape=[2]))
     assert ones.tolist() == [1, 1] and ones.dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("chip", "wave", "fp8"),
+    [("gfx942", 64, torch.float8_e4m3fnuz), ("gfx950", 64, torch.float8_e4m3fn), ("gfx1201", 32, torch.float8_e4m3fn)],
+)
+def test_questions_about_an_amd_gpu_have_answers(chip, wave, fp8, monkeypatch):
+    monkeypatch.setenv("PYTILE_TARGET", chip)
+    rocm = tilelang.rocm.target
+    spellings = ("hip", f"hip -mcpu={chip}", {"kind": "hip"}, {"kind": "hip", "mcpu": chip})
+    for target in (tilelang.utils.target.determine_target(), *map(tvm.target.Target, spellings)):
+        assert (target.kind.name, target.mcpu, target.attrs["mcpu"]) == ("hip", chip, chip)
+        assert (rocm.target_is_cdna(target), rocm.target_is_rdna(target)) == (wave == 64, wave == 32)
+        assert (rocm.target_is_gfx950(target), rocm.target_get_warp_size(target)) == (chip == "gfx950", wave)
+    assert not rocm.target_is_cdna(tvm.target.Target("cuda"))
+    assert tilelang.language.fp8.determine_torch_fp8_type() == fp8
 
 
 def test_the_language_module_is_writable_and_its_own():

@@ -7,26 +7,23 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from pytile.emit.program import Launch
-from pytile.errors import ArgumentError, PytileError, ToolchainError
+from pytile.errors import PytileError, ToolchainError
+from pytile.runtime import refusals
 from pytile.runtime._launcher import Module
 
 _ABI_VERSION = 12000  # the CUDA release whose signatures csrc/launcher/driver.h follows
 
 
-def load(cubin: bytes, launches: Sequence[Launch], gpu: int) -> Module:
+def load(image: bytes, launches: Sequence[Launch], gpu: int) -> Module:
     """It stays loaded for good, since a queued launch or a CUDA graph may outlive the kernel object."""
     device, context = _primary_context(gpu)
     limit = _checked(
         cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)
     )
-    if (needed := max(launch.shared_bytes for launch in launches)) > limit:
-        raise ToolchainError(
-            f"the kernel needs {needed} bytes of shared memory, and a block on cuda:{gpu} may have {limit}",
-            "use smaller tiles or fewer stages",
-        )
+    refusals.check_shared_memory(launches, gpu, limit)
     _checked(cuda.cuCtxPushCurrent(context))
     try:
-        module = _checked(cuda.cuModuleLoadData(cubin))
+        module = _checked(cuda.cuModuleLoadData(image))
         functions = [_function(module, launch) for launch in launches]
         pairs = list(zip(functions, launches, strict=True))
         workers = [_workers(function, launch, device) if launch.is_persistent else 0 for function, launch in pairs]
@@ -74,11 +71,7 @@ def _workers(function: int, launch: Launch, device: Any) -> int:
 def _launch_error(gpu: int, resident_blocks: Sequence[int], status: int) -> PytileError:
     if status != cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
         return _error(status)
-    limits = " or ".join(map(str, dict.fromkeys(resident_blocks)))
-    return ArgumentError(
-        f"T.sync_grid needs all the grid's blocks to run at once, but cuda:{gpu} holds at most {limits} of them",
-        "launch no more blocks than multiprocessors, and loop over the work in each",
-    )
+    return refusals.cooperative_grid_too_large(gpu, resident_blocks)
 
 
 @cache
