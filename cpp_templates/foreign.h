@@ -3,6 +3,10 @@
 
 #if defined(TL_SIMULATE)
 #include "foreign/simulated.h"
+#elif defined(__CLANG_HIP_RUNTIME_WRAPPER_H__)  // which hipcc includes by itself
+#include <hip/hip_runtime.h>
+#elif defined(TL_GFX)
+#include "foreign/bare_clang.h"
 #elif defined(__CUDACC_RTC__)
 using int8_t = tl::i8;
 using uint8_t = tl::u8;

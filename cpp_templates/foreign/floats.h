@@ -1,4 +1,4 @@
-// CUDA's 16-bit floats: its own where its headers are to hand, or else their commonest functions on our conversions.
+// CUDA's and HIP's 16-bit floats: their own where the headers are to hand, or else their commonest functions.
 #pragma once
 
 namespace tl::foreign {
@@ -27,7 +27,15 @@ template <class T> struct alignas(2 * sizeof(T)) Pair {
 
 }  // namespace tl::foreign
 
-#if !defined(TL_SIMULATE) && __has_include(<cuda_fp16.h>)
+#if defined(__CLANG_HIP_RUNTIME_WRAPPER_H__)
+#include <hip/hip_bf16.h>
+#include <hip/hip_bfloat16.h>
+#include <hip/hip_fp16.h>
+using nv_bfloat16 = __hip_bfloat16;
+using nv_bfloat162 = __hip_bfloat162;
+using __nv_bfloat16 = __hip_bfloat16;
+using __nv_bfloat162 = __hip_bfloat162;
+#elif !defined(TL_SIMULATE) && !defined(TL_GFX) && __has_include(<cuda_fp16.h>)
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #else
@@ -69,5 +77,11 @@ TL_SIXTEEN_BITS(tl::half, half, half2, half, half2)
 TL_SIXTEEN_BITS(tl::bfloat16, nv_bfloat16, nv_bfloat162, bfloat16, bfloat162)
 #undef TL_SIXTEEN_BITS
 #undef TL_PAIRWISE
+
+#ifdef TL_GFX
+using hip_bfloat16 = nv_bfloat16;
+using __hip_bfloat16 = nv_bfloat16;
+using __hip_bfloat162 = nv_bfloat162;
+#endif
 
 #endif

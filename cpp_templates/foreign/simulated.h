@@ -1,4 +1,4 @@
-// What nvcc would give an author's C++ without being asked, for g++.
+// What nvcc or hipcc would give an author's C++ without being asked, for g++.
 #pragma once
 
 #include <assert.h>
@@ -15,80 +15,13 @@
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-#define TL_VECTORS(name, T)                                                                                            \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                                                                   \
-  struct name##3 { T x, y, z; };                                                                                       \
-  struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; };                                        \
-  TL_INLINE name##2 make_##name##2(T x, T y) { return {x, y}; }                                                        \
-  TL_INLINE name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }                                                \
-  TL_INLINE name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-TL_VECTORS(char, tl::i8) TL_VECTORS(uchar, tl::u8) TL_VECTORS(short, tl::i16) TL_VECTORS(ushort, tl::u16)
-TL_VECTORS(int, int) TL_VECTORS(uint, tl::u32) TL_VECTORS(longlong, tl::i64) TL_VECTORS(ulonglong, tl::u64)
-TL_VECTORS(float, float) TL_VECTORS(double, double)
-#undef TL_VECTORS
+#include "builtins.h"
 
-#define threadIdx make_uint3(tl::thread_index(), 0, 0)
-#define blockIdx make_uint3(tl::block_index<0>(), tl::block_index<1>(), tl::block_index<2>())
 #define blockDim make_uint3(tl::sim::block_threads(), 1, 1)
 #define gridDim make_uint3(tl::sim::grid_blocks(0), tl::sim::grid_blocks(1), tl::sim::grid_blocks(2))
-constexpr int warpSize = tl::warp_size();
-
-TL_INLINE void __syncthreads() { tl::sync_block(); }
-TL_INLINE void __syncwarp(unsigned mask = ~0u) { tl::sync_warp(mask); }
 TL_INLINE void __threadfence() {}
 TL_INLINE void __threadfence_block() {}
-TL_INLINE void __trap() { tl::sim::report_assertion("__trap()"); }
-#define TL_SHUFFLE(name)                                                                                               \
-  template <class T> TL_INLINE T __##name##_sync(unsigned mask, T x, int source, int width = warpSize) {               \
-    return tl::name(x, source, width, mask);                                                                           \
-  }
-TL_SHUFFLE(shfl) TL_SHUFFLE(shfl_xor) TL_SHUFFLE(shfl_up) TL_SHUFFLE(shfl_down)
-#undef TL_SHUFFLE
-TL_INLINE unsigned __ballot_sync(unsigned mask, int vote) { return tl::ballot(vote, mask); }
-TL_INLINE int __any_sync(unsigned mask, int vote) { return tl::ballot(vote, mask) != 0; }
-TL_INLINE int __all_sync(unsigned mask, int vote) { return tl::ballot(!vote, mask) == 0; }
 
-template <class T> TL_INLINE T __ldg(const T *pointer) { return *pointer; }
-template <class T, class Value> TL_INLINE T atomicAdd(T *to, Value x) { return tl::atomic_add(to, T(x)); }
-template <class T, class Value> TL_INLINE T atomicMax(T *to, Value x) { return tl::atomic_max(to, T(x)); }
-template <class T, class Value> TL_INLINE T atomicMin(T *to, Value x) { return tl::atomic_min(to, T(x)); }
-
-template <class A, class B> TL_INLINE auto min(A a, B b) { return tl::min(decltype(a + b)(a), decltype(a + b)(b)); }
-template <class A, class B> TL_INLINE auto max(A a, B b) { return tl::max(decltype(a + b)(a), decltype(a + b)(b)); }
-TL_INLINE int __popc(unsigned x) { return tl::popcount(x); }
-TL_INLINE int __popcll(tl::u64 x) { return tl::popcount(x); }
-TL_INLINE int __clz(int x) { return tl::clz(x); }
-TL_INLINE int __ffs(int x) { return __builtin_ffs(x); }
-TL_INLINE unsigned __umulhi(unsigned a, unsigned b) { return tl::u64(a) * b >> 32; }
-TL_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-  unsigned result = 0;
-  const tl::u64 bytes = low | tl::u64(high) << 32;
-  for (int i = 0; i < 4; ++i) result |= unsigned(tl::u8(bytes >> 8 * (selector >> 4 * i & 7))) << 8 * i;
-  return result;
-}
-#define TL_BYTEWISE(name, formula)                                                                                     \
-  TL_INLINE unsigned name(unsigned left, unsigned right) {                                                             \
-    unsigned result = 0;                                                                                               \
-    for (int shift = 0; shift < 32; shift += 8) {                                                                      \
-      const int a = tl::i8(left >> shift), b = tl::i8(right >> shift);                                                 \
-      result |= unsigned(tl::u8(formula)) << shift;                                                                    \
-    }                                                                                                                  \
-    return result;                                                                                                     \
-  }
-TL_BYTEWISE(__vadd4, a + b) TL_BYTEWISE(__vsub4, a - b) TL_BYTEWISE(__vsubss4, min(max(a - b, -128), 127))
-#undef TL_BYTEWISE
-
-TL_INLINE int __float_as_int(float x) { return tl::reinterpret<int>(x); }
-TL_INLINE unsigned __float_as_uint(float x) { return tl::reinterpret<unsigned>(x); }
-TL_INLINE float __int_as_float(int x) { return tl::reinterpret<float>(x); }
-TL_INLINE float __uint_as_float(unsigned x) { return tl::reinterpret<float>(x); }
-TL_INLINE int __float2int_rn(float x) { return tl::cast<int>(tl::round(x)); }
-TL_INLINE float __fadd_rn(float a, float b) { return a + b; }
-TL_INLINE float __fmul_rn(float a, float b) { return a * b; }
-TL_INLINE float __fmaf_rn(float a, float b, float c) { return tl::fma(a, b, c); }
-TL_INLINE float __fdividef(float a, float b) { return a / b; }
-TL_INLINE float __frcp_rn(float x) { return 1 / x; }
-TL_INLINE float __saturatef(float x) { return tl::min(tl::max(x, 0.0f), 1.0f); }
 // The C library declares these names for itself, and does not export them.
 #define rsqrtf tl::rsqrt
 #define __expf expf

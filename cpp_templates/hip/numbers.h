@@ -1,9 +1,6 @@
 // Conversions and arithmetic that the chip has instructions for.
 #pragma once
 
-// Clang would otherwise fuse a product of halves with a sum, and two conversions into one.
-#define TL_UNFUSED _Pragma("clang fp contract(off)")
-
 namespace tl {
 
 // These saturate and make 0 of NaN, which a C++ cast does not promise.

@@ -8,6 +8,8 @@
 #define TL_KERNEL(threads, ...) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
 #define TL_GRID_CONSTANT const
 #define TL_UNSET = {}
+// Opens a block in which clang may fuse neither a product with a sum, nor two conversions.
+#define TL_UNFUSED _Pragma("clang fp contract(off)")
 // These two serve the simulator: the Python line that is running, and a kernel's entry point.
 #define TL_LINE(python_line)
 #define TL_EXPORT(kernel)
@@ -34,7 +36,7 @@ using Lanes = u64;
 using Lanes = u32;
 #endif
 constexpr Lanes all_lanes = ~Lanes(0);
-TL_INLINE constexpr int warp_size() { return 8 * sizeof(Lanes); }
+constexpr int warp_size() { return 8 * sizeof(Lanes); }
 
 TL_INLINE char *shared_memory() {
   extern __attribute__((shared, aligned(16))) char storage[];
@@ -105,9 +107,22 @@ template <class Bits> TL_INLINE Lanes match_bits(Bits bits, Lanes mask = all_lan
   return same;
 }
 
-template <class... Values> TL_INLINE void print(const char *format, Values... values) {
-  __builtin_printf(format, values...);
+// Clang's buffered printf (-mprintf-kind=buffered) calls this for room, and gets null if there is none. The runtime
+// passes the buffer as the tenth hidden argument, and prints it once the kernel has ended.
+extern "C" TL_INLINE __attribute__((address_space(1))) char *__printf_alloc(u32 bytes) {
+  struct Header { u32 used, size; };
+  Header *buffer = ((Header *const *)__builtin_amdgcn_implicitarg_ptr())[9];
+  for (u32 used = 0; sizeof(Header) + used + bytes <= buffer->size;)
+    if (__hip_atomic_compare_exchange_weak(&buffer->used, &used, used + bytes, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                           __HIP_MEMORY_SCOPE_AGENT))
+      return (__attribute__((address_space(1))) char *)(buffer + 1) + used;
+  return nullptr;
 }
+// A macro, since clang copies the strings for %s only if it sees the format as a literal. And clang emits an inline
+// function only if the source names it first.
+#define print(...) printed(&tl::__printf_alloc, __builtin_printf(__VA_ARGS__))
+TL_INLINE void printed(decltype(&__printf_alloc), int) {}
+
 // These stop the kernel with no message, since the runtime prints only for a kernel that ends.
 TL_INLINE void trap(const char *) { __builtin_trap(); }
 TL_INLINE void fail_assertion(const char *message, const char *file, int line) { trap(message); }
