@@ -1,42 +1,59 @@
 // The warp operations that a kernel's author calls. A `width`, a power of two, cuts the warp into groups of lanes.
+// All but votes and shuffles of width 64 stay within a run of 32 lanes, so that they mean the same on every chip.
 #pragma once
 
 namespace tl {
 
 TL_INLINE int lane_index() { return thread_index() % warp_size(); }
 
-template <class T> TL_INLINE T from_lane(T x, int lane, u32 mask) {
+// The lanes that this thread's warp has, in a block of `Threads`.
+template <int Threads> TL_INLINE u64 present_lanes(int thread) {
+  constexpr int left_over = Threads % warp_size();
+  return !left_over || thread < Threads - left_over ? all_lanes : (Lanes(1) << left_over) - 1;
+}
+
+// The first lane of this thread's run, and those of `mask` in the run. A mask of 32 bits counts from that lane.
+TL_INLINE int run_start() { return warp_size() == 32 ? 0 : lane_index() & 32; }
+TL_INLINE Lanes within_run(Lanes mask) {
+  return Lanes(u32(u64(mask) >> 32 ? mask >> run_start() : mask)) << run_start();
+}
+TL_INLINE Lanes within_width(Lanes mask, int width) { return width > 32 ? mask : within_run(mask); }
+
+template <class T> TL_INLINE T from_lane(T x, int lane, Lanes mask) {
   return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word(word, lane, mask); });
 }
 
-template <class T> TL_INLINE T shfl(T x, int source, int width, u32 mask) {
-  return from_lane(x, width == warp_size() ? source : (lane_index() & -width) | (source & (width - 1)), mask);
+template <class T> TL_INLINE T shfl(T x, int source, int width, Lanes mask) {
+  const int lane = width == warp_size() ? source : (lane_index() & -width) | (source & (width - 1));
+  return from_lane(x, lane, within_width(mask, width));
 }
 
 // A lane whose source lies past its group, or for shfl_up before it, keeps its own value.
-template <class T> TL_INLINE T shfl_xor(T x, int bits, int width, u32 mask) {
-  if (width == warp_size()) return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_xor(word, bits, mask); });
-  const int lane = lane_index(), source = lane ^ (bits & (warp_size() - 1));
+template <class T> TL_INLINE T shfl_xor(T x, int bits, int width, Lanes mask) {
+  mask = within_width(mask, width);
+  if (width < warp_size()) bits &= 31;
+  if (width >= 32) return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_xor(word, bits, mask); });
+  const int lane = lane_index(), source = lane ^ bits;
   return from_lane(x, source <= (lane | (width - 1)) ? source : lane, mask);
 }
-template <class T> TL_INLINE T shfl_up(T x, int delta, int width, u32 mask) {
+template <class T> TL_INLINE T shfl_up(T x, int delta, int width, Lanes mask) {
   if (width == warp_size()) return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_up(word, delta, mask); });
-  const int lane = lane_index(), source = lane - (delta & (warp_size() - 1));
-  return from_lane(x, source >= (lane & -width) ? source : lane, mask);
+  const int lane = lane_index(), source = lane - (delta & 31);
+  return from_lane(x, source >= (lane & -width) ? source : lane, within_run(mask));
 }
-template <class T> TL_INLINE T shfl_down(T x, int delta, int width, u32 mask) {
+template <class T> TL_INLINE T shfl_down(T x, int delta, int width, Lanes mask) {
   if (width == warp_size())
     return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_down(word, delta, mask); });
-  const int lane = lane_index(), source = lane + (delta & (warp_size() - 1));
-  return from_lane(x, source <= (lane | (width - 1)) ? source : lane, mask);
+  const int lane = lane_index(), source = lane + (delta & 31);
+  return from_lane(x, source <= (lane | (width - 1)) ? source : lane, within_run(mask));
 }
 
-template <class T> TL_INLINE u32 match_any(T x, u32 mask) {
-  return match_bits(Choose<sizeof(T) == 8, u64, u32>(reinterpret<BitsOf<T>>(x)), mask);
+template <class T> TL_INLINE u32 match_any(T x, Lanes mask) {
+  return match_bits(Choose<sizeof(T) == 8, u64, u32>(reinterpret<BitsOf<T>>(x)), within_run(mask)) >> run_start();
 }
-template <class T> TL_INLINE u32 match_all(T x, u32 mask) {
-  const u32 present = ballot(true, mask);
-  return match_any(x, mask) == present ? mask : 0;
+template <class T> TL_INLINE u32 match_all(T x, Lanes mask) {
+  const u32 present = ballot(true, within_run(mask)) >> run_start();
+  return match_any(x, mask) == present ? within_run(mask) >> run_start() : 0;
 }
 
 struct BitAnd {
@@ -46,15 +63,15 @@ struct BitOr {
   template <class T> static TL_INLINE T apply(T total, T x) { return T(total | x); }
 };
 
-// Every lane gets the result. The last warp of a block of `Threads` may be short.
+// Every lane of a run gets its result. The last run of a block of `Threads` may be short.
 template <class Op, int Threads, class T> TL_INLINE T warp_reduce(T x) {
-  constexpr bool whole_warps = Threads % warp_size() == 0;
+  constexpr bool whole_runs = Threads % 32 == 0;
 #pragma unroll
-  for (int bit = warp_size() / 2; bit; bit /= 2) {
-    const T other = shuffle_xor(x, bit);
-    if (whole_warps || (thread_index() ^ bit) < Threads) x = Op::apply(x, other);
+  for (int bit = 16; bit; bit /= 2) {
+    const T other = shfl_xor(x, bit, 32, all_lanes);
+    if (whole_runs || (thread_index() ^ bit) < Threads) x = Op::apply(x, other);
   }
-  return whole_warps ? x : shuffle(x, 0);
+  return whole_runs ? x : shfl(x, 0, 32, all_lanes);
 }
 
 }  // namespace tl

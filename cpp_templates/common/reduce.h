@@ -46,8 +46,8 @@ template <class T> TL_INLINE T shuffle_up(T x, int delta) {
 }
 
 // Folds register r of `src`, if it is `present`, into register target(r) of `dst`. Then lanes whose numbers differ only
-// in the bits of `Lanes` fold their results, and all of them get the same one.
-template <class Op, int Slots, int Results, int Lanes> struct Reduce {
+// in the bits of `LaneBits` fold their results, and all of them get the same one.
+template <class Op, int Slots, int Results, int LaneBits> struct Reduce {
   template <class T, class From, class Target, class Present>
   static TL_INLINE void run(T *dst, const From *src, Target target, Present present) {
     // Two chains hide each other's latency.
@@ -61,10 +61,10 @@ template <class Op, int Slots, int Results, int Lanes> struct Reduce {
 #pragma unroll
     for (int r = 0; r < Results; ++r) dst[r] = chains > 1 ? Op::apply(parts[r][0], parts[r][chains - 1]) : parts[r][0];
 #pragma unroll
-    for (int bit = 1; bit <= Lanes; bit *= 2)
+    for (int bit = 1; bit <= LaneBits; bit *= 2)
 #pragma unroll
       for (int r = 0; r < Results; ++r)
-        if (Lanes & bit) dst[r] = Op::apply(dst[r], shuffle_xor(dst[r], bit));
+        if (LaneBits & bit) dst[r] = Op::apply(dst[r], shuffle_xor(dst[r], bit));
   }
 
   template <class T, class From, class Target> static TL_INLINE void run(T *dst, const From *src, Target target) {

@@ -6,7 +6,17 @@ import torch
 
 import pytile
 import pytile.language as T
+from pytile.targets import TARGETS
 from tests.kernels.data import assert_equal, poisoned, whole
+
+
+def warp_size(chip):
+    return TARGETS[chip.target].warp_size
+
+
+def as_mask(flags):
+    """As an int64."""
+    return (1 << np.arange(len(flags))) @ np.asarray(flags)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 32), ("float16", 8), ("int64", 4)])
@@ -21,7 +31,7 @@ def test_shuffles(chip, dtype, width):
             Y[3, tx] = T.shfl_down(X[tx], 3, width)
             Y[4, tx] = T.tvm_warp_shuffle_up(0xFFFFFFFF, X[tx], 1, width, 32)
             Y[5, tx] = 0
-            if T.get_lane_idx() < 16:
+            if T.get_lane_idx(32) < 16:
                 Y[5, tx] = T.tvm_warp_shuffle(0xFFFF, X[tx], 2, width, 32)
 
     x, lanes, y = whole(64, dtype=dtype, low=-999, high=999), whole(64, dtype="int32", low=0, high=99), poisoned(6, 64)
@@ -39,7 +49,7 @@ def test_shuffles(chip, dtype, width):
     assert_equal(y[5], x[first + 2] * (t % 32 < 16))
 
 
-@pytest.mark.parametrize("threads", [64, 43])
+@pytest.mark.parametrize("threads", [128, 107, 43])
 def test_votes_and_warp_reductions(chip, threads):
     @T.prim_func
     def main(X: T.Tensor(threads, "int32"), Y: T.Tensor((threads, 13), "int64")):
@@ -59,11 +69,11 @@ def test_votes_and_warp_reductions(chip, threads):
     x[3], x[35] = 9, 0
     chip.run(main, x, y)
     for t in range(threads):
-        warp = x.numpy()[t // 32 * 32 :][:32].astype(np.int64)
-        bits = 1 << np.arange(len(warp))
+        run, warp = (x.numpy()[t // size * size :][:size].astype(np.int64) for size in (32, warp_size(chip)))
         assert y[t].tolist() == [
-            *(warp.sum(), warp.max(), warp.min(), np.bitwise_and.reduce(warp | 16), np.bitwise_or.reduce(warp)),
-            *(bits @ (warp > 3), t < 32, t >= 32, bits @ (warp == int(x[t])), 0xFFFFFFFF * (t < 32)),
+            *(run.sum(), run.max(), run.min(), np.bitwise_and.reduce(run | 16), np.bitwise_or.reduce(run)),
+            *(as_mask(warp > 3), (warp == 9).any(), (warp < 9).all()),
+            *(as_mask(run == int(x[t])), 0xFFFFFFFF * (t // 32 != 1)),
             *((x > 3).sum(), 0, 1),
         ]
 
@@ -79,7 +89,116 @@ def test_lanes_follow_the_thread_index(chip):
 
     y, t = poisoned(2, 6, 20, 5, dtype="int32"), torch.arange(240)
     chip.run(main, y)
-    assert_equal(y.view(240, 5), torch.stack([t % 32, t // 32, t // 8, t // 128, t % 64 == 0], dim=1))
+    size = warp_size(chip)
+    assert_equal(y.view(240, 5), torch.stack([t % size, t // size, t // 8, t // size // 4, t % 64 == 0], dim=1))
+
+
+def test_shuffles_of_width_64(chip):
+    @T.prim_func
+    def main(Y: T.Tensor((4, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            for row, shuffle in enumerate((T.shfl_sync, T.shfl_xor, T.shfl_up, T.shfl_down)):
+                Y[row, tx] = shuffle(tx, 37, 64)
+
+    y, t = poisoned(4, 128, dtype="int32"), torch.arange(128)
+    if warp_size(chip) < 64:
+        with pytest.raises(pytile.CompileError, match=f"width 64 on {chip.target}") as caught:
+            chip.run(main, y)
+        assert "shuffle(tx, 37, 64)" in caught.value.location.text
+    else:
+        chip.run(main, y)
+        assert_equal(y, torch.stack([t // 64 * 64 + 37, t ^ 37, t - 37 * (t % 64 >= 37), t + 37 * (t % 64 < 27)]))
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_runs_of_32_lanes_may_branch_apart(chip, by_data):
+    @T.prim_func
+    def main(Rows: T.Tensor(1, "int32"), X: T.Tensor(128, "int32"), Y: T.Tensor((4, 128), "int64")):
+        with T.Kernel(1, threads=128):
+            tx, passed = T.get_thread_binding(), T.alloc_shared(128, "int32")
+            if tx // 32 < (Rows[0] if by_data else 3):
+                passed[tx] = X[tx]
+                T.sync_warp()
+                Y[0, tx] = passed[tx ^ 17]
+                Y[1, tx] = T.shfl_down(X[tx], 1) + T.warp_reduce_sum(X[tx])
+                Y[2, tx] = T.ballot(X[tx] > 0)
+            else:
+                Y[2, tx] = T.ballot(X[tx] < 0)
+            Y[3, tx] = T.ballot(X[tx] == 0)
+            T.sync_threads()
+
+    x, y, t = whole(128, dtype="int32"), torch.zeros(4, 128, dtype=torch.int64), torch.arange(128)
+    chip.run(main, torch.tensor([3], dtype=torch.int32), x, y)
+    taken, size = t < 96, warp_size(chip)
+    assert_equal(y[0], x[t ^ 17] * taken)
+    assert_equal(y[1], (x[t + (t % 32 < 31)] + x.view(4, 32).sum(1)[t // 32]) * taken)
+    for thread in range(128):
+        votes = torch.where(taken, x > 0, x < 0) & (taken == taken[thread]), x == 0
+        assert y[2:, thread].tolist() == [as_mask(it.view(-1, size)[thread // size]) for it in votes]
+
+
+def test_masks_are_as_wide_as_the_warp(chip):
+    @T.prim_func
+    def main(X: T.Tensor(104, "int32"), Y: T.Tensor((4, 104), "int64")):
+        with T.Kernel(1, threads=104):
+            tx = T.get_thread_binding()
+            Y[0, tx] = T.activemask()
+            if tx % 2 == 1:
+                Y[1, tx] = T.ballot_sync(X[tx] > 0, 0xAAAAAAAAAAAAAAAA)
+                if tx % 8 != 3:
+                    lanes = T.activemask()
+                    Y[2, tx] = lanes
+                    Y[3, tx] = T.shfl_sync(tx, 5, mask=lanes)
+
+    x, y, t = whole(104, dtype="int32"), torch.zeros(4, 104, dtype=torch.int64), torch.arange(104)
+    chip.run(main, x, y)
+    odd, size = t % 2 == 1, warp_size(chip)
+    inner = odd & (t % 8 != 3)
+    for row, (flags, writers) in enumerate([(t >= 0, t >= 0), (odd & (x > 0), odd), (inner, inner)]):
+        assert_equal(y[row], torch.tensor([as_mask(it) for it in flags.split(size)])[t // size] * writers)
+    assert_equal(y[3], (t // 32 * 32 + 5) * inner)
+
+
+@pytest.mark.parametrize("threads", [16, 32, 48, 96, 160])
+def test_scans_and_reductions_in_short_warps(chip, threads):
+    @T.prim_func
+    def main(X: T.Tensor((3, 200), "float32"), Y: T.Tensor((3, 200), "float32"), Sums: T.Tensor(3, "float32")):
+        with T.Kernel(1, threads=threads):
+            shared, held = T.alloc_shared((3, 200), "float32"), T.alloc_fragment((3, 200), "float32")
+            sums = T.alloc_fragment(3, "float32")
+            T.copy(X, shared)
+            T.cumsum(shared, dim=1)
+            T.copy(shared, Y)
+            T.copy(X, held)
+            T.reduce_sum(held, sums, dim=1)
+            T.copy(sums, Sums)
+
+    x, y, sums = whole(3, 200), poisoned(3, 200), poisoned(3)
+    chip.run(main, x, y, sums)
+    assert_equal(y, x.cumsum(1))
+    assert_equal(sums, x.sum(1))
+
+
+@pytest.mark.parametrize("width", [None, 64])
+def test_a_reducer_in_one_warp_must_know_its_threads(chip, width):
+    @T.prim_func
+    def main(Y: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_reducer(1, "int32", op="sum")
+            if T.get_warp_idx(width) == 0:
+                T.clear(total)
+                total[0] += T.get_thread_binding()
+                T.finalize_reducer(total)
+                T.copy(total, Y)
+
+    y = poisoned(1, dtype="int32")
+    if width is None and warp_size(chip) == 64:
+        with pytest.raises(pytile.CompileError, match=f"64 get here on {chip.target}"):
+            chip.run(main, y)
+    else:
+        chip.run(main, y)
+        assert y.item() == sum(range(width or 32))
 
 
 @pytest.mark.parametrize(("width", "height", "axes"), [(32, 4, (0,)), (4, 32, (1,)), (24, 5, (0, 1)), (1, 96, (1,))])

@@ -8,22 +8,26 @@ from pytile.ir.arithmetic import evaluate
 from pytile.ir.expressions import Binary, Call, Const, Expr, Var
 from pytile.ir.walk import transform, variables
 
-_WARP_SIZE: dict[Expr, Expr] = {Call("warp_size", ()): Const(32)}  # on every target
+NARROWEST_WARP = 32  # every target's warp is a multiple of this
+WARP_SIZE = Call("warp_size", ())
 
 
 def everyone(threads: int) -> int:
     return (1 << threads) - 1
 
 
-def admitted(condition: Expr, thread: Var, threads: int) -> tuple[int, bool]:
-    """The threads in which it may hold, and whether it surely holds in those."""
+def admitted(condition: Expr, thread: Var, threads: int, warp_size: int = NARROWEST_WARP) -> tuple[int, bool]:
+    """The threads in which it may hold, and whether it surely holds in those.
+
+    Tracing has no target to take a `warp_size` from, so `settle_lanes` checks what was built on its answers.
+    """
     if isinstance(condition, Binary) and condition.op == "and":
         (left, is_left_sure), (right, is_right_sure) = (
-            admitted(side, thread, threads) for side in (condition.left, condition.right)
+            admitted(side, thread, threads, warp_size) for side in (condition.left, condition.right)
         )
         return left & right, is_left_sure and is_right_sure
     if variables(condition) <= {thread}:
-        known = transform(condition, lambda part: _WARP_SIZE.get(part, part))
+        known = transform(condition, lambda part: Const(warp_size) if part == WARP_SIZE else part)
         try:
             holds = np.broadcast_to(evaluate(known, {thread: np.arange(threads)}), threads)
             return sum(1 << int(number) for number in np.flatnonzero(holds)), True

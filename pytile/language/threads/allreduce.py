@@ -15,11 +15,11 @@ from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import counted
 from pytile.language.core.arrays import Element
 from pytile.language.core.intrinsics import PerKernel, thread_number
-from pytile.language.core.ranges import described
+from pytile.language.core.ranges import NARROWEST_WARP, described
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, static_int
 from pytile.language.storage.allocation import alloc_var, scratch
-from pytile.language.threads.shuffles import ALL_LANES, NARROWEST_WARP, shfl_xor
+from pytile.language.threads.shuffles import ALL_LANES, shfl_xor
 
 _HINTS = ("async_scope", "pragma_unroll_explicit", "pragma_unroll_factor", "pragma_auto_unroll_max_step")
 

@@ -1,18 +1,23 @@
-"""Values that pass between the lanes of a warp. Every lane in `mask` must make the same call."""
+"""Values that pass between the lanes of a warp. Every lane in `mask` must make the same call.
+
+Votes, and shuffles of width 64, span a warp of 64 lanes. The rest stay within a run of 32 on every target.
+"""
 
 from __future__ import annotations
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32, UINT32, UINT64, DType
-from pytile.ir.expressions import TRUE, Const, Expr
+from pytile.ir.expressions import TRUE, Call, Const, Expr
 from pytile.ir.statements import Invoke
-from pytile.language.core.intrinsics import result_of, thread_number
-from pytile.language.core.promotion import select, typed
+from pytile.language.core.intrinsics import result_of
+from pytile.language.core.promotion import typed
+from pytile.language.core.ranges import NARROWEST_WARP
 from pytile.language.core.trace import LOOPS, current
 from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, term
 
-ALL_LANES = 0xFFFFFFFF
-NARROWEST_WARP = 32  # every target's warp is a multiple of this
+ALL_LANES = 0xFFFFFFFF  # however many the warp has
+WHOLE_WARP = Const(2**64 - 1, UINT64)  # what that becomes in the IR
+_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 
 
 def shfl_sync(value: Scalar, srcLane: Index, width: Index = NARROWEST_WARP, mask: Index = ALL_LANES) -> Value:
@@ -79,14 +84,13 @@ def activemask() -> Value:
             "in a loop, or after T.thread_return, it is not known which lanes are together",
             "call T.activemask() earlier, and narrow it with T.ballot_sync(condition, mask)",
         )
-    in_whole_warp = thread_number() < draft.threads - draft.threads % NARROWEST_WARP
-    lanes = converted((1 << draft.threads % NARROWEST_WARP) - 1, UINT64)
-    mask = Value(trace.facts.simplify(select(condition(in_whole_warp), converted(ALL_LANES, UINT64), lanes)))
+    mask = Value(Call("present_lanes", (draft.thread,), UINT64, (draft.threads,)))
+    voters: Index = mask if draft.threads % NARROWEST_WARP else ALL_LANES
     try:
         # The lanes vote just before each branch, while they are surely together.
         for branch in (scope for scope in reversed(here.outwards()) if scope.guard != TRUE):
             trace.scope = next(scope for scope in branch.outwards()[1:] if scope.condition is None)
-            mask = ballot_sync(Value(branch.guard), mask.astype(UINT32))
+            voters = mask = ballot_sync(Value(branch.guard), voters)
             trace.name(mask.expr, "lanes")
     finally:
         trace.scope = here
@@ -104,47 +108,56 @@ def all_sync(predicate: Scalar, mask: Index = ALL_LANES) -> Value:
 
 
 def match_any_sync(value: Scalar, mask: Index = ALL_LANES) -> Value:
-    """A uint32 with a bit for each lane whose value has the same bits as this lane's."""
+    """A uint32 with a bit for each lane of this run of 32 whose value has the same bits as this lane's."""
     return _exchange(Invoke("match_any", (typed(term(value)), _lanes(mask))), UINT32, "peers")
 
 
 def match_all_sync(value: Scalar, mask: Index = ALL_LANES) -> Value:
-    """`mask` if the values of all its lanes have the same bits, else 0."""
+    """`mask` if the values of all its lanes in this run of 32 have the same bits, else 0."""
     return _exchange(Invoke("match_all", (typed(term(value)), _lanes(mask))), UINT32, "peers")
 
 
 def warp_reduce_sum(value: Scalar) -> Value:
-    """The sum over the warp, in every lane."""
+    """The sum over a run of 32 lanes, in each of them."""
     return _reduce("Sum", value)
 
 
 def warp_reduce_max(value: Scalar) -> Value:
-    """The largest value of the warp, in every lane."""
+    """The largest value of a run of 32 lanes, in each of them."""
     return _reduce("Max", value)
 
 
 def warp_reduce_min(value: Scalar) -> Value:
-    """The smallest value of the warp, in every lane."""
+    """The smallest value of a run of 32 lanes, in each of them."""
     return _reduce("Min", value)
 
 
 def warp_reduce_bitand(value: Scalar) -> Value:
-    """The bits that all of the warp's values have, in every lane."""
+    """The bits that all values of a run of 32 lanes have, in each of them."""
     return _reduce("BitAnd", value)
 
 
 def warp_reduce_bitor(value: Scalar) -> Value:
-    """The bits that any of the warp's values has, in every lane."""
+    """The bits that any value of a run of 32 lanes has, in each of them."""
     return _reduce("BitOr", value)
 
 
 def _lanes(mask: Index) -> Expr:
-    return converted(Value(index(mask, "a mask of lanes")), UINT32)
+    """It keeps its 32 or 64 bits until the target is known."""
+    index(mask, "a mask of lanes")
+    lanes = typed(term(mask))
+    if isinstance(lanes, Const):
+        return (
+            WHOLE_WARP
+            if lanes.value in (ALL_LANES, -1)
+            else converted(mask, UINT32 if -(2**31) <= lanes.value < 0 else UINT64)
+        )
+    return converted(mask, UINT64 if lanes.dtype.bits == 64 else UINT32)
 
 
 def _exchange(call: Invoke, dtype: DType, default_name: str) -> Value:
     result = result_of(call, dtype, default_name)
-    if call.name == "warp_reduce" or call.args[-1] == _lanes(ALL_LANES):
+    if call.name == "warp_reduce" or call.args[-1] == WHOLE_WARP:
         # It changes nothing and needs every lane, so it may run even in an operand that is skipped.
         current().atomic_results -= {result.expr}
     return result
@@ -152,8 +165,11 @@ def _exchange(call: Invoke, dtype: DType, default_name: str) -> Value:
 
 def _shuffle(name: str, value: Scalar, source: Index, width: Index, mask: Index) -> Value:
     moved, group = typed(term(value)), index(width, "`width`")
-    if isinstance(group, Const) and not (0 < group.value <= NARROWEST_WARP and int(group.value).bit_count() == 1):
-        raise CompileError(f"a shuffle cannot have the width {group.value}", "use 1, 2, 4, 8, 16 or 32")
+    if isinstance(group, Const) and group.value not in _WIDTHS:
+        raise CompileError(
+            f"a shuffle cannot have the width {group.value}",
+            "use 1, 2, 4, 8, 16 or 32, or 64 where warps are that wide",
+        )
     return _exchange(Invoke(name, (moved, index(source, "a lane"), group, _lanes(mask))), moved.dtype, "shuffled")
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pytile.errors import CompileError
-from pytile.ir.expressions import Call
 from pytile.language.core.intrinsics import thread_number
+from pytile.language.core.ranges import WARP_SIZE
 from pytile.language.core.values import Index, Value, static_int
 
 WARPS_PER_GROUP = 4
@@ -39,4 +39,4 @@ def shuffle_elect(thread_extent: int) -> Value:
 
 
 def _width(warp_size: Index | None) -> Index:
-    return Value(Call("warp_size", ())) if warp_size is None else warp_size
+    return Value(WARP_SIZE) if warp_size is None else warp_size
