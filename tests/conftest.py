@@ -19,14 +19,22 @@ AMD_TARGETS = [name for name, target in TARGETS.items() if target.is_amd]
 # Of AMD's chips, one has waves of 64 and MFMA, and the other waves of 32 and WMMA.
 USUAL_TARGETS = [*(name for name in TARGETS if name not in AMD_TARGETS), "gfx942", "gfx1100"]
 MATRICES = {"chip": USUAL_TARGETS, "every_chip": list(TARGETS), "amd": AMD_TARGETS}
+CHOSEN = pytest.StashKey[list[str] | None]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--targets", help="the matrix: names such as sm_80,gfx950, or all, or native for the GPU present")
 
 
+def pytest_configure(config):
+    try:
+        config.stash[CHOSEN] = _chosen_targets(config.getoption("--targets"))
+    except pytile.CompileError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
 def pytest_generate_tests(metafunc):
-    chosen = _chosen_targets(metafunc.config.getoption("--targets"))
+    chosen = metafunc.config.stash[CHOSEN]
     marks = metafunc.definition.iter_markers("parametrize")
     given = {name for mark in marks for name in _parameter_names(mark.args[0])}
     for fixture, targets in MATRICES.items():

@@ -139,7 +139,7 @@ def test_simpler_schedule_is_kept_if_ptxas_does_better(monkeypatch, sources, usa
     handmade, found = program([tensor("A", [4])]), []
 
     def find_program(function, target, switches, multiples):
-        level = [{}, {"overlap": False}, {"overlap": False, "persistent": False}].index(switches)
+        level = [set(), {"overlap"}, {"overlap", "persistent"}].index(switches.keys() & {"overlap", "persistent"})
         return replace(handmade, source=sources[level]), []
 
     def build_for_gpu(source, architecture, flags):
