@@ -53,5 +53,5 @@ class _Wrapper:
 
 
 def matrix_wrappers(instructions: Iterable[MatrixInstruction]) -> str:
-    wrappers = [_Wrapper(instruction) for instruction in dict.fromkeys(instructions)]
+    wrappers = [_Wrapper(instruction) for instruction in dict.fromkeys(instructions) if not instruction.is_amd]
     return render("matrix.h.j2", wrappers=wrappers) if wrappers else ""

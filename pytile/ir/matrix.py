@@ -8,9 +8,9 @@ from pytile.ir.records import record
 
 @record()
 class MatrixInstruction:
-    """One shape of tensor-core instruction. float32 operands are multiplied as TF32."""
+    """One shape of tensor-core instruction. NVIDIA's multiply float32 operands as TF32."""
 
-    family: Literal["mma", "wgmma"]
+    family: Literal["mma", "wgmma", "mfma", "wmma"]
     m: int
     n: int
     k: int
@@ -24,7 +24,11 @@ class MatrixInstruction:
 
     @property
     def threads(self) -> int:
-        return 128 if self.family == "wgmma" else 32
+        return {"wgmma": 128, "mfma": 64}.get(self.family, 32)
+
+    @property
+    def is_amd(self) -> bool:
+        return self.family in ("mfma", "wmma")
 
 
 @record()

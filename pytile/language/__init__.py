@@ -64,6 +64,7 @@ from pytile.language.threads.allreduce import (
     attr, comm_reducer, syncthreads_and, syncthreads_count, syncthreads_or, tvm_thread_allreduce,
 )
 from pytile.language.threads.foreign import access_ptr, address_of, call_extern, call_pure_extern, import_source
+from pytile.language.threads.mfma import tvm_mfma
 from pytile.language.threads.printing import device_assert, print
 from pytile.language.threads.random_numbers import rng_init, rng_rand, rng_rand_float
 from pytile.language.threads.shuffles import (
@@ -152,7 +153,7 @@ __all__ = [
     "warp_reduce_max", "warp_reduce_min", "warp_reduce_bitand", "warp_reduce_bitor", "comm_reducer", "attr",
     "tvm_thread_allreduce", "syncthreads_count", "syncthreads_and", "syncthreads_or", "print", "device_assert",
     "rng_init", "rng_rand", "rng_rand_float", "import_source", "address_of", "access_ptr", "call_extern",
-    "call_pure_extern", "activemask",
+    "call_pure_extern", "activemask", "tvm_mfma",
     # The explicit level
     "ws", "set_max_nreg", "inc_max_nreg", "dec_max_nreg", "annotate_producer_reg_dealloc",
     "annotate_consumer_reg_alloc", "no_set_max_nreg", "disable_warp_group_reg_alloc", "alloc_barrier",

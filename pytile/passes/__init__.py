@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytile.ir.function import Kernel
+from pytile.passes.features import check_target
 from pytile.passes.forwarding import forward_stores
+from pytile.passes.lanes import settle_lanes
 from pytile.passes.layouts.inference import infer_layouts
 from pytile.passes.layouts.loops import make_loops
 from pytile.passes.layouts.reductions import expand_reductions
@@ -22,7 +24,7 @@ from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
 from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
 from pytile.passes.schedule.blocks import arrange_blocks
-from pytile.passes.schedule.by_hand import check_registers, check_target, complete_waits, share_multicasts
+from pytile.passes.schedule.by_hand import check_registers, complete_waits, share_multicasts
 from pytile.passes.schedule.depth import deepen_rings
 from pytile.passes.schedule.gathers import read_indices_early
 from pytile.passes.schedule.gemms import plan_gemms
@@ -38,6 +40,7 @@ from pytile.passes.uniformity import check_convergence
 PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     localise_fragments,
     add_threads,
+    settle_lanes,
     form_teams,
     check_convergence,
     forward_stores,

@@ -41,6 +41,11 @@ def unrolled(name: str, count: int, body: Callable[[Expr], Block]) -> Block:
     return (For(var, as_index(count), body(var), unroll=0),)
 
 
+def flag(value: bool) -> str:
+    """As a template's argument."""
+    return "true" if value else "false"
+
+
 def when(condition: Expr, *body: Stmt) -> Block:
     return body if condition == TRUE else (If(condition, body),)
 

@@ -21,4 +21,5 @@ class Options:
     edge_masks: bool = True  # skip masks where they can change nothing
     fast_casts: bool = True  # convert small integers to 16-bit floats by their bits
     early_indices: bool = True  # read the indices of a gather before its first copy
+    prefetch: bool = True  # on AMD, load a loop's next tiles into registers
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size

@@ -50,6 +50,10 @@ class Place(Setting):
         return self.thread - self.first if self.first else self.thread
 
     @property
+    def is_within_a_warp(self) -> bool:
+        return self.team[0] // self.target.warp_size == self.team[-1] // self.target.warp_size
+
+    @property
     def is_first(self) -> Expr:
         return binary("==", self.thread, self.first)
 

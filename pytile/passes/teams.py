@@ -74,12 +74,11 @@ def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
 
 
 def _gains_barriers(branch: If, arms: list[tuple[Block, Place]]) -> bool:
-    """Thread-level code becomes a team only to get barriers, which take whole warps or part of one."""
+    """Thread-level code becomes a team only to get barriers. NVIDIA's take whole warps, or part of one."""
     if len(arms) > 3 or any(buffer.scope == "fragment" for buffer in touched(branch)):
         return False
     needy = [place for body, place in arms if not keeps_to_own_elements(body, place)]
-    warp = arms[0][1].target.warp_size
-    return bool(needy) and all(not it.shares_warps or it.team[0] // warp == it.team[-1] // warp for it in needy)
+    return bool(needy) and all(it.target.is_amd or not it.shares_warps or it.is_within_a_warp for it in needy)
 
 
 def _region(body: Block, place: Place, uniformity: Uniformity) -> Block:

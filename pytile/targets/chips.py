@@ -1,5 +1,6 @@
 """What each chip has."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,7 +50,7 @@ def find_target(description: str | Mapping[str, object] | Target) -> Target:
     if isinstance(description, Target):
         return description
     text = str(description.get("arch") or description.get("mcpu")) if isinstance(description, Mapping) else description
-    name = text.rpartition("=")[2].partition(":")[0]  # AMD's names may end in features, as in gfx942:xnack-
+    name = named[0] if (named := re.search(r"\b(sm_|gfx)\w+", text)) else text  # among other options and features
     if target := TARGETS.get(name) or TARGETS.get(name + "a"):
         return target
     raise CompileError(f"unknown target {description!r}", f"choose one of {', '.join(TARGETS)}")

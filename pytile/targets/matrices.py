@@ -11,8 +11,10 @@ from pytile.ir.dtypes import DType
 from pytile.ir.expressions import Buffer, View
 from pytile.ir.matrix import GemmPlan, MatrixInstruction
 from pytile.ir.statements import Gemm
-from pytile.layout import Digit, Layout
+from pytile.layout import Digit, Layout, fragment
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
+from pytile.targets import waves
+from pytile.targets.chips import Target
 
 FLOAT8 = (dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2)
 DEPTH_BYTES = 32  # of every instruction
@@ -32,29 +34,39 @@ _PRODUCTS: tuple[tuple[Sequence[DType], Sequence[DType]], ...] = (
 WarpGrid = tuple[int, int]  # along the rows, and along the columns
 
 
-def obstacle(gemm: Gemm, threads: int) -> str | None:
-    """Why the tensor cores cannot do this gemm."""
+def instruction_for(gemm: Gemm, target: Target) -> MatrixInstruction | None:
+    """The one with which a single warp multiplies these dtypes."""
     a, b, c = _dtypes(gemm)
-    if not any(a in operands and b in operands and c in results for operands, results in _PRODUCTS):
-        return f"they do not multiply {a} by {b} into {c}"
-    if threads % WARP:
-        return f"{threads} threads are not whole warps"
-    steps = (WARP_ROWS, ATOM_COLUMNS, DEPTH_BYTES // a.bytes)
-    for name, extent, step in zip("MNK", gemm.sizes, steps, strict=True):
+    if target.is_amd:
+        return waves.choose(a, b, gemm.sizes[2], target)
+    is_known = any(a in operands and b in operands and c in results for operands, results in _PRODUCTS)
+    if not is_known or (a in FLOAT8 and not target.has_fp8):
+        return None
+    return MatrixInstruction("mma", WARP_ROWS, ATOM_COLUMNS, DEPTH_BYTES // a.bytes, a, b, c)
+
+
+def obstacle(gemm: Gemm, threads: int, target: Target) -> str | None:
+    """Why the tensor cores cannot do this gemm."""
+    if not (instruction := instruction_for(gemm, target)):
+        return "they do not multiply {} by {} into {}".format(*_dtypes(gemm))
+    if threads % target.warp_size:
+        return f"{threads} threads are not whole warps of {target.warp_size}"
+    for name, extent, step in zip("MNK", gemm.sizes, (instruction.m, instruction.n, instruction.k), strict=True):
         if extent % step:
             return f"{name} = {extent} is not a multiple of {step}"
     return None
 
 
-def warp_grids(gemm: Gemm, threads: int, chained: bool, by_warpgroup: bool) -> list[WarpGrid]:
+def warp_grids(gemm: Gemm, threads: int, target: Target, chained: bool, by_warpgroup: bool) -> list[WarpGrid]:
     """The ways to share out the accumulator, best first. Whole rows let a result feed another gemm from registers."""
     m, n, _ = gemm.sizes
-    warps, unit = threads // WARP, WARPGROUP // WARP if by_warpgroup else 1
+    warps, unit = threads // target.warp_size, WARPGROUP // WARP if by_warpgroup else 1
+    narrowest = waves.SIDE if target.is_amd else ATOM_COLUMNS
     grids = [
         (rows, columns)
         for rows in range(unit, warps + 1, unit)
         for columns in range(1, warps + 1)
-        if warps % (rows * columns) == 0 and m % (WARP_ROWS * rows) == 0 and n % (ATOM_COLUMNS * columns) == 0
+        if warps % (rows * columns) == 0 and m % (WARP_ROWS * rows) == 0 and n % (narrowest * columns) == 0
     ]
 
     def cost(grid: WarpGrid) -> tuple[int, int]:
@@ -69,9 +81,10 @@ def warp_grids(gemm: Gemm, threads: int, chained: bool, by_warpgroup: bool) -> l
     return sorted(grids, key=cost)
 
 
-def mma_plan(gemm: Gemm, grid: WarpGrid) -> GemmPlan:
-    a, b, c = _dtypes(gemm)
-    return GemmPlan(MatrixInstruction("mma", WARP_ROWS, ATOM_COLUMNS, DEPTH_BYTES // a.bytes, a, b, c), *grid)
+def warp_plan(gemm: Gemm, grid: WarpGrid, target: Target) -> GemmPlan:
+    instruction = instruction_for(gemm, target)
+    assert instruction
+    return GemmPlan(instruction, *grid)
 
 
 def wgmma_plan(gemm: Gemm, grid: WarpGrid, facts: Facts, registers: int) -> tuple[GemmPlan, dict[Buffer, int]] | None:
@@ -116,28 +129,33 @@ def _widest_swizzle(view: View, transposed: bool, run: int, facts: Facts) -> int
 def accumulator_layout(gemm: Gemm, threads: int) -> Layout:
     """mma.sync and WGMMA agree on it."""
     assert gemm.plan
-    m, n, _ = gemm.sizes
-    block = n // gemm.plan.column_warps
-    along = Digit(block // ATOM_COLUMNS, 1, ATOM_COLUMNS)
-    return _tiled((m, n), gemm.plan, threads, 2, along, Digit(gemm.plan.column_warps, 1, block))
+    (m, n, _), instruction = gemm.sizes, gemm.plan.instruction
+    run, block = waves.register_run(instruction, n) if instruction.is_amd else 2, n // gemm.plan.column_warps
+    return _tiled((m, n), gemm.plan, threads, run, block, Digit(gemm.plan.column_warps, 1, block))
 
 
 def operand_layout(gemm: Gemm, threads: int) -> Layout:
     """That of an A in registers."""
     assert gemm.plan
-    m, _, k = gemm.sizes
-    run = 4 // gemm.a.buffer.dtype.bytes
-    return _tiled((m, k), gemm.plan, threads, run, Digit(k // (4 * run), 1, 4 * run), Digit(gemm.plan.column_warps))
+    (m, _, k), instruction = gemm.sizes, gemm.plan.instruction
+    run = waves.register_run(instruction, k) if instruction.is_amd else 4 // gemm.a.buffer.dtype.bytes
+    return _tiled((m, k), gemm.plan, threads, run, k, Digit(gemm.plan.column_warps))
 
 
-def _tiled(shape: tuple[int, int], plan: GemmPlan, threads: int, run: int, along: Digit, across: Digit) -> Layout:
-    """Four lanes hold a run of each row, and the same run 8 rows down. `along` repeats that, and `across` is warps."""
-    turn = WARP_ROWS * plan.row_warps
-    spare = Digit(threads // (WARP * plan.row_warps * plan.column_warps))
+def _tiled(shape: tuple[int, int], plan: GemmPlan, threads: int, run: int, block: int, across: Digit) -> Layout:
+    """A few lanes take runs of each row in turn, over their warp's `block` of columns. `across` counts warps."""
+    if plan.instruction.is_amd:
+        groups = waves.lane_groups(plan.instruction)
+        lanes, second_row = (Digit(WARP_ROWS, 0, 1), Digit(groups, 1, run)), Digit(1)
+    else:
+        groups = 4
+        lanes, second_row = (Digit(groups, 1, run), Digit(8, 0, 1)), Digit(2, 0, 8)
+    turn, along = WARP_ROWS * plan.row_warps, Digit(block // (groups * run), 1, groups * run)
+    spare = Digit(threads // (fragment.size(lanes) * plan.row_warps * plan.column_warps))
     return Layout(
         shape,
-        (Digit(4, 1, run), Digit(8, 0, 1), Digit(plan.row_warps, 0, WARP_ROWS), across, spare),
-        (Digit(run, 1, 1), Digit(2, 0, 8), along, Digit(shape[0] // turn, 0, turn)),
+        (*lanes, Digit(plan.row_warps, 0, WARP_ROWS), across, spare),
+        (Digit(run, 1, 1), second_row, along, Digit(shape[0] // turn, 0, turn)),
     )
 
 

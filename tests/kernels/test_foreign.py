@@ -10,7 +10,7 @@ from pytile.runtime import toolchains
 from tests.kernels.data import assert_equal, poisoned, whole
 
 PLAIN = """
-#ifndef __CUDACC_RTC__
+#if !defined(__CUDACC_RTC__) && !defined(TL_GFX)
 #include <cuda_fp16.h>
 #endif
 #define TWICE(x) (2 * (x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Literal
 
-from pytile.errors import CompileError, warn_slow
+from pytile.errors import CompileError
 from pytile.ir import dtypes
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from pytile.ir.expressions import static
@@ -34,7 +34,6 @@ _MULTIPLIED_AS = {
     dtypes.FLOAT4_E2M1: dtypes.FLOAT8_E4M3,
     dtypes.FLOAT8_E8M0: BFLOAT16,
 }
-_FNUZ = (dtypes.FLOAT8_E4M3_FNUZ, dtypes.FLOAT8_E5M2_FNUZ)
 
 
 def gemm(
@@ -61,13 +60,8 @@ def gemm(
 
 
 def _widened(A: Array, B: Array) -> tuple[Array, Array]:
-    a, b = (_MULTIPLIED_AS.get(it.buffer.dtype, it.buffer.dtype) for it in (A, B))
-    if (fnuz := next((it for it in (a, b) if it in _FNUZ), None)) and all(
-        it.is_float and it.bits == 8 for it in (a, b)
-    ):
-        warn_slow(f"the tensor cores do not multiply {fnuz}, so T.gemm converts to float16", current().location)
-        a = b = FLOAT16
-    return ordinary(A, a), ordinary(B, b)
+    a, b = (ordinary(it, _MULTIPLIED_AS.get(it.buffer.dtype, it.buffer.dtype)) for it in (A, B))
+    return a, b
 
 
 def product_of(

@@ -5,10 +5,11 @@ import math
 from dataclasses import replace
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import INT32, UINT32
+from pytile.ir.dtypes import INT32, UINT32, UINT64
 from pytile.ir.expressions import (
     ZERO,
     Address,
+    Buffer,
     Call,
     Const,
     Expr,
@@ -30,6 +31,7 @@ from pytile.ir.statements import (
     AwaitPhase,
     Block,
     Gemm,
+    If,
     Invoke,
     Let,
     MoveRegisters,
@@ -37,15 +39,17 @@ from pytile.ir.statements import (
     ProxyFence,
     Scan,
     Stmt,
+    Store,
     Sync,
     TensorMap,
     TmaCopy,
     Wait,
 )
-from pytile.passes.alignment import WIDEST_ACCESS, alignment
-from pytile.passes.build import inside, when
+from pytile.passes.alignment import alignment
+from pytile.passes.build import flag, inside, when
+from pytile.passes.lower.gemms import gemm_call
+from pytile.passes.order.memory import SharedMemoryError
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
-from pytile.targets.matrices import ATOM_COLUMNS, WARP, WARP_ROWS, WARPGROUP
 
 _NAMED_BARRIERS = 16
 
@@ -53,7 +57,20 @@ _NAMED_BARRIERS = 16
 def lower_calls(kernel: Kernel, setting: Setting) -> Kernel:
     lowering = _Lowering(kernel, setting)
     body = rewrite_kernel(kernel, setting, lowering.change).body
-    return replace(kernel, body=(Let(lowering.warpgroup, Call("warpgroup_index", ())), *body))
+    kernel = replace(kernel, body=(Let(lowering.warpgroup, Call("warpgroup_index", ())), *body))
+    return _with_counters(kernel, list(lowering.counters.values()), setting) if lowering.counters else kernel
+
+
+def _with_counters(kernel: Kernel, counters: list[Buffer], setting: Setting) -> Kernel:
+    """Those of the teams' barriers go after all else in shared memory."""
+    start = -(-kernel.shared_bytes // UINT64.bytes) * UINT64.bytes
+    offsets = {**kernel.offsets, **{it: start + number * UINT64.bytes for number, it in enumerate(counters)}}
+    cleared = If(binary("==", kernel.thread, 0), tuple(Store(it, (ZERO,), Const(0, UINT64)) for it in counters))
+    kernel = replace(kernel, offsets=offsets, body=(cleared, Invoke("sync_block"), *kernel.body))
+    if kernel.shared_bytes > setting.target.shared_bytes:
+        cause = f"the tiles take all the shared memory of {setting.target}, and a thread range's barrier needs 8 bytes"
+        raise SharedMemoryError(cause, "use smaller tiles", kernel.location)
+    return kernel
 
 
 def _start(view: View) -> Address:
@@ -68,11 +85,12 @@ class _Lowering:
         taken = [place.facts.bounds(place.facts.expand(it.number)) for it, place in named]
         self._free_numbers = [n for n in range(1, _NAMED_BARRIERS) if not any(low <= n <= high for low, high in taken)]
         self.warpgroup = Var("warpgroup")
+        self.counters: dict[range, Buffer] = {}  # by team, where there are no named barriers
 
     def change(self, stmt: Stmt, place: Place) -> Block | None:
         match stmt:
             case Gemm():
-                return (self._wgmma(stmt, place) if stmt.is_wgmma else self._mma(stmt, place),)
+                return (gemm_call(stmt, place, self._kernel.swizzles, self.warpgroup),)
             case Scan():
                 return (self._scan(stmt, place),)
             case TmaCopy(leader_step=step):
@@ -108,9 +126,12 @@ class _Lowering:
             return (Invoke("sync_block" if sync.reach == "team" else f"sync_{sync.reach}"),)
         if sync.reach != "team":
             raise CompileError(f"every thread of the {sync.reach} must reach this", "move it out of the thread range")
-        if first // warp == last // warp:
-            mask = Const((1 << place.threads) - 1 << first % warp, UINT32)
+        if place.is_within_a_warp:
+            mask = Const((1 << place.threads) - 1 << first % warp, UINT64 if warp == 64 else UINT32)
             return (Invoke("sync_warp", (mask,)),) if place.threads > 1 else ()
+        if place.target.is_amd:
+            counter = self.counters.setdefault(place.team, Buffer("arrivals", indices(1), UINT64, "shared"))
+            return (Invoke("sync_team", (Address(counter, (ZERO,)),), (place.threads,)),)
         if place.shares_warps:
             cause = f"threads {first} to {last} need a barrier here, which takes whole warps"
             raise CompileError(cause, f"bound the range by multiples of {warp}")
@@ -119,59 +140,6 @@ class _Lowering:
         if place.team not in self._barrier_numbers:
             self._barrier_numbers[place.team] = self._free_numbers.pop(0)
         return (Invoke("sync_threads", indices(self._barrier_numbers[place.team], -(-place.threads // warp) * warp)),)
-
-    def _wgmma(self, gemm: Gemm, place: Place) -> Stmt:
-        assert gemm.plan
-        instruction, (m, n, k) = gemm.plan.instruction, gemm.sizes
-        row_groups, column_groups = gemm.plan.row_warps * WARP // WARPGROUP, gemm.plan.column_warps
-        first = place.first // WARPGROUP
-        facts = place.facts.ranging(self.warpgroup, first, first + place.threads // WARPGROUP - 1)
-        group, columns = self.warpgroup - first, n // column_groups
-
-        def described(view: View, transposed: bool, start: Expr, step: int) -> Expr:
-            start = facts.simplify(start)
-            origin = _entry(view, ZERO, start) if transposed else _entry(view, start, ZERO)
-            template = (self._kernel.swizzles[view.buffer].width, view.buffer.static_shape[-2], _flag(transposed), step)
-            return Call("described", (origin,), template=template)
-
-        a: Expr = Address(gemm.a.buffer, ())
-        if not instruction.a_in_registers:
-            a = described(gemm.a, instruction.transposed_a, group % row_groups * 64, row_groups * 64)
-        args = (
-            Address(gemm.c.buffer, ()),
-            a,
-            described(gemm.b, instruction.transposed_b, group // row_groups % column_groups * columns, instruction.n),
-            gemm.accumulate,
-        )
-        template = (m // (64 * row_groups), columns // instruction.n, k // instruction.k, instruction.n)
-        return Invoke("WarpgroupGemm", args, template, "start", matrices=(instruction,))
-
-    def _mma(self, gemm: Gemm, place: Place) -> Stmt:
-        assert gemm.plan
-        plan, (m, n, k) = gemm.plan, gemm.sizes
-        warp, columns = place.member // WARP, n // plan.column_warps
-        tile, line, depth = Var("tile"), Var("line"), Var("k")
-
-        def operand(view: View, transposed: bool, across: Expr) -> Expr:
-            if view.buffer.scope == "fragment":
-                return Address(view.buffer, ())
-            size = view.buffer.dtype.bytes
-            swizzled = view.buffer in self._kernel.swizzles
-            aligned = alignment(view.buffer, _entry(view, line, ZERO).indices, swizzled, place) == WIDEST_ACCESS
-            name = "gathered" if not aligned or (transposed and size != 2) else "transposed" if transposed else "direct"
-            entry = _entry(view, depth, across) if transposed else _entry(view, across, depth)
-            return Call(name, (Lambda((tile, line, depth), entry),))
-
-        args = (
-            Address(gemm.c.buffer, ()),
-            operand(gemm.a, gemm.transpose_a, (tile * plan.row_warps + warp % plan.row_warps) * WARP_ROWS + line),
-            operand(
-                gemm.b, not gemm.transpose_b, warp // plan.row_warps % plan.column_warps * columns + tile * 8 + line
-            ),
-            gemm.accumulate,
-        )
-        template = (m // (WARP_ROWS * plan.row_warps), columns // ATOM_COLUMNS, k // plan.instruction.k)
-        return Invoke("WarpGemm", args, template, "run", matrices=(plan.instruction,))
 
     def _scan(self, scan: Scan, place: Place) -> Stmt:
         shape = tuple(map(static, scan.dst.shape))
@@ -192,7 +160,7 @@ class _Lowering:
 
         views = (scan.src, scan.dst)
         functions = (Lambda((line, step), Address(view.buffer, view.at(position(step)))) for view in views)
-        template = (math.prod(shape) // length, length, _flag(scan.reverse), min(map(run, views)), place.threads)
+        template = (math.prod(shape) // length, length, flag(scan.reverse), min(map(run, views)), place.threads)
         member = "run_by_threads" if place.shares_warps else "run_auto"
         return Invoke("CumSum2D" if scan.op == "sum" else "CumMax2D", (*functions, place.member), template, member)
 
@@ -228,21 +196,12 @@ def _arrive(arrive: Arrive) -> Stmt:
     return Invoke(f"barrier_arrive{manner}", (barrier,))
 
 
-def _entry(view: View, row: Expr, column: Expr) -> Address:
-    rank = len(view.extents)
-    return Address(view.buffer, view.at((row, column), (rank - 2, rank - 1)))
-
-
-def _flag(value: bool) -> str:
-    return "true" if value else "false"
-
-
 def _wait(wait: Wait) -> Block:
     match wait.unit:
         case "wgmma":
             held = dict.fromkeys(access.buffer for access in wait.completes if access.buffer.scope == "fragment")
             return (Invoke("wgmma_await", tuple(Address(buffer, ()) for buffer in held), (wait.pending,)),)
         case "tma_store":
-            return (Invoke("tma_store_wait", template=(wait.pending, _flag(wait.written))),)
+            return (Invoke("tma_store_wait", template=(wait.pending, flag(wait.written))),)
         case "cp_async":
             return (Invoke("cp_async_wait", template=(wait.pending,)),)

@@ -25,6 +25,7 @@ from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
 from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import signals
 from pytile.passes.schedule.staging import loaded_tile
+from pytile.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +38,14 @@ class _Group:
 
 
 def defer_waits(kernel: Kernel, setting: Setting) -> Kernel:
-    return replace(kernel, body=_Deferral(in_loop=False).finish(kernel.body))
+    return replace(kernel, body=_Deferral(setting.target, in_loop=False).finish(kernel.body))
 
 
 class _Deferral:
     """Works through one block."""
 
-    def __init__(self, in_loop: bool, flying: Sequence[_Group] = ()) -> None:
-        self._in_loop, self._flying = in_loop, list(flying)
+    def __init__(self, target: Target, in_loop: bool, flying: Sequence[_Group] = ()) -> None:
+        self._target, self._in_loop, self._flying = target, in_loop, list(flying)
         self._result: list[Stmt] = []
         self._held: list[Arrive] = []  # releases of tiles that are still being read
 
@@ -71,7 +72,7 @@ class _Deferral:
                 self._start("wgmma", stmt)
             case TmaCopy(barrier=None, by_hand=False):
                 self._start("tma_store", stmt)
-            case Parallel(deferred=False) if loaded_tile(stmt):
+            case Parallel(deferred=False) if loaded_tile(stmt) and not self._target.is_amd:
                 self._start("cp_async", replace(stmt, deferred=True))
                 self._result.append(Invoke("cp_async_commit", location=stmt.location))
             case Parallel():
@@ -80,14 +81,14 @@ class _Deferral:
                 self._loop(stmt)
             case _:
                 in_loop = self._in_loop or isinstance(stmt, For | Loop)
-                self._result.append(map_blocks(stmt, lambda inner: _Deferral(in_loop).finish(inner)))
+                self._result.append(map_blocks(stmt, lambda inner: _Deferral(self._target, in_loop).finish(inner)))
 
     def _loop(self, loop: For) -> None:
         """A TMA store may run on into the next trip, and past the loop. Where none is in flight, its wait is idle."""
         in_loop = self._in_loop or not loop.independent
         carried: list[_Group] = []
         for _ in range(2):
-            trip = _Deferral(in_loop, carried)
+            trip = _Deferral(self._target, in_loop, carried)
             trip._add_all(loop.body)
             stores = [it for it in trip._flying if it.unit == "tma_store"]
             stores = [it for it in stores if not any(_must_land(it, release) for release in trip._held)]

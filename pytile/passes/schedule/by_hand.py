@@ -1,11 +1,11 @@
-"""Checks and completes what the author scheduled by hand: what it needs of the chip, waits, and registers."""
+"""Checks and completes what the author scheduled by hand: multicasts, waits and registers."""
 
 import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytile.errors import CompileError, located
+from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32
 from pytile.ir.effects import accesses
 from pytile.ir.expressions import Address, Call, Const, binary, cast, product, static
@@ -26,7 +26,6 @@ from pytile.ir.statements import (
     MoveRegisters,
     NamedBarrier,
     Parallel,
-    ProxyFence,
     Stmt,
     TmaCopy,
     Wait,
@@ -60,28 +59,6 @@ def signals(stmt: Stmt) -> bool:
 
 def signals_by_hand(block: Block) -> bool:
     return any(map(signals, statements(block)))
-
-
-def check_target(kernel: Kernel, setting: Setting) -> Kernel:
-    """Refuses what came with TMA on a chip without it, where a proxy fence has nothing to order."""
-    if setting.target.has_tma:
-        return kernel
-
-    def lacks(feature: str, instead: str) -> CompileError:
-        return CompileError(f"{setting.target} has no {feature}", f"use {instead}, or the target sm_90a")
-
-    def change(stmt: Stmt, place: Place) -> Block | None:
-        match stmt:
-            case Invoke("barrier_init"):
-                raise lacks("mbarriers of this kind", "T.sync_threads and T.named_barrier_arrive")
-            case Invoke("pdl_sync" | "pdl_trigger"):
-                raise lacks("dependent launch", "plain launches, which run in order")
-        return () if isinstance(stmt, ProxyFence) else None
-
-    if kernel.cluster != (1, 1, 1):
-        with located(kernel.location):
-            raise lacks("clusters", "T.Kernel")
-    return rewrite_kernel(kernel, setting, change)
 
 
 def share_multicasts(kernel: Kernel, setting: Setting) -> Kernel:

@@ -44,7 +44,7 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
         if stmt.by_hand and not found:
             raise _not_wgmma(_wgmma_obstacle(stmt, place, fixed, kernel))
         _warn_of_bank_conflicts(stmt, fixed, kernel)
-        plan, most = found or (matrices.mma_plan(stmt, grid), {})
+        plan, most = found or (matrices.warp_plan(stmt, grid, place.target), {})
         widths.update({buffer: min(width, widths.get(buffer, width)) for buffer, width in most.items()})
         return (replace(stmt, plan=plan),)
 
@@ -80,8 +80,8 @@ def _by_warpgroups(
 
 
 def _wgmma_obstacle(gemm: Gemm, place: Place, fixed: dict[Buffer, int], kernel: Kernel) -> str:
-    if not (place.target.has_wgmma and place.options.wgmma):
-        return f"{place.target} does not have it, or it is switched off"
+    if not place.options.wgmma:
+        return "it is switched off"
     if math.gcd(place.first, place.threads) % matrices.WARPGROUP:
         return f"threads {place.team[0]} to {place.team[-1]} are not whole warpgroups"
     if gemm.sizes[0] % 64:
@@ -113,10 +113,10 @@ def _not_wgmma(reason: str) -> CompileError:
 
 
 def _choose_grid(gemm: Gemm, place: Place, chained: bool, fixed: dict[Buffer, int]) -> matrices.WarpGrid:
-    for grid in matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=True):
+    for grid in matrices.warp_grids(gemm, place.threads, place.target, chained, by_warpgroup=True):
         if _by_warpgroups(gemm, grid, place, fixed):
             return grid
-    return matrices.warp_grids(gemm, place.threads, chained, by_warpgroup=False)[0]
+    return matrices.warp_grids(gemm, place.threads, place.target, chained, by_warpgroup=False)[0]
 
 
 def _prepare(gemm: Stmt, place: Place) -> Block | None:
@@ -131,10 +131,12 @@ def _prepare(gemm: Stmt, place: Place) -> Block | None:
         return stand_in
 
     a, b, c = gemm.a, gemm.b, gemm.c
-    if a.buffer.dtype in matrices.FLOAT8 and not place.target.has_fp8:
-        warn_slow(f"{place.target} has no fp8 tensor cores, so this gemm converts to float16", gemm.location)
+    if a.buffer.dtype.is_float and a.buffer.dtype.bits == 8 and not matrices.instruction_for(gemm, place.target):
+        formats = " by ".join(dict.fromkeys((a.buffer.dtype, b.buffer.dtype)))
+        lack = f"{place.target} has no fp8 tensor cores that multiply {formats}"
+        warn_slow(f"{lack}, so this gemm converts to float16", gemm.location)
         a, b = moved(a, a.buffer.scope, dtypes.FLOAT16), moved(b, "shared", dtypes.FLOAT16)
-    obstacle = matrices.obstacle(replace(gemm, a=a, b=b), place.threads)
+    obstacle = matrices.obstacle(replace(gemm, a=a, b=b), place.threads, place.target)
     obstacle = obstacle or ("its threads are not whole warps" if place.shares_warps else None)
     if gemm.by_hand and (obstacle or not _is_matrix(c) or b.buffer.scope == "fragment"):
         raise _not_wgmma(obstacle or "B must be in shared memory, and C a whole fragment of two axes")

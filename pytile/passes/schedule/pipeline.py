@@ -1,15 +1,23 @@
-"""Software pipelining: the threads start the loads of a later trip, with cp.async, before they work on this one."""
+"""Software pipelining: the threads start the loads of a later trip before they work on this one.
 
+On NVIDIA's chips they go by cp.async into a ring of tiles. On AMD's they go into registers, one trip ahead.
+"""
+
+from collections import defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
 from pytile.ir.effects import touched, written
-from pytile.ir.expressions import Expr, Var, as_index, cast
+from pytile.ir.expressions import ZERO, Expr, Var, View, as_index, cast
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Stmt, Wait
+from pytile.ir.statements import Access, Block, Copy, For, If, Invoke, Let, Stmt, Wait
 from pytile.ir.walk import jumps, redirect, statements, substitute
+from pytile.passes.build import temporary
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
+
+_MOST_HELD_BYTES = 256  # by each thread
 
 
 def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
@@ -25,26 +33,53 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
         lets = [stmt for stmt in loop.body if foresight.follows(stmt) and isinstance(stmt, Let)]
         found = (staging.find(loop.body, index, loop.stages) for index in range(len(loop.body)))
         loads = [load for load in found if load and foresight.knows(load.copy)]
+        if place.target.is_amd:
+            loads = _fitting_registers(loads, place) if setting.options.prefetch else []
+            return _through_registers(loop, lets, loads) if loads else None
         if not loads:
             return None
         swizzles.update({load.ring: swizzles[load.tile] for load in loads if load.tile in swizzles})
-        return _pipelined(loop, lets, loads)
+        return _through_rings(loop, lets, loads)
 
     return replace(rewrite_kernel(kernel, setting, change), swizzles=swizzles)
 
 
-def _pipelined(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
+def _for_trip(loop: For, trip: Expr, block: Block) -> Stmt:
+    """Statements of the loop's body, as they would be in another trip, if there is one."""
+    renamed: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
+    copies = (replace(stmt, var=renamed[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
+    return If(trip < loop.extent, tuple(substitute(stmt, renamed | {loop.var: trip}) for stmt in copies))
+
+
+def _fitting_registers(loads: list[StagedLoad], place: Place) -> list[StagedLoad]:
+    totals = accumulate(load.tile.bytes for load in loads)
+    return [load for load, total in zip(loads, totals, strict=True) if total <= _MOST_HELD_BYTES * place.threads]
+
+
+def _through_registers(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
+    """Each tile is stored where it was loaded. The next trip's load starts after the last store before its use."""
+    first: list[Stmt] = []
+    after: dict[int, Block] = defaultdict(tuple)
+    body, places = list(loop.body), [loop.body.index(load.copy) for load in loads]
+    for load, at in zip(loads, places, strict=True):
+        held = temporary(load.tile, "fragment", load.tile.shape)
+        body[at] = Copy(View.whole(held), View.whole(load.tile), location=load.copy.location)
+        first.append(redirect(load.copy, {load.tile: (held, ())}))
+        after[max(it for it in places if it < load.first_use)] += (first[-1],)
+    for at in sorted(after, reverse=True):
+        body.insert(at + 1, _for_trip(loop, loop.var + 1, (*lets, *after[at])))
+    return _for_trip(loop, cast(ZERO, loop.var.dtype), (*lets, *first)), replace(loop, body=tuple(body), stages=0)
+
+
+def _through_rings(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
     lead = loop.stages - 1
 
     def start(trip: Expr) -> Block:
         """A trip past the end commits an empty group, so that the count of groups in flight stays the same."""
-        renamed: dict[Var, Expr] = {let.var: replace(let.var) for let in lets}
-        values = {**renamed, loop.var: trip}
-        body: list[Stmt] = [substitute(replace(let, var=renamed[let.var]), values) for let in lets]  # type: ignore[arg-type]
-        for load in loads:
-            early = replace(load, copy=replace(substitute(load.copy, values), deferred=True))
-            body.append(early.into(trip % loop.stages))
-        return If(trip < loop.extent, tuple(body)), Invoke("cp_async_commit")
+        early = (replace(load, copy=replace(load.copy, deferred=True)) for load in loads)
+        return _for_trip(loop, trip, (*lets, *(load.into(loop.var % loop.stages) for load in early))), Invoke(
+            "cp_async_commit"
+        )
 
     stage = Var("stage", loop.var.dtype)
     body = list(loop.body)

@@ -28,7 +28,7 @@ from pytile.ir.walk import statements, variables
 from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import MOST_REGISTERS
 from pytile.passes.schedule.staging import meets_other_blocks
-from pytile.targets.matrices import WARP, WARP_ROWS
+from pytile.targets.matrices import WARP_ROWS
 
 _SPARE_REGISTERS = 16  # the least that addresses and counters take
 _SHARED_OUT = Parallel | Copy | Fill | Gemm | Reduce | Scan
@@ -44,7 +44,7 @@ def add_threads(kernel: Kernel, setting: Setting) -> Kernel:
 
     def has_work_for(threads: int) -> bool:
         """Each thread keeps all the registers that it can name, and each warp has rows of its own."""
-        has_rows = all(rows * WARP % (threads * WARP_ROWS) == 0 for rows in heights)
+        has_rows = all(rows * setting.target.warp_size % (threads * WARP_ROWS) == 0 for rows in heights)
         return threads * MOST_REGISTERS <= setting.target.registers and has_rows
 
     threads = kernel.threads

@@ -157,8 +157,6 @@ def widest_swizzle(copy: TmaCopy, place: Place) -> tuple[Buffer, int]:
 
 
 def _plan_by_hand(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> Block:
-    if not place.target.has_tma:
-        raise CompileError(f"{place.target} has no TMA", "use T.copy, or the target sm_90a")
     try:
         return (replace(copy, map=_describe(copy, swizzle, place)),)
     except _Obstacle as tiled:

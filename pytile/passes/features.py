@@ -1,0 +1,63 @@
+"""Refuses what the target lacks, by name."""
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import TFLOAT32
+from pytile.ir.effects import touched
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, Gemm, Invoke, NamedBarrier, ProxyFence, Stmt, TmaCopy, Wait
+from pytile.ir.walk import blocks, statements, subexpressions
+from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.targets import Target, waves
+
+# What to use instead. A feature comes before those that it needs, so that an error names what the author was after.
+_INSTEAD = {
+    "TMA": "use T.copy, or the target sm_90a",
+    "WGMMA": "use T.gemm, or the target sm_90a",
+    "mbarriers of this kind": "use T.sync_threads, or the target sm_90a",
+    "dependent launch": "use plain launches, which run in order, or the target sm_90a",
+    "named barriers": "call T.sync_threads() with no arguments, in a thread range if need be",
+    "tf32": "use float32, which it multiplies in full",
+}
+
+
+def check_target(kernel: Kernel, setting: Setting) -> Kernel:
+    target = setting.target
+    lacked = {feature: stmt for stmt in reversed(list(statements(kernel.body))) if (feature := _lacked(stmt, target))}
+    for feature, instead in _INSTEAD.items():
+        if feature in lacked:
+            raise CompileError(f"{target} has no {feature}", instead, lacked[feature].location)
+    if kernel.cluster != (1, 1, 1) and not target.has_tma:
+        raise CompileError(f"{target} has no clusters", "use T.Kernel, or the target sm_90a", kernel.location)
+    return rewrite_kernel(kernel, setting, _change)
+
+
+def _lacked(stmt: Stmt, target: Target) -> str | None:
+    match stmt:
+        case _ if target.has_tma:
+            return None
+        case TmaCopy():
+            return "TMA"
+        case Gemm(by_hand=True):
+            return "WGMMA"
+        case Invoke("barrier_init"):
+            return "mbarriers of this kind"
+        case Invoke("pdl_sync" | "pdl_trigger"):
+            return "dependent launch"
+        case NamedBarrier() if target.is_amd:
+            return "named barriers"
+    typed = (*subexpressions(stmt), *(() if blocks(stmt) else touched(stmt)))
+    return "tf32" if target.is_amd and any(it.dtype is TFLOAT32 for it in typed) else None
+
+
+def _change(stmt: Stmt, place: Place) -> Block | None:
+    match stmt:
+        case Invoke(matrices=(it,)) if it not in waves.instructions(place.target):
+            raise CompileError(
+                f"{place.target} has no MFMA of {it.m} x {it.n} x {it.k} for {it.a} by {it.b} into {it.c}",
+                "use T.gemm, which picks an instruction that the target has",
+            )
+        case Invoke(matrices=(_,)) if place.shares_warps or place.threads % place.target.warp_size:
+            raise CompileError("MFMA takes whole waves", "run it in a multiple of 64 threads")
+        case ProxyFence() | Wait("wgmma" | "tma_store") if not place.target.has_tma:
+            return ()  # there is nothing to order
+    return None
