@@ -40,8 +40,7 @@ def program(body: str) -> str:
 
 def test_random_kernels_match_the_reference():
     outcomes = dict(campaign(range(40), list(SHARED_BYTES)))
-    verdicts = [outcome.verdict for outcome in outcomes.values()]
-    assert "failed" not in verdicts and verdicts.count("refused") <= 2, summary(outcomes)
+    assert all(outcome.verdict == "passed" for outcome in outcomes.values()), summary(outcomes)
 
 
 @pytest.mark.parametrize(

@@ -288,3 +288,22 @@ def test_more_than_two_billion_elements(chip, is_dynamic):
     y = torch.full_like(x, 111)
     chip.compile(main)(x, y)
     assert torch.equal(y.sub_(x[:, 5:6]), x)
+
+
+@pytest.mark.parametrize("column", [3, 99])
+def test_an_update_under_a_condition_on_both_data_and_place(chip, column):
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            a, acc = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, acc, clear_accum=True)
+            for i, j in T.Parallel(32, 32):
+                if A[i, j] <= 0 and column <= j and j <= column:
+                    acc[i, j] += 1
+            T.copy(acc, C)
+
+    a, c = whole(32, 32, dtype="float16"), poisoned(32, 32)
+    chip.run(main, a, c)
+    assert_equal(c, a.double() @ a.double() + ((a <= 0) & (torch.arange(32) == column)))
+    assert not any("take turns" in warning for warning in chip.warnings)
