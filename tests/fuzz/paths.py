@@ -1,16 +1,16 @@
 """Which of the compiler's paths a kernel took, from its source and from what each pass did to it."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytile.passes
 from pytile.ir.arithmetic import evaluate
-from pytile.ir.effects import touched
 from pytile.ir.expressions import Expr, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Let
+from pytile.ir.statements import For, Let
 from pytile.ir.walk import statements, variables
 from pytile.passes.place import Setting
 
@@ -34,7 +34,6 @@ _BY_PASS = {  # these leave no mark of their own, but add statements
     "skipped masks": "skip_idle_masks",
     "indices read first": "read_indices_early",
 }
-_WARPGROUP, _MOST_REGISTERS, _MANY_TILES = 128, 255, 5
 
 History = dict[str, tuple[Kernel, Kernel]]  # before and after each pass, when it last ran
 
@@ -57,22 +56,25 @@ def recorded_passes() -> Iterator[History]:
 def paths_taken(code: str, history: History, values: dict[str, int]) -> list[str]:
     taken = {name: f"tl::{mark}" in code for name, mark in _BY_MARK.items()}
     taken |= {name: len(set(map(_length, history[step]))) > 1 for name, step in _BY_PASS.items()}
-    written, order = next(iter(history.values()))[0], _tile_order(*history["arrange_blocks"], values)
-    is_backwards, is_one_warpgroup = bool(order) and any(order[0]), written.threads == _WARPGROUP
-    held = sum(buffer.bytes for buffer in touched(*written.body) if buffer.scope == "fragment")
-    streams_many = taken["persistent blocks"] and taken["streamed stores"] and len(order) >= _MANY_TILES
+    order = _tile_order(*history["arrange_blocks"], values)
+    is_backwards = bool(order) and any(order[0])
     taken |= {
         "several tiles for a persistent block": taken["persistent blocks"] and len(order) > PROCESSORS,
         "longest tiles first": is_backwards,
         "tiles in bands": not is_backwards and not _goes_axis_by_axis(order),
-        "one warpgroup, short of registers": is_one_warpgroup and held > 4 * _MOST_REGISTERS * _WARPGROUP,
-        "one persistent warpgroup, streaming many tiles": is_one_warpgroup and streams_many,
+        "added threads": len({kernel.threads for kernel in history["add_threads"]}) > 1,
+        "added stages": len(set(map(_stages, history["deepen_rings"]))) > 1,
+        "stores under the next tile": bool(re.search(r"turn\w* > 0", code)),
     }
     return [name for name, is_taken in taken.items() if is_taken]
 
 
 def _length(kernel: Kernel) -> int:
     return sum(1 for _ in statements(kernel.body))
+
+
+def _stages(kernel: Kernel) -> int:
+    return sum(stmt.stages for stmt in statements(kernel.body) if isinstance(stmt, For))
 
 
 def _tile_order(before: Kernel, after: Kernel, values: dict[str, int]) -> list[tuple[int, ...]]:

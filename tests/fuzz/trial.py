@@ -7,13 +7,14 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 import pytile
 from pytile.errors import CompileError, PytileError, ToolchainError
-from pytile.runtime import devices
+from pytile.runtime import devices, driver
 from pytile.targets import TARGETS
 
 from .outcome import DEVICE_FAULT, Outcome
@@ -64,12 +65,17 @@ def attempt(source: str, build: bool = False) -> Outcome:
         tempfile.TemporaryDirectory(prefix="fuzz-") as folder,
         warnings.catch_warnings(record=True) as caught,
         recorded_passes() as history,
+        mock.patch.object(driver, "_workers", return_value=PROCESSORS),
     ):
         warnings.simplefilter("always")
         (file := Path(folder, "kernel.py")).write_text(source)
         try:
             function = runpy.run_path(str(file))["main"]
             kernel = pytile.compile(function, target=target, pass_configs=program.pass_configs)
+            if (launch := kernel.program.launches[0]).is_persistent and len(source) % 3:
+                # A block that fills its multiprocessor gets other schedules, as one of large tiles does on a real chip.
+                target = dataclasses.replace(target, shared_bytes=launch.shared_bytes)
+                kernel = pytile.compile(function, target=target, pass_configs=program.pass_configs)
             if build:
                 kernel.build()
             device = "cuda" if devices.architecture(kernel.target, devices.current_capability()) else "cpu"
