@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -65,6 +66,7 @@ class JITKernel(Launchable):
             out_idx = function.out_idx if out_idx is None else out_idx
         switches = read_switches(configs)
         self.prim_func, self.settings = function, settings
+        self.__signature__ = inspect.signature(lambda *arguments: None)  # `__call__` is C++, which shows none
         self.out_idx = _output_positions(function, out_idx)
         self.target = devices.choose_target(settings.get("target"))
         self._variant = Variant(function, self.target, switches, aligning_multiples(function))

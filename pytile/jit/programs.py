@@ -75,7 +75,8 @@ def _compile(
     from pytile.passes.options import Options
 
     with _holding_warnings() as slow_paths:
-        return compile_program(function, target, Options(**switches), multiples), slow_paths
+        program = compile_program(function, target, Options(**switches), multiples)
+    return program, list(dict.fromkeys(slow_paths))  # the passes run again where shared memory runs out
 
 
 @contextmanager

@@ -98,6 +98,68 @@ def test_threads_are_added_only_where_nothing_can_tell(chip, witness):
     assert chip.kernel.program.launches[0].threads == (128 if witness == "none" else 32)
 
 
+def test_a_lone_thread_may_count_in_memory(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float32"), Counts: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            x = T.alloc_fragment((512,), "float32")
+            T.copy(X, x)
+            for i in T.serial(8):
+                Counts[i % 2] += 1
+            T.copy(x, Y)
+
+    x, y, counts = whole(512), poisoned(512), torch.zeros(2, dtype=torch.int32)
+    hopper.run(main, x, y, counts)
+    assert_equal(y, x)
+    assert counts.tolist() == [4, 4]
+
+
+def test_blocks_that_signal_each_other_keep_their_stages(small):
+    @T.prim_func
+    def main(X: T.Tensor((16, 64), "float32"), Y: T.Tensor((64,), "float32"), Ready: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_shared((64,), "float32"), T.alloc_fragment((64,), "float32")
+            T.clear(total)
+            for n in T.Pipelined(16, num_stages=2):
+                T.copy(X[n, :], row)
+                for i in T.Parallel(64):
+                    total[i] += row[i]
+            T.copy(total, Y)
+            T.atomic_store(Ready[0], 1, "release")
+
+    x, y = whole(16, 64), poisoned(64)
+    small.run(main, x, y, torch.zeros(1, dtype=torch.int32))
+    assert_equal(y, x.sum(0))
+    assert "next_stage<2>" in small.source
+
+
+def test_no_result_is_held_for_a_trip_that_is_skipped(small):
+    Rows = T.Tensor((640, 64), "float16")
+
+    @T.prim_func
+    def main(A: Rows, B: T.Tensor((256, 64), "float16"), C: T.Tensor((2, 640, 64), "float16")):
+        with T.Kernel(10, threads=128) as row:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((256, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            for _ in T.Pipelined(1, num_stages=4):
+                T.copy(A[row * 64, 0], a)
+                T.copy(B, b)
+                T.gemm(a, b[:64, :], acc, transpose_B=True, clear_accum=True)
+            kept = T.alloc_shared((64, 64), "float16")
+            T.copy(acc, kept)
+            for part in T.vectorized(2):
+                if part == 0:
+                    continue
+                for _ in T.Pipelined(2, num_stages=2):
+                    T.gemm(kept, kept, acc, clear_accum=True)
+                T.copy(acc, C[part, row * 64, 0])
+
+    a, b = whole(640, 64, dtype="float16").sign(), torch.eye(256, 64, dtype=torch.float16)
+    small.run(main, a, b, c := torch.ones(2, 640, 64, dtype=torch.float16))
+    tiles = a.double().view(10, 64, 64)
+    assert_equal(c, torch.stack([torch.ones(640, 64), (tiles @ tiles).view(640, 64)]))
+
+
 def test_a_value_kept_for_the_next_trip_starts_defined(hopper):
     """Where it does not, ptxas takes it for this trip's value. With the stage that a loop frees, that is a hang."""
 

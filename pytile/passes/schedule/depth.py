@@ -9,7 +9,7 @@ from pytile.ir.statements import Block, For, Stmt
 from pytile.ir.walk import statements
 from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, visit
 from pytile.passes.schedule.roles import producer_loads
-from pytile.passes.schedule.staging import loaded_tile
+from pytile.passes.schedule.staging import loaded_tile, meets_other_blocks
 
 _MOST_STAGES = 8  # more hide no more latency
 _SPARE_BYTES = 16384  # for what later passes add
@@ -21,6 +21,9 @@ def fits_one_wave(kernel: Kernel, setting: Setting) -> bool:
 
 def deepen_rings(kernel: Kernel, setting: Setting) -> Kernel:
     if not (setting.options.deeper_rings and fits_one_wave(kernel, setting)):
+        return kernel
+    # Blocks that wait for each other must all fit at once, on a smaller card too.
+    if any(map(meets_other_blocks, statements(kernel.body))):
         return kernel
     loads, depths = set(producer_loads(kernel, setting)), {}
     loops = [

@@ -32,7 +32,7 @@ class LateStores:
     """For the body of one loop over tiles."""
 
     def __init__(self, tiles: For, registers: int) -> None:
-        self._tiles, self._registers = tiles, registers
+        self._tiles, self._registers = tiles, 0 if jumps(*tiles.body) else registers  # each trip must leave a result
         self._held_bytes = sum(it.bytes for it in touched(tiles) if it.scope == "fragment")
         self.after_last_tile: Block = ()
 

@@ -233,7 +233,7 @@ def split_roles(kernel: Kernel, setting: Setting) -> Kernel:
     rings, consumer, producer = _split(kernel, setting)
     if not rings:
         return kernel
-    grow, shrink = _move_registers(kernel, setting.target.registers)
+    grow, shrink = _move_registers(kernel, setting)
     barriers = (*(stmt for ring in rings for stmt in ring.initialise(consumers)), Invoke("barrier_init_fence"))
     # The producer's counters are its own, so that the consumers' are seen to be the same in every thread.
     counters = {it: (replace(it, name=f"next_{it.name}"), ()) for ring in rings for it in (ring.slot, ring.phase)}
@@ -261,7 +261,7 @@ def _needs_whole_block(stmt: Stmt) -> bool:
     return meets_other_blocks(stmt) and not isinstance(stmt, Atomic)
 
 
-def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
+def _move_registers(kernel: Kernel, setting: Setting) -> tuple[Block, Block]:
     """Hands the producer's registers to the consumers, if an even share would not hold their fragments."""
 
     def share(pool: int, threads: int) -> int:
@@ -269,9 +269,11 @@ def _move_registers(kernel: Kernel, registers: int) -> tuple[Block, Block]:
 
     held = sum(buffer.bytes for buffer in touched(*kernel.body) if buffer.scope == "fragment")
     words = held // 4 // kernel.threads
-    need, at_entry = words + _SPARE_REGISTERS, share(registers, kernel.threads + WARPGROUP)
+    need, at_entry = words + _SPARE_REGISTERS, share(setting.target.registers, kernel.threads + WARPGROUP)
     # A persistent block may also hold the last tile's result, in 16 bits.
-    if at_entry >= min(max(need, kernel.persistent * (words * 3 // 2 + HOLDING_REGISTERS)), _MOST_REGISTERS):
+    narrow_results = (it for it in written(*kernel.body) if it.scope == "global" and it.dtype.bits == 16)
+    may_hold = kernel.persistent and setting.options.late_stores and any(narrow_results)
+    if at_entry >= min(max(need, may_hold * (words * 3 // 2 + HOLDING_REGISTERS)), _MOST_REGISTERS):
         return (), ()
     pool = at_entry * (kernel.threads + WARPGROUP)
     offers = [share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]

@@ -11,7 +11,6 @@ from pytile.ir.statements import (
     Break,
     Continue,
     Copy,
-    Declare,
     Fill,
     For,
     Gemm,
@@ -32,7 +31,7 @@ from pytile.targets.matrices import WARP, WARP_ROWS
 
 _SPARE_REGISTERS = 16  # the least that addresses and counters take
 _SHARED_OUT = Parallel | Copy | Fill | Gemm | Reduce | Scan
-_SAME_IN_ALL = Let | Assume | Declare | Store | If | For | Loop | Break | Continue
+_SAME_IN_ALL = Let | Assume | If | For | Loop | Break | Continue
 
 
 def add_threads(kernel: Kernel, setting: Setting) -> Kernel:
@@ -60,7 +59,9 @@ def _is_blind_to_threads(kernel: Kernel) -> bool:
     def is_blind(stmt: Stmt) -> bool:
         if kernel.thread in variables(stmt) or meets_other_blocks(stmt):
             return False
-        return stmt in shared_out if isinstance(stmt, Atomic) else isinstance(stmt, _SHARED_OUT | _SAME_IN_ALL)
+        if isinstance(stmt, Atomic | Store):  # outside a parallel loop, every thread makes it
+            return stmt in shared_out or stmt.buffer.scope in ("local", "fragment")
+        return isinstance(stmt, _SHARED_OUT | _SAME_IN_ALL)
 
     # What a loop leaves in a variable depends on which iterations each thread took.
     shows_deal = any(loop.layout or any(it.scope == "local" for it in written(loop)) for loop in loops)
