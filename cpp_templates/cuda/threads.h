@@ -31,6 +31,18 @@ TL_INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_sha
 // An index into on-chip memory that the compiler could not bound. The simulator checks 0 <= index < extent.
 template <class Index> TL_INLINE Index in_range(Index index, int extent) { return index; }
 
+// The same integer, of which the compiler then knows nothing.
+template <class T> TL_INLINE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) {
+    asm("" : "+l"(x));
+    return x;
+  } else {
+    int word = x;
+    asm("" : "+r"(word));
+    return T(word);
+  }
+}
+
 // One load and one store of 1, 2, 4, 8 or 16 bytes. Both addresses are multiples of that size.
 template <int Bytes> TL_INLINE void move(void *to, const void *from) {
   if constexpr (Bytes == 16) *static_cast<uint4 *>(to) = *static_cast<const uint4 *>(from);

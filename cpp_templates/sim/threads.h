@@ -52,6 +52,8 @@ template <class Index> TL_INLINE Index in_range(Index index, int extent) {
   return index;
 }
 
+template <class T> TL_INLINE T opaque(T x) { return x; }
+
 template <int Bytes> TL_INLINE void move(void *to, const void *from) {
   if (u64(to) % Bytes) sim::report_misaligned(to, Bytes);
   if (u64(from) % Bytes) sim::report_misaligned(from, Bytes);

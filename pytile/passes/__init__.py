@@ -13,6 +13,7 @@ from pytile.passes.layouts.repair import repair_layouts
 from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.masks import skip_idle_masks
+from pytile.passes.lower.remainders import hide_counters
 from pytile.passes.lower.threads import deal_out_loops
 from pytile.passes.lower.tidy import tidy
 from pytile.passes.operands import localise_fragments, place_operands
@@ -69,6 +70,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     deal_out_loops,
     lower_addresses,
     tidy,
+    hide_counters,
 )
 
 

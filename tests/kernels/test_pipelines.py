@@ -170,3 +170,24 @@ def test_sizes_known_at_run_time_and_an_unaligned_tensor(chip):
         chip.run(main, x, y)
         assert_equal(y, gathered(torch.cat([x, torch.zeros(-count % 16, 32)]).view(-1, 16, 32)))
     assert runs_ahead(chip)
+
+
+def test_a_ring_of_three_small_tiles_stays_in_bounds(chip):
+    """nvcc 13.0 would find the stage's place in 8 bits, and wrongly."""
+    rows, heads = T.dynamic("rows"), T.dynamic("heads")
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, heads, 22), "int32"), Y: T.Tensor((2, 2, 9, 11), "float32")):
+        with T.Kernel(2, 2, threads=16) as (bx, by):
+            tile, total = T.alloc_shared((9, 11), "float16"), T.alloc_fragment((9, 11), "float32")
+            T.clear(total)
+            for k in T.Pipelined(6, num_stages=3):
+                T.copy(X[k * 9 : k * 9 + 9, by, bx * 11 : bx * 11 + 11], tile)
+                for i, j in T.Parallel(9, 11):
+                    total[i, j] += tile[i, j]
+            T.copy(total, Y[bx, by, :, :])
+
+    x, y = torch.randint(-9, 9, (54, 2, 22), dtype=torch.int32), poisoned(2, 2, 9, 11)
+    chip.run(main, x, y)
+    assert_equal(y, x.view(6, 9, 2, 2, 11).sum(0).permute(2, 1, 0, 3))
+    assert "tl::opaque(k + 2) % 3" in chip.source
