@@ -15,6 +15,7 @@ from pytile.passes.layouts.repair import repair_layouts
 from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.masks import skip_idle_masks
+from pytile.passes.lower.remainders import hide_counters
 from pytile.passes.lower.threads import deal_out_loops
 from pytile.passes.lower.tidy import tidy
 from pytile.passes.operands import localise_fragments, place_operands
@@ -72,12 +73,14 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     deal_out_loops,
     lower_addresses,
     tidy,
+    hide_counters,
 )
 
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
     # Each of these may cost shared memory: a persistent block's tiles, for one, are always in use, so none share bytes.
-    for hungry in ("deeper_rings", "persistent", "streamed_stores", "warp_roles", "more_threads"):
+    with_tma = ("deeper_rings", "persistent", "streamed_stores", "warp_roles") if setting.target.has_tma else ()
+    for hungry in (*with_tma, "more_threads"):
         with suppress(SharedMemoryError):
             return _run(kernel, setting)
         setting = replace(setting, options=replace(setting.options, **{hungry: False}))

@@ -25,7 +25,7 @@ _HIP_FLAGS = (
     *("-std=c++17", "-O3", "-fno-strict-aliasing", "-Rpass-analysis=kernel-resource-usage"),
     "--no-gpu-bundle-output",  # a bare code object, which llvm-objdump can read
 )
-_WITHOUT_ROCM = ("-x", "hip", "--cuda-device-only", "-nogpulib", "-nogpuinc")
+_WITHOUT_ROCM = ("-x", "hip", "--cuda-device-only", "-nogpulib", "-nogpuinc", "-mprintf-kind=buffered")
 _OLDEST_CLANG = 22
 HIP_COMPILER_HINT = f"install ROCm, or clang {_OLDEST_CLANG} or newer with lld (on Debian, clang-22 and lld-22)"
 
