@@ -69,6 +69,7 @@ template <int Rows, int Columns, int Depth, int Step, int Run> struct WaveGemm {
     const int row = lane_index() % 16, column = is_rdna3 ? row % 2 * 8 + row / 2 : row;
 #pragma unroll
     for (int first = 0; first < Depth / depth_shares; first += loaded) {
+      if constexpr (is_rdna3) keep_order();  // or it loads many steps ahead, and its wide operands spill
       alignas(16) typename A::Element rows[Rows][loaded];
       alignas(16) typename B::Element columns[loaded];
 #pragma unroll

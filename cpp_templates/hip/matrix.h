@@ -17,6 +17,9 @@ template <class T, class Result> TL_INLINE void unpack(T *to, Result result) {
   __builtin_memcpy(to, &result, sizeof result);
 }
 
+// The compiler moves no instruction across this.
+TL_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 template <class T> constexpr bool has_five_exponent_bits = is_one_of<T, float8_e5m2, float8_e5m2_fnuz>;
 
 // The builtins for 8-bit floats name both formats. Whether those are FNUZ depends on the chip.

@@ -59,4 +59,6 @@ template <class C, class A, class B> TL_INLINE void wmma(C *c, const A *a, const
   sim::multiply_in_wave(shape, c, a, b);
 }
 
+TL_INLINE void keep_order() {}
+
 }  // namespace tl

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .edits import shrink
-from .generator import SHARED_BYTES, generate
+from .generator import NVIDIA, SHARED_BYTES, generate
 from .outcome import summary
 from .workers import PATIENCE, Worker, campaign, target_for
 
@@ -22,7 +22,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     add, targets = parser.add_argument, list(SHARED_BYTES)
     add("--seeds", type=_seeds, default=range(100), metavar="START:STOP")
-    add("--targets", nargs="+", choices=targets, default=targets, help="each seed picks one of these")
+    add("--targets", nargs="+", choices=targets, default=list(NVIDIA), help="each seed picks one of these")
     add("--workers", type=int, default=1, help="processes")
     add("--seconds", type=float, default=float("inf"), help="start no kernel after this long")
     add("--patience", type=float, default=PATIENCE, metavar="SECONDS", help="a kernel that takes longer is a hang")

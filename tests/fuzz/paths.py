@@ -24,6 +24,7 @@ _BY_MARK = {
     "TMA stores": "tma_store",
     "WGMMA": "WarpgroupGemm",
     "mma.sync": "WarpGemm",
+    "MFMA or WMMA": "WaveGemm",
     "stmatrix": "store_matrices",
     "cp.async": "cp_async<",
     "casts by bits": "reinterpret<",
@@ -32,6 +33,7 @@ _BY_PASS = {  # these leave no mark of their own, but add statements
     "an overlapped last gemm": "overlap_gemms",
     "a gemm awaited a trip later": "await_a_trip_later",
     "skipped masks": "skip_idle_masks",
+    "loads that the threads start early": "pipeline_loops",
     "indices read first": "read_indices_early",
 }
 

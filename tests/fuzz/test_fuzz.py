@@ -7,7 +7,7 @@ import pytest
 
 from . import trial
 from .edits import is_valid, shrink
-from .generator import SHARED_BYTES, generate
+from .generator import AMD, NVIDIA, generate
 from .outcome import summary
 from .program import Program
 from .reference import Invalid, interpret
@@ -38,8 +38,9 @@ def program(body: str) -> str:
     return TEMPLATE.format(textwrap.indent(body, " " * 8))
 
 
-def test_random_kernels_match_the_reference():
-    outcomes = dict(campaign(range(40), list(SHARED_BYTES)))
+@pytest.mark.parametrize(("targets", "count"), [(NVIDIA, 40), (AMD, 20)], ids=["nvidia", "amd"])
+def test_random_kernels_match_the_reference(targets, count):
+    outcomes = dict(campaign(range(count), list(targets)))
     assert all(outcome.verdict == "passed" for outcome in outcomes.values()), summary(outcomes)
 
 

@@ -68,7 +68,9 @@ def _through_registers(loop: For, lets: list[Let], loads: list[StagedLoad]) -> B
         after[max(it for it in places if it < load.first_use)] += (first[-1],)
     for at in sorted(after, reverse=True):
         body.insert(at + 1, _for_trip(loop, loop.var + 1, (*lets, *after[at])))
-    return _for_trip(loop, cast(ZERO, loop.var.dtype), (*lets, *first)), replace(loop, body=tuple(body), stages=0)
+    # Unrolled, clang would load every trip's operands before it multiplies any, and spill them.
+    steady = replace(loop, body=tuple(body), stages=0, unroll=1)
+    return _for_trip(loop, cast(ZERO, loop.var.dtype), (*lets, *first)), steady
 
 
 def _through_rings(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:

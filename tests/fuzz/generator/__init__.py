@@ -14,9 +14,9 @@ from ..program import Program
 from ..reference import Invalid, interpret
 from .blocks import Composer
 from .draft import Counter, Draft
-from .styles import SHARED_BYTES, any_style
+from .styles import AMD, NVIDIA, SHARED_BYTES, any_style
 
-__all__ = ["SHARED_BYTES", "generate"]
+__all__ = ["AMD", "NVIDIA", "SHARED_BYTES", "generate"]
 
 _FRAGMENT_BYTES_PER_THREAD = 400
 _HOPPER_SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized")

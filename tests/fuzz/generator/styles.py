@@ -7,7 +7,9 @@ import random
 from dataclasses import dataclass
 
 # Well under what each has, since the compiler needs some of its own, and the last step may overshoot.
-SHARED_BYTES = {"sm_80": 48_000, "sm_89": 24_000, "sm_90a": 72_000}
+NVIDIA = {"sm_80": 48_000, "sm_89": 24_000, "sm_90a": 72_000}
+AMD = {"gfx90a": 20_000, "gfx942": 20_000, "gfx950": 48_000, "gfx1100": 20_000, "gfx1151": 20_000, "gfx1201": 20_000}
+SHARED_BYTES = NVIDIA | AMD
 _SMALL_GRIDS = ((1,), (2,), (2,), (3,), (2, 2), (1, 2), (2, 1, 2))
 _MOST_REGISTERS = 255
 
@@ -38,7 +40,9 @@ class Style:
 
 def any_style(rng: random.Random, target: str) -> Style:
     weights = {_warpgroups: 35, _warps: 18, _odd: 18, _many_tiles: 17, _attention: 10, _heavy: 2}
-    if target != "sm_90a":
+    if target in AMD:
+        weights = {_waves: 45, _warps: 10, _odd: 35, _attention: 10}
+    elif target != "sm_90a":
         weights = {_warps: 50, _odd: 49, _heavy: 1}
     return rng.choices(list(weights), list(weights.values()))[0](rng, target)
 
@@ -60,6 +64,12 @@ def _warps(rng: random.Random, target: str) -> Style:
     pick = rng.choice
     threads, m = pick([(32, 16), (32, 32), (64, 32), (96, 48), (128, 16), (128, 32), (128, 64), (256, 64)])
     return _plain(rng, target, threads, (m, pick([8, 16, 24, 32, 32, 40]), pick([16, 16, 32, 48])))
+
+
+def _waves(rng: random.Random, target: str) -> Style:
+    pick = rng.choice
+    threads, m = pick([(64, 16), (64, 32), (128, 16), (128, 32), (128, 64), (192, 48), (256, 32), (256, 64)])
+    return _plain(rng, target, threads, (m, pick([16, 16, 32, 32, 48]), pick([4, 16, 16, 32, 32, 48, 64, 128])))
 
 
 def _odd(rng: random.Random, target: str) -> Style:

@@ -1,0 +1,32 @@
+"""What only NVIDIA's chips have is refused by name, with the target and the line."""
+
+import pytest
+
+import pytile
+import pytile.language as T
+from tests.conftest import AMD_TARGETS
+
+
+@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("feature", ["TMA", "WGMMA", "tf32", "mbarriers", "named barriers", "dependent launch"])
+def test_a_feature_of_nvidia(target, feature):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 64), "tfloat32" if feature == "tf32" else "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            if feature in ("TMA", "mbarriers"):
+                full = T.alloc_barrier(128)
+            if feature == "TMA":
+                T.tma_copy(A, a, barrier=full)
+            else:
+                T.copy(A, a)
+            if feature == "named barriers":
+                T.sync_threads(1, 128)
+            if feature == "dependent launch":
+                T.pdl_sync()
+            (T.wgmma_gemm if feature == "WGMMA" else T.gemm)(a, a, c, clear_accum=True)
+            T.copy(c, C)
+
+    with pytest.raises(pytile.CompileError, match=rf"(?s)test_refusals.py:\d+.*{target} has no {feature}"):
+        pytile.compile(main, target=target)
