@@ -16,9 +16,10 @@ from pytile.targets import TARGETS, find_target
 
 GUARD_BYTES, POISON = 256, 0x7B
 AMD_TARGETS = [name for name, target in TARGETS.items() if target.is_amd]
+NVIDIA_TARGETS = [name for name in TARGETS if name not in AMD_TARGETS]
 # Of AMD's chips, one has waves of 64 and MFMA, and the other waves of 32 and WMMA.
-USUAL_TARGETS = [*(name for name in TARGETS if name not in AMD_TARGETS), "gfx942", "gfx1100"]
-MATRICES = {"chip": USUAL_TARGETS, "every_chip": list(TARGETS), "amd": AMD_TARGETS}
+USUAL_TARGETS = [*NVIDIA_TARGETS, "gfx942", "gfx1100"]
+MATRICES = {"chip": USUAL_TARGETS, "every_chip": list(TARGETS), "amd": AMD_TARGETS, "nvidia": NVIDIA_TARGETS}
 CHOSEN = pytest.StashKey[list[str] | None]()
 
 
@@ -40,7 +41,7 @@ def pytest_generate_tests(metafunc):
     for fixture, targets in MATRICES.items():
         if fixture in metafunc.fixturenames and fixture not in given:
             if chosen:
-                targets = [name for name in chosen if fixture != "amd" or name in AMD_TARGETS]
+                targets = [name for name in chosen if fixture == "chip" or name in targets]
             metafunc.parametrize(fixture, targets, indirect=True)
 
 
@@ -158,6 +159,11 @@ def every_chip(request):
 
 @pytest.fixture
 def amd(request):
+    return Chip(request.param)
+
+
+@pytest.fixture
+def nvidia(request):
     return Chip(request.param)
 
 

@@ -9,6 +9,8 @@ template <int Threads> TL_INLINE void sync_team(u64 *arrivals) {
   while (atomic_load<Order::acquire>(arrivals) < goal) {}
 }
 
+template <int Threads> TL_INLINE void arrive_team(u64 *arrivals) { atomic_add<Order::release>(arrivals, u64(1)); }
+
 // The author's asynchronous copies are over when they return.
 template <int Bytes> TL_INLINE void cp_async(void *to, const void *from, bool inside = true) {
   copy_or_zero<Bytes>(static_cast<u8 *>(to), static_cast<const u8 *>(from), inside);

@@ -4,7 +4,7 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import TFLOAT32
 from pytile.ir.effects import touched
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Gemm, Invoke, NamedBarrier, ProxyFence, Stmt, TmaCopy, Wait
+from pytile.ir.statements import Block, Gemm, Invoke, ProxyFence, Stmt, TmaCopy, Wait
 from pytile.ir.walk import blocks, statements, subexpressions
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.targets import Target, waves
@@ -15,7 +15,6 @@ _INSTEAD = {
     "WGMMA": "use T.gemm, or the target sm_90a",
     "mbarriers of this kind": "use T.sync_threads, or the target sm_90a",
     "dependent launch": "use plain launches, which run in order, or the target sm_90a",
-    "named barriers": "call T.sync_threads() with no arguments, in a thread range if need be",
     "tf32": "use float32, which it multiplies in full",
 }
 
@@ -43,8 +42,6 @@ def _lacked(stmt: Stmt, target: Target) -> str | None:
             return "mbarriers of this kind"
         case Invoke("pdl_sync" | "pdl_trigger"):
             return "dependent launch"
-        case NamedBarrier() if target.is_amd:
-            return "named barriers"
     typed = (*subexpressions(stmt), *(() if blocks(stmt) else touched(stmt)))
     return "tf32" if target.is_amd and any(it.dtype is TFLOAT32 for it in typed) else None
 

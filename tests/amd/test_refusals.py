@@ -8,7 +8,7 @@ from tests.conftest import AMD_TARGETS
 
 
 @pytest.mark.parametrize("target", AMD_TARGETS)
-@pytest.mark.parametrize("feature", ["TMA", "WGMMA", "tf32", "mbarriers", "named barriers", "dependent launch"])
+@pytest.mark.parametrize("feature", ["TMA", "WGMMA", "tf32", "mbarriers", "dependent launch"])
 def test_a_feature_of_nvidia(target, feature):
     @T.prim_func
     def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
@@ -21,8 +21,6 @@ def test_a_feature_of_nvidia(target, feature):
                 T.tma_copy(A, a, barrier=full)
             else:
                 T.copy(A, a)
-            if feature == "named barriers":
-                T.sync_threads(1, 128)
             if feature == "dependent launch":
                 T.pdl_sync()
             (T.wgmma_gemm if feature == "WGMMA" else T.gemm)(a, a, c, clear_accum=True)

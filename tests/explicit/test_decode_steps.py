@@ -99,10 +99,10 @@ def in_turn(count):
     return main
 
 
-def test_buffers_used_in_turn_inside_a_loop_share_their_bytes(chip):
+def test_buffers_used_in_turn_inside_a_loop_share_their_bytes(nvidia):
     x = whole(80_000, dtype="int8")
     expected = x + 6
-    chip.run(in_turn(80_000), x, 2)
+    nvidia.run(in_turn(80_000), x, 2)
     assert_equal(x, expected)
 
 
@@ -185,7 +185,7 @@ def test_a_barrier_stays_inside_a_branch_on_loaded_data(chip):
 
 
 @pytest.mark.parametrize("skipped", [0, 1], ids=["aligned", "unaligned"])
-def test_a_plain_copy_from_an_address_is_cp_async(chip, skipped):
+def test_a_plain_copy_from_an_address_is_cp_async(nvidia, skipped):
     @T.prim_func
     def main(address: T.ptr, Y: T.Tensor((32, 128), "bfloat16")):
         with T.Kernel(1):
@@ -194,9 +194,9 @@ def test_a_plain_copy_from_an_address_is_cp_async(chip, skipped):
             T.copy(tile, Y)
 
     x, y = whole(32 * 128 + 1, dtype="bfloat16"), poisoned(32, 128, dtype="bfloat16")
-    chip.run(main, x, y)
+    nvidia.run(main, x, y)
     assert_equal(y.flatten(), x[skipped:][: 32 * 128])
-    assert "cp_async<16>" in chip.source
+    assert "cp_async<16>" in nvidia.source
 
 
 def test_a_loop_over_layers_is_expanded_while_compiling(chip):

@@ -31,7 +31,8 @@ def test_the_ring_keeps_its_registers_and_its_products_in_flight(hopper, tmp_pat
 @pytest.mark.parametrize("configs", [BY_HAND, {}], ids=["by hand", "automatic"])
 def test_attention_with_named_barriers(chip, configs):
     run(chip, ATTENTION, pass_configs=configs)
-    assert calls(chip.source, "sync_block", "arrive_threads") == [0, 2]
+    # On AMD's chips, one block barrier follows the clearing of the counters.
+    assert calls(chip.source, "sync_block", "arrive_(threads|team)") == [int(chip.is_amd), 2]
 
 
 def test_a_cluster_shares_its_loads(hopper):

@@ -109,7 +109,7 @@ def test_the_compilers_barriers_avoid_the_programs_ids(chip):
     x, y = whole(128), poisoned(128)
     chip.run(main, x, y)
     assert_equal(y, x.flip(0))
-    assert "sync_threads(2, 128)" in chip.source and "sync_block" not in chip.source
+    assert chip.is_amd or ("sync_threads(2, 128)" in chip.source and "sync_block" not in chip.source)
 
 
 def test_groups_apart_may_share_plain_statements(chip):
@@ -156,7 +156,7 @@ def test_both_arms_may_call_one_macro(chip):
     @T.prim_func
     def main(X: T.Tensor((2, 256))):
         with T.Kernel(1, threads=256):
-            tile, group = T.alloc_shared((2, 256), "float32"), T.get_warp_group_idx()
+            tile, group = T.alloc_shared((2, 256), "float32"), T.get_warp_group_idx(32)
             if group == 0:
                 mirror(X, tile, group)
             else:

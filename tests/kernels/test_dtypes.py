@@ -198,6 +198,8 @@ def test_threads_that_share_a_byte_both_keep_their_halves(chip):
 
 @pytest.mark.parametrize("dtype", [T.int4, T.float4_e2m1fn, T.float8_e4m3fnuz, T.tfloat32])
 def test_gemms_of_the_rarer_dtypes(chip, dtype):
+    if chip.is_amd and dtype is T.tfloat32:
+        pytest.skip("AMD's targets refuse it")
     total = "float32" if dtype.is_float else "int32"
 
     @T.prim_func

@@ -3,6 +3,7 @@ import torch
 
 import pytile
 import pytile.language as T
+from pytile.targets import TARGETS
 from tests.kernels.data import assert_equal, poisoned, whole
 
 
@@ -51,17 +52,31 @@ CASES = {
     "multiply-add": dict(shape=(20, 20, 20), tile=(12, 10, 7), threads=48),
 }
 
+# Its tiles are 16 columns wide, and its shared memory is smaller.
+ON_AMD = {
+    "odd tile": dict(tile=(96, 80, 48)),
+    "wider than an instruction": dict(out="float16"),
+    "few registers": dict(tile=(128, 192, 32)),
+    "more warps than work": dict(tile=(16, 32, 32)),
+    "int8": dict(tile=(64, 48, 32)),
+}
+SLOW = {
+    "multiply-add": list(TARGETS),
+    "fp8": ["sm_80", "gfx90a", "gfx942", "gfx1100", "gfx1151"],
+    **dict.fromkeys(["tf32", "tf32 across the rows"], ("gfx1100", "gfx1151", "gfx1201")),
+}
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_product(chip, case):
-    options = CASES[case]
+    options = CASES[case] | (ON_AMD.get(case, {}) if chip.is_amd else {})
     (M, N, K), dtype = options["shape"], options.get("dtype", "float16")
     a, b = whole(M, K, dtype=dtype), whole(K, N, dtype=dtype)
     c = poisoned(M, N, dtype=options.get("out") or options.get("acc", "float32"))
     stored = [x.T.contiguous() if options.get(flag) else x for x, flag in ((a, "ta"), (b, "tb"))]
     chip.run(matmul(**options), *stored, c)
     assert_equal(c, a.double() @ b.double())
-    assert bool(chip.warnings) == (case == "multiply-add" or (case, chip.target) == ("fp8", "sm_80"))
+    assert bool(chip.warnings) == (chip.target in SLOW.get(case, ()))
 
 
 @pytest.mark.parametrize("policy", [T.GemmWarpPolicy.FullRow, T.GemmWarpPolicy.FullCol])
@@ -90,7 +105,7 @@ def test_result_feeds_a_second_gemm(chip, policy):
 
 
 @pytest.mark.parametrize(("dtype", "half_step"), [("float32", 0), ("tfloat32", 0x1000)])
-def test_operands_are_truncated_unless_converted_to_tfloat32(chip, dtype, half_step):
+def test_operands_are_truncated_unless_converted_to_tfloat32(nvidia, dtype, half_step):
     Square = T.Tensor((64, 64), "float32")
 
     @T.prim_func
@@ -109,7 +124,7 @@ def test_operands_are_truncated_unless_converted_to_tfloat32(chip, dtype, half_s
             T.copy(c, C)
 
     a, c = torch.randn(64, 64), poisoned(64, 64)
-    chip.run(main, a, torch.eye(64) * (1 + 3 * 2**-12), c)
+    nvidia.run(main, a, torch.eye(64) * (1 + 3 * 2**-12), c)
     kept = ((a.view(torch.int32) + half_step) & -0x2000).view(torch.float32)
     assert_equal(c, kept * (1 + 2**-10 * bool(half_step)))
 
@@ -152,6 +167,7 @@ def test_machine_code_of_a_large_gemm(chip, tmp_path):
     tile = (128, 256, 64) if chip.target == "sm_90a" else (128, 128, 32)
     kernel = chip.compile(matmul((8192,) * 3, tile, "bfloat16", tb=True, threads=256, stages=3, out="bfloat16"))
     wanted = ["HGMMA", "UTMALDG", "STSM", "UTMASTG"] if chip.target == "sm_90a" else ["HMMA", "LDSM", "LDGSTS"]
+    wanted = ["_16x16x", "_b128"] if chip.is_amd else wanted
     code, (usage,) = chip.machine_code(tmp_path), kernel.build().usage.values()
     assert [name for name in wanted if name in code] == wanted
     assert (usage.stack_bytes, usage.spill_store_bytes, usage.notices) == (0, 0, ())
@@ -170,8 +186,8 @@ def test_each_hopper_feature_can_be_switched_off(hopper, key, gone):
     assert_equal(c, a.double() @ b.double())
 
 
-def test_too_much_shared_memory_lists_each_buffer(chip):
+def test_too_much_shared_memory_lists_each_buffer(nvidia):
     with pytest.raises(
         pytile.CompileError, match=r"(?s)test_gemm.py:\d+.*262,144  a: 8 x 128 x 128 of float16.*staged"
     ):
-        chip.compile(matmul((1024,) * 3, (128, 128, 128), stages=8))
+        nvidia.compile(matmul((1024,) * 3, (128, 128, 128), stages=8))

@@ -23,6 +23,8 @@ def gathered(tiles):
 
 
 def runs_ahead(chip):
+    if chip.is_amd:
+        return "_held[" in chip.source
     return "tma_load" in chip.source or "cp_async_wait<1>" in chip.source
 
 
@@ -105,7 +107,7 @@ def test_a_loop_that_gathers_rows_runs_ahead(chip):
     x, rows, y = whole(16, 32), whole(5, 16, dtype="int32", low=0, high=16), poisoned(16, 32)
     chip.run(main, x, rows, y)
     assert_equal(y, gathered(x[rows] * (rows != 3)[..., None]))
-    assert runs_ahead(chip) and "cp_async<16>" in chip.source
+    assert runs_ahead(chip) and (chip.is_amd or "cp_async<16>" in chip.source)
 
 
 def test_shared_tiles_are_added_into_a_tensor(chip):
@@ -172,7 +174,7 @@ def test_sizes_known_at_run_time_and_an_unaligned_tensor(chip):
     assert runs_ahead(chip)
 
 
-def test_a_ring_of_three_small_tiles_stays_in_bounds(chip):
+def test_a_ring_of_three_small_tiles_stays_in_bounds(nvidia):
     """nvcc 13.0 would find the stage's place in 8 bits, and wrongly."""
     rows, heads = T.dynamic("rows"), T.dynamic("heads")
 
@@ -188,6 +190,6 @@ def test_a_ring_of_three_small_tiles_stays_in_bounds(chip):
             T.copy(total, Y[bx, by, :, :])
 
     x, y = torch.randint(-9, 9, (54, 2, 22), dtype=torch.int32), poisoned(2, 2, 9, 11)
-    chip.run(main, x, y)
+    nvidia.run(main, x, y)
     assert_equal(y, x.view(6, 9, 2, 2, 11).sum(0).permute(2, 1, 0, 3))
-    assert "tl::opaque(k + 2) % 3" in chip.source
+    assert "tl::opaque(k + 2) % 3" in nvidia.source

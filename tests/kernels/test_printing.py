@@ -54,7 +54,7 @@ def test_nvrtc_builds_them(hopper):
 def test_buffers_of_each_scope(chip, capfd):
     @T.prim_func
     def main(X: T.Tensor((5, 30), "int32")):
-        with T.Kernel(1, threads=64):
+        with T.Kernel(1, threads=128):
             for scope in ("shared", "local.fragment", "local"):
                 x = T.alloc_buffer((5, 30), "int32", scope)
                 T.copy(X, x)
@@ -68,7 +68,8 @@ def test_buffers_of_each_scope(chip, capfd):
         start = f"msg='{message}' BlockIdx=(0, 0, 0), ThreadIdx=({thread}, 0, 0): buffer={name}"
         return [f"{start}, index={i}, dtype=int32 value={value}" for i, value in enumerate(values.flatten().tolist())]
 
-    expected = [line for scope in ("shared", "local.fragment", "local") for line in lines(scope, 32, "x", x)]
+    second_warp = chip.kernel.target.warp_size
+    expected = [line for scope in ("shared", "local.fragment", "local") for line in lines(scope, second_warp, "x", x)]
     assert sorted(printed(capfd)) == sorted(expected + lines("buffer<X, int32>", 0, "X", x[2]))
 
 

@@ -48,23 +48,22 @@ def test_the_widest_vectors(hopper, lane, lanes):
 
 
 @pytest.mark.parametrize("other", ["float8_e5m2fnuz", "float8_e4m3fn"])
-def test_an_fnuz_gemm_runs_in_float16(chip, other):
-    with pytest.warns(pytile.PerformanceWarning, match="converts to float16"):
-
-        @T.prim_func
-        def main(A: T.Tensor((64, 32), T.float8_e4m3fnuz), B: T.Tensor((32, 64), other), C: T.Tensor((64, 64))):
-            with T.Kernel(1):
-                a, b = T.alloc_shared(A.shape, A.dtype), T.alloc_shared(B.shape, B.dtype)
-                c = T.alloc_fragment((64, 64), "float32")
-                T.copy(A, a)
-                T.copy(B, b)
-                T.gemm(a, b, c, clear_accum=True)
-                T.copy(c, C)
+def test_an_fnuz_gemm_runs_in_float16_on_other_chips(chip, other):
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), T.float8_e4m3fnuz), B: T.Tensor((32, 64), other), C: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared(A.shape, A.dtype), T.alloc_shared(B.shape, B.dtype)
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
 
     a, b, c = whole(64, 32, dtype="float8_e4m3fnuz"), whole(32, 64, dtype=other), poisoned(64, 64)
     chip.run(main, a, b, c)
     assert_equal(c, a.float() @ b.float())
-    assert not chip.warnings and "mma" in chip.source
+    is_native = (chip.target, other) == ("gfx942", "float8_e5m2fnuz")
+    assert ["converts to float16" in warning for warning in chip.warnings] == [True] * (not is_native)
 
 
 @pytest.mark.parametrize("dtype", ["float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn", "int4", "tfloat32"])

@@ -22,7 +22,7 @@ def test_layouts_count_threads_from_the_first_of_the_range(chip):
                 T.copy(X, x)
                 for i, j in T.Parallel(32, 4):
                     Y[0, i, j] = x[i, j] + tx
-            elif T.get_warp_idx() >= 4:
+            elif T.get_warp_idx(32) >= 4:
                 for i, j in T.Parallel(32, 4, loop_layout=BY_ROW):
                     Y[1, i, j] = tx
             if tx >= 64:

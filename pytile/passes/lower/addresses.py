@@ -56,9 +56,8 @@ def _change(stmt: Stmt, place: Place) -> Block:
             return ()
         case Split(boundary):
             upper, lower = blocks(rewrite_inside(stmt, place, _change))
-            below = (
-                place.thread < boundary if boundary % WARPGROUP else Call("warpgroup_index", ()) < boundary // WARPGROUP
-            )
+            by_groups = boundary % WARPGROUP == 0 and not place.target.is_amd
+            below = Call("warpgroup_index", ()) < boundary // WARPGROUP if by_groups else place.thread < boundary
             return (If(below, lower, upper) if lower else If(Unary("not", below), upper),)
         case Store(buffer, at) | Atomic(buffer=buffer, indices=at):
             guard = facts.simplify(inside(buffer, at, place.options))

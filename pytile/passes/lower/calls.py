@@ -46,7 +46,7 @@ from pytile.ir.statements import (
     Wait,
 )
 from pytile.passes.alignment import alignment
-from pytile.passes.build import flag, inside, when
+from pytile.passes.build import flag, inside, unrolled, when, zero
 from pytile.passes.lower.gemms import gemm_call
 from pytile.passes.order.memory import SharedMemoryError
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
@@ -63,12 +63,19 @@ def lower_calls(kernel: Kernel, setting: Setting) -> Kernel:
 
 def _with_counters(kernel: Kernel, counters: list[Buffer], setting: Setting) -> Kernel:
     """Those of the teams' barriers go after all else in shared memory."""
-    start = -(-kernel.shared_bytes // UINT64.bytes) * UINT64.bytes
-    offsets = {**kernel.offsets, **{it: start + number * UINT64.bytes for number, it in enumerate(counters)}}
-    cleared = If(binary("==", kernel.thread, 0), tuple(Store(it, (ZERO,), Const(0, UINT64)) for it in counters))
-    kernel = replace(kernel, offsets=offsets, body=(cleared, Invoke("sync_block"), *kernel.body))
+    for counter in counters:
+        start = -(-kernel.shared_bytes // WIDEST_ACCESS) * WIDEST_ACCESS
+        kernel = replace(kernel, offsets={**kernel.offsets, counter: start})
+
+    def clear(counter: Buffer) -> Block:
+        return unrolled("id", counter.static_shape[0], lambda number: (Store(counter, (number,), zero(UINT64)),))
+
+    cleared = If(binary("==", kernel.thread, 0), sum(map(clear, counters), ()))
+    kernel = replace(kernel, body=(cleared, Invoke("sync_block"), *kernel.body))
     if kernel.shared_bytes > setting.target.shared_bytes:
-        cause = f"the tiles take all the shared memory of {setting.target}, and a thread range's barrier needs 8 bytes"
+        cause = (
+            f"the tiles take all the shared memory of {setting.target}, and barriers for part of the block need some"
+        )
         raise SharedMemoryError(cause, "use smaller tiles", kernel.location)
     return kernel
 
@@ -85,7 +92,7 @@ class _Lowering:
         taken = [place.facts.bounds(place.facts.expand(it.number)) for it, place in named]
         self._free_numbers = [n for n in range(1, _NAMED_BARRIERS) if not any(low <= n <= high for low, high in taken)]
         self.warpgroup = Var("warpgroup")
-        self.counters: dict[range, Buffer] = {}  # by team, where there are no named barriers
+        self.counters: dict[range | int, Buffer] = {}  # AMD's barriers: a team's own, or the named ones of one count
 
     def change(self, stmt: Stmt, place: Place) -> Block | None:
         match stmt:
@@ -114,11 +121,17 @@ class _Lowering:
                 return (Invoke("proxy_fence"),)
             case MoveRegisters(count, grows):
                 return (Invoke("grow_registers" if grows else "shrink_registers", template=(count,)),)
+            case NamedBarrier(number, count, waits) if place.target.is_amd:
+                counter = self._counter(count, number, _NAMED_BARRIERS)
+                return (Invoke("sync_team" if waits else "arrive_team", (counter,), (count,)),)
             case NamedBarrier(number, count, waits):
                 return (Invoke("sync_threads" if waits else "arrive_threads", (number, as_index(count))),)
             case Sync():
                 return self._sync(stmt, place)
         return None
+
+    def _counter(self, owner: range | int, number: Expr, among: int) -> Address:
+        return Address(self.counters.setdefault(owner, Buffer("arrivals", indices(among), UINT64, "shared")), (number,))
 
     def _sync(self, sync: Sync, place: Place) -> Block:
         warp, (first, last) = place.target.warp_size, (place.team[0], place.team[-1])
@@ -130,8 +143,7 @@ class _Lowering:
             mask = Const((1 << place.threads) - 1 << first % warp, UINT64 if warp == 64 else UINT32)
             return (Invoke("sync_warp", (mask,)),) if place.threads > 1 else ()
         if place.target.is_amd:
-            counter = self.counters.setdefault(place.team, Buffer("arrivals", indices(1), UINT64, "shared"))
-            return (Invoke("sync_team", (Address(counter, (ZERO,)),), (place.threads,)),)
+            return (Invoke("sync_team", (self._counter(place.team, ZERO, 1),), (place.threads,)),)
         if place.shares_warps:
             cause = f"threads {first} to {last} need a barrier here, which takes whole warps"
             raise CompileError(cause, f"bound the range by multiples of {warp}")
