@@ -45,7 +45,7 @@ from pytile.ir.statements import (
     TmaCopy,
     Wait,
 )
-from pytile.passes.alignment import alignment
+from pytile.passes.alignment import WIDEST_ACCESS, alignment
 from pytile.passes.build import flag, inside, unrolled, when, zero
 from pytile.passes.lower.gemms import gemm_call
 from pytile.passes.order.memory import SharedMemoryError
