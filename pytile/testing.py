@@ -20,11 +20,11 @@ def _only_if(present: object, need: str) -> pytest.MarkDecorator:
 
 
 def _amd_chip() -> str:
-    capability = devices.current_capability()
+    capability = torch.version.hip and devices.current_capability()  # which would start CUDA on import
     return capability if isinstance(capability, str) else ""
 
 
-requires_cuda = _only_if(isinstance(devices.current_capability(), tuple), "an NVIDIA GPU")
+requires_cuda = _only_if(torch.version.cuda and torch.cuda.is_available(), "an NVIDIA GPU")
 requires_rocm = _only_if(_amd_chip(), "an AMD GPU")
 requires_cdna = _only_if(_amd_chip().startswith("gfx9"), "a CDNA GPU")
 requires_rdna = _only_if(_amd_chip().startswith("gfx1"), "an RDNA GPU")
@@ -35,6 +35,8 @@ def requires_target(*targets: str) -> pytest.MarkDecorator:
     """Skips unless the GPU runs one of these targets, such as "sm_90a" or "gfx950"."""
 
     def runs(target: str) -> bool:
+        if target.startswith("gfx"):
+            return target == _amd_chip()
         return devices.architecture(find_target(target), devices.current_capability()) is not None
 
     return _only_if(any([runs(target) for target in targets]), f"a GPU that runs {' or '.join(targets)}")

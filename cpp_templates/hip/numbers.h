@@ -1,17 +1,8 @@
 // Conversions and arithmetic that the chip has instructions for.
+// None is inline assembly: clang would not wait for an MFMA's result before that reads it.
 #pragma once
 
 namespace tl {
-
-// These saturate and make 0 of NaN, which a C++ cast does not promise.
-#define TL_TRUNCATE(To, to)                                                                                            \
-  template <> TL_INLINE To truncate<To>(float x) {                                                                     \
-    To y;                                                                                                              \
-    asm("v_cvt_" to "_f32 %0, %1" : "=v"(y) : "v"(x));                                                                 \
-    return y;                                                                                                          \
-  }
-TL_TRUNCATE(int, "i32") TL_TRUNCATE(u32, "u32")
-#undef TL_TRUNCATE
 
 template <class T> TL_INLINE T truncdiv(T a, T b) { return a / b; }
 template <class T> TL_INLINE T popcount(T x) { return __builtin_popcountll(BitsOf<T>(x)); }

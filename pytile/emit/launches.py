@@ -53,8 +53,8 @@ def _called(kernel: Kernel) -> set[str]:
 def _check_resident(kernel: Kernel, target: Target) -> None:
     """The driver checks again, knowing the registers and the chip."""
     extents = [int(extent.value) for extent in kernel.grid if isinstance(extent, Const)]
-    # The other targets also run on chips yet to come.
-    if not target.name.endswith("a") or len(extents) < len(kernel.grid):
+    # NVIDIA's other targets also run on chips yet to come.
+    if target.is_amd or not target.name.endswith("a") or len(extents) < len(kernel.grid):
         return
     by_warps = _MOST_WARPS // -(-kernel.threads // target.warp_size)
     by_memory = (target.shared_bytes + _RESERVED_BYTES) // (kernel.shared_bytes + _RESERVED_BYTES)

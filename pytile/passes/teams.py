@@ -16,6 +16,7 @@ from pytile.layout.fragment import Table
 from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
 from pytile.passes.tables import keeps_to_own_elements, tabulate
 from pytile.passes.uniformity import Uniformity, is_scalar, needs_team
+from pytile.targets import Target
 
 Team = range
 
@@ -27,6 +28,10 @@ def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
     kernel = replace(kernel, body=tuple(transform(stmt, known) for stmt in kernel.body))
     kernel = rewrite_kernel(kernel, setting, partial(_split, uniformity=Uniformity(kernel)))
     _check_barrier_counts(kernel, setting)
+    if setting.target.is_amd:  # lanes that spin at a barrier keep the rest of their wave from ever reaching it
+        divergent = Uniformity(kernel).divergent
+        for branch in (stmt for stmt in statements(kernel.body) if stmt in divergent):
+            _refuse_named_barriers(branch, setting.target)
     if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
         return kernel
     return _house_fragments(kernel, setting)
@@ -60,7 +65,7 @@ def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
     then = branch.then if rest == TRUE else (replace(branch, condition=rest),)
     edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
     if any(edge % place.target.warp_size for edge in edges):
-        _refuse_named_barriers(branch)
+        _refuse_named_barriers(branch, place.target)
     teams = [range(*ends) for ends in zip([place.first, *edges], [*edges, place.team.stop], strict=True)]
     arms = [(then if taken[team.start - place.first] else branch.otherwise, place.among(team)) for team in teams]
     if edges and not any(map(needs_team, statements((branch,)))) and not _gains_barriers(branch, arms):
@@ -91,11 +96,11 @@ def _region(body: Block, place: Place, uniformity: Uniformity) -> Block:
     return rewrite(tuple(transform(stmt, settled) for stmt in body), place, partial(_split, uniformity=uniformity))
 
 
-def _refuse_named_barriers(branch: If) -> None:
+def _refuse_named_barriers(branch: Stmt, target: Target) -> None:
     if barrier := next((stmt for stmt in statements((branch,)) if isinstance(stmt, NamedBarrier)), None):
         raise CompileError(
-            "a named barrier counts whole warps, but only part of one reaches this",
-            "move it out of the branch, or bound the threads by multiples of 32",
+            f"a named barrier counts whole warps, but only part of one may reach this on {target}",
+            f"move it out of the branch, or bound the threads by multiples of {target.warp_size}",
             barrier.location,
         )
 

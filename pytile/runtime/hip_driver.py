@@ -61,7 +61,7 @@ def _launch_error(gpu: int, resident_blocks: Sequence[int], status: int) -> Pyti
 def _entry_points() -> list[int]:
     with _preferring_torchs_runtime():
         version = _checked(hip.hipRuntimeGetVersion())  # hip-python opens the library at its first call
-    return [int(_checked(hip.hipGetProcAddress(name.encode(), version, 0))) for name in _ENTRY_POINTS]
+        return [int(_checked(hip.hipGetProcAddress(name.encode(), version, 0))) for name in _ENTRY_POINTS]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 
 import pytile
 import pytile.language as T
+from pytile.resources import HEADERS
 from pytile.targets import TARGETS
 from tests.kernels.data import assert_equal, poisoned, whole
 from tests.kernels.test_gemm import matmul
@@ -82,3 +83,34 @@ def test_a_tile_beyond_the_lds(amd):
 def test_a_target_as_a_dict():
     kernel = pytile.compile(matmul((16,) * 3, (16,) * 3), target={"kind": "hip", "mcpu": "gfx942:xnack-"})
     assert kernel.target.name == "gfx942"
+
+
+@pytest.mark.parametrize("amd", ["gfx90a", "gfx942", "gfx950"], indirect=True)
+def test_a_cast_waits_for_the_matrix_core(amd, tmp_path):
+    """The chip does not interlock, and clang adds no wait before inline assembly."""
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16"), C: T.Tensor((16, 16), "int32")):
+        with T.Kernel(1, threads=64):
+            a, c = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C)
+
+    a, c = whole(16, 16, dtype="float16"), poisoned(16, 16, dtype="int32")
+    amd.run(main, a, c)
+    assert_equal(c, a.double() @ a.double())
+    assert "s_nop" in amd.machine_code(tmp_path).partition("v_mfma")[2].partition("v_cvt_i32_f32")[0]
+    assert not [path.name for path in (HEADERS / "hip").rglob("*.h") if re.search(r"\basm\b", path.read_text())]
+
+
+def test_a_grid_barrier_on_gfx90a_is_not_held_to_nvidias_limits():
+    @T.prim_func
+    def main(X: T.Tensor((200, 8192), "float32")):
+        with T.Kernel(200, threads=64) as block:
+            row = T.alloc_shared((8192,), "float32")
+            T.copy(X[block, :], row)
+            T.sync_grid()
+            T.copy(row, X[199 - block, :])
+
+    assert pytile.compile(main, target="gfx90a").program.launches[0].is_cooperative

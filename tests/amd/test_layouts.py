@@ -64,6 +64,12 @@ def test_layouts_are_those_of_the_tables(target):
         assert (row.b.lane == row.a.lane.T).all() and (row.b.elem == row.a.elem.T).all()
 
 
+def shape_name(it):
+    operands = {"float16": "f16", "bfloat16": "bf16_1k", "float32": "f32", "int8": "_i8"}
+    formats = "_f8f6f4" if it.m * it.k == 2048 else "_fp8_fp8" if "e4m3" in it.a else "_bf8_bf8"
+    return f"{it.c[0]}32_{it.m}x{it.n}x{it.k}{operands.get(it.a, formats)}"
+
+
 def issue(shape, dtype, result, each, held, **scales):
     @T.prim_func
     def main(A: T.Tensor((64, each), dtype), B: T.Tensor((64, each), dtype), C: T.Tensor((64, held), result)):
@@ -91,19 +97,22 @@ def test_one_instruction_by_hand(amd, side, tmp_path):
         by_lane = [x.reshape(side, -1, each).transpose(0, 1).reshape(64, each).numpy() for x in (a, b.T)]
         by_lane = [row.a.scatter(a.numpy()), row.b.scatter(b.numpy())] if row else by_lane
         operands = (torch.from_numpy(x).to(getattr(torch, it.a)) for x in by_lane)
-        amd.run(issue(f"f32_{it.m}x{it.n}x{it.k}", it.a, it.c, each, held), *operands, c)
+        amd.run(issue(shape_name(it), it.a, it.c, each, held), *operands, c)
         result = next(known.d for known in tables.instructions(amd.target).values() if known.m == side)
         assert_equal(result.gather(c), a @ b + 1)
         assert f"{it.m}x{it.n}x{it.k}" in amd.machine_code(tmp_path)
 
 
 @pytest.mark.parametrize("amd", ["gfx950"], indirect=True)
-def test_scales_by_hand(amd, tmp_path):
+@pytest.mark.parametrize(("a_scale", "b_scale"), [(129, 126), (0, 0)])
+def test_scales_by_hand(amd, tmp_path, a_scale, b_scale):
     (a, b), c = whole(2, 64, 32, dtype="float8_e4m3fn"), poisoned(64, 4)
-    function = issue("scale_f32_16x16x128_f8f6f4", "float8_e4m3fn", "float32", 32, 4, a_scale=129, b_scale=126)
+    function = issue("scale_f32_16x16x128_f8f6f4", "float8_e4m3fn", "float32", 32, 4, a_scale=a_scale, b_scale=b_scale)
     amd.run(function, a.clone(), b.clone(), c)
     rows, columns = (x.double().view(4, 16, 32).transpose(0, 1).reshape(16, 128) for x in (a, b))
-    assert_equal(c.view(4, 16, 4).transpose(1, 2).reshape(16, 16), 2 * rows @ columns.T + 1)
+    assert_equal(
+        c.view(4, 16, 4).transpose(1, 2).reshape(16, 16), 2.0 ** (a_scale + b_scale - 254) * rows @ columns.T + 1
+    )
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in amd.machine_code(tmp_path)
 
 
@@ -114,6 +123,7 @@ def test_scales_by_hand(amd, tmp_path):
         ("gfx1100", "f32_16x16x16f16", 4, "gfx1100 has no MFMA"),
         ("gfx942", "f32_16x16x32_f16", 8, "gfx942 has no MFMA of 16 x 16 x 32"),
         ("gfx950", "f32_16x16x32_f16", 4, "lies outside `operands`"),
+        ("gfx90a", "i32_16x16x16i8", 4, "does not multiply float16 by float16"),
         ("gfx950", "sixteen", 4, "not the name of an MFMA shape"),
     ],
 )

@@ -28,3 +28,21 @@ def test_a_feature_of_nvidia(target, feature):
 
     with pytest.raises(pytile.CompileError, match=rf"(?s)test_refusals.py:\d+.*{target} has no {feature}"):
         pytile.compile(main, target=target)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_named_barrier_that_the_halves_of_a_wave_reach_apart(moves):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), trips: T.int32):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            for i in T.serial(trips):
+                if (tx // 32 + (i if moves else 0)) % 2 == 0:
+                    X[tx] = i
+                    T.sync_threads(1, 64)
+                else:
+                    T.sync_threads(1, 64)
+
+    pytile.compile(main, target="sm_80")
+    with pytest.raises(pytile.CompileError, match=r"(?s)part of one may reach this on gfx942.*multiples of 64"):
+        pytile.compile(main, target="gfx942")

@@ -16,7 +16,15 @@ from pytile.language.core.values import Index, Scalar, Value, converted, index, 
 from pytile.language.threads.foreign import RawPointer, access_ptr
 
 _WAVE, _SCALED_ELEMENTS, _SCALE_OF_ONE = 64, 32, 127
-_SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)")
+_SHAPE = re.compile(r"(?:scale_)?[fi]32_(\d+)x(\d+)x(\d+)_?(\w+?)(?:_1k)?")
+_SPELLINGS = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "int8": "i8",
+    "float8_e4m3": "fp8",
+    "float8_e5m2": "bf8",
+}
 
 
 def tvm_mfma(
@@ -42,14 +50,19 @@ def tvm_mfma(
     The operands are local arrays, and each index counts whole operands. The block-scaled shapes, such as
     "scale_f32_16x16x128_f8f6f4", also take each lane's scales, as float8_e8m0fnu or as its bits.
     """
-    if not (sizes := _SHAPE.search(str(shape))):
+    if not (sizes := _SHAPE.fullmatch(str(shape))):
         raise CompileError(f"{shape!r} is not the name of an MFMA shape", 'write one such as "f32_16x16x16f16"')
-    m, n, k = map(int, sizes.groups())
+    if not {A_layout, B_layout} <= {"row", "col"}:
+        raise CompileError('each layout is "row" or "col"', 'the instruction fixes both, so pass "row"')
+    m, n, k = map(int, sizes.groups()[:3])
     each = m * k // _WAVE
     a = _operand(multiplicand_a, a_index, each, A_dtype, "r")
     b = _operand(multiplicand_b, b_index, each, B_dtype, "r")
     c = _operand(accumulator, c_index, m * n // _WAVE, C_dtype, "rw")
     instruction = MatrixInstruction("mfma", m, n, k, *(it.address.buffer.dtype for it in (a, b, c)))  # type: ignore[arg-type]
+    spelled = [_SPELLINGS.get(re.sub("fn(uz)?$", "", it), it) for it in (instruction.a, instruction.b)]
+    if sizes[4] not in ("f8f6f4" if each == _SCALED_ELEMENTS else spelled[0], "_".join(spelled)):
+        raise CompileError(f"{shape} does not multiply {instruction.a} by {instruction.b}", "make the two agree")
     addresses, touches = (c.address, a.address, b.address), (*a.touches, *b.touches, *c.touches)
     if each == _SCALED_ELEMENTS:
         scaled = (*addresses, _scale(a_scale), _scale(b_scale))
