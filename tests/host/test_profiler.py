@@ -143,12 +143,19 @@ def test_the_backends_agree_on_a_gpu():
     assert 0 < low <= high
 
 
+def pretend_gpu(capability, monkeypatch):
+    monkeypatch.setattr(devices, "current_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if isinstance(capability, str) else None)
+    monkeypatch.setattr(torch.version, "cuda", None if isinstance(capability, str) else "13.0")
+
+
 @pytest.mark.parametrize(
     ("capability", "runs"),
     [(None, []), ((8, 6), ["sm_80"]), ((9, 0), ["sm_80", "sm_90a"]), ((10, 0), ["sm_80"]), ("gfx90a", ["gfx90a"])],
 )
 def test_markers(capability, runs, monkeypatch):
-    monkeypatch.setattr(devices, "current_capability", lambda: capability)
+    pretend_gpu(capability, monkeypatch)
     assert [name for name in ("sm_80", "sm_90a", "gfx90a") if not pytile.testing.requires_target(name).args[0]] == runs
     assert pytile.testing.requires_cuda_compute_version(9).args[0] == (capability in (None, (8, 6), "gfx90a"))
     assert pytile.testing.requires_cuda_compute_version(9, 0, "lt").args[0] == (capability != (8, 6))
@@ -160,7 +167,7 @@ def test_markers(capability, runs, monkeypatch):
     [((9, 0), "cuda"), ("gfx942", "rocm cdna"), ("gfx950", "rocm cdna gfx950"), ("gfx1151", "rocm rdna"), (None, "")],
 )
 def test_markers_of_a_family(capability, present, monkeypatch):
-    monkeypatch.setattr(devices, "current_capability", lambda: capability)
+    pretend_gpu(capability, monkeypatch)
     markers = runpy.run_path(pytile.testing.__file__)
     families = ("cuda", "rocm", "cdna", "rdna", "gfx950")
     assert [name for name in families if not markers[f"requires_{name}"].args[0]] == present.split()
