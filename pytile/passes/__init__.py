@@ -12,6 +12,7 @@ from pytile.passes.layouts.inference import infer_layouts
 from pytile.passes.layouts.loops import make_loops
 from pytile.passes.layouts.reductions import expand_reductions
 from pytile.passes.layouts.repair import repair_layouts
+from pytile.passes.lone_stores import share_lone_stores
 from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.masks import skip_idle_masks
@@ -40,6 +41,7 @@ from pytile.passes.uniformity import check_convergence
 
 PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     localise_fragments,
+    share_lone_stores,
     add_threads,
     settle_lanes,
     form_teams,

@@ -307,3 +307,25 @@ def test_an_update_under_a_condition_on_both_data_and_place(chip, column):
     chip.run(main, a, c)
     assert_equal(c, a.double() @ a.double() + ((a <= 0) & (torch.arange(32) == column)))
     assert not any("take turns" in warning for warning in chip.warnings)
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_one_thread_changes_a_fragment_of_one_element(chip, is_private):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "float32"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            tx, x, total = (
+                T.get_thread_binding(),
+                T.alloc_fragment((128,), "float32"),
+                T.alloc_fragment((1,), "float32"),
+            )
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=0)
+            total[0] += X[tx if is_private else 0]
+            if tx == 37:
+                total[0] += 100
+            Y[tx] = total[0]
+
+    x, y = whole(128), poisoned(128)
+    chip.run(main, x, y)
+    assert_equal(y, x.sum() + (x + 100 * (torch.arange(128) == 37) if is_private else x[0].expand(128) + 100))

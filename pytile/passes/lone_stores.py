@@ -1,0 +1,37 @@
+"""A fragment of one element has a copy in each thread. What one thread alone stores there must reach the others."""
+
+from pytile.ir.effects import written
+from pytile.ir.expressions import Load, View
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Block, Copy, Fill, Parallel, Stmt, Store, TileOp
+from pytile.ir.walk import is_collective, jumps, redirect, statements
+from pytile.passes.build import temporary
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.uniformity import Uniformity, is_scalar
+
+
+def share_lone_stores(kernel: Kernel, setting: Setting) -> Kernel:
+    """Only for a value that tile operations make. One that each thread sets for itself is a variable of its own."""
+    operations = tuple(it for it in statements(kernel.body) if isinstance(it, TileOp) and not isinstance(it, Fill))
+    values, shared_out = set(filter(is_scalar, written(*operations))), set(statements(operations))
+    stores = {it for it in statements(kernel.body) if isinstance(it, Store) and it.buffer in values} - shared_out
+    if not stores or kernel.threads == 1:
+        return kernel
+    uniformity, places = Uniformity(kernel), dict(visit(kernel.body, setting.enter(kernel)))
+    lone = {it for it in stores if len(set(places[it].facts.bounds(kernel.thread))) == 1}
+    # Judged without the lone stores, which would make every later use of their fragments seem to vary.
+    rest = rewrite_kernel(kernel, setting, lambda stmt, _: () if stmt in lone else None)
+    private = {it for it in values if Uniformity(rest).varies(Load(it, ()))}
+
+    def change(stmt: Stmt, place: Place) -> Block | None:
+        if stmt not in uniformity.divergent or is_collective(stmt):
+            return (stmt,) if isinstance(stmt, Parallel) else None
+        found = (it.buffer for it in statements((stmt,)) if isinstance(it, Store) and it in lone)
+        tiles = {it: temporary(it, "shared", it.shape) for it in dict.fromkeys(found) if it not in private}
+        if not tiles or jumps(stmt):
+            return (stmt,)
+        views = [(View.whole(fragment), View.whole(tile)) for fragment, tile in tiles.items()]
+        through = redirect(stmt, {fragment: (tile, ()) for fragment, tile in tiles.items()})
+        return *(Copy(held, tile) for held, tile in views), through, *(Copy(tile, held) for held, tile in views)
+
+    return rewrite_kernel(kernel, setting, change)
