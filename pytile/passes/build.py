@@ -1,10 +1,12 @@
 """Shorthand for the IR that passes make."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pytile.ir.dtypes import DType
 from pytile.ir.expressions import TRUE, ZERO, Buffer, Const, Expr, Scope, Var, all_of, as_index, indices, is_memory
-from pytile.ir.statements import Block, For, If, Parallel, Stmt
+from pytile.ir.statements import Block, For, If, Let, Parallel, Stmt
+from pytile.ir.walk import substitute
 from pytile.layout import Digits, Layout
 from pytile.layout.fragment import places
 from pytile.passes.options import Options
@@ -39,6 +41,13 @@ def unrolled(name: str, count: int, body: Callable[[Expr], Block]) -> Block:
         return body(ZERO)
     var = Var(name)
     return (For(var, as_index(count), body(var), unroll=0),)
+
+
+def in_trip(loop: For, trip: Expr, block: Block) -> Block:
+    """Statements of the loop's body as they would be in another trip, with names of their own."""
+    fresh: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
+    copies = (replace(stmt, var=fresh[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
+    return tuple(substitute(stmt, fresh | {loop.var: trip}) for stmt in copies)
 
 
 def flag(value: bool) -> str:

@@ -20,8 +20,8 @@ def share_lone_stores(kernel: Kernel, setting: Setting) -> Kernel:
     uniformity, places = Uniformity(kernel), dict(visit(kernel.body, setting.enter(kernel)))
     lone = {it for it in stores if len(set(places[it].facts.bounds(kernel.thread))) == 1}
     # Judged without the lone stores, which would make every later use of their fragments seem to vary.
-    rest = rewrite_kernel(kernel, setting, lambda stmt, _: () if stmt in lone else None)
-    private = {it for it in values if Uniformity(rest).varies(Load(it, ()))}
+    rest = Uniformity(rewrite_kernel(kernel, setting, lambda stmt, _: () if stmt in lone else None))
+    private = {it for it in values if rest.varies(Load(it, ()))}
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if stmt not in uniformity.divergent or is_collective(stmt):

@@ -13,7 +13,7 @@ class Target:
     capability: tuple[int, int]  # NVIDIA's compute capability, or AMD's major and minor version
     shared_bytes: int  # the most that one block may have
     processors: int  # of the largest card
-    has_fp8: bool = False  # in its tensor cores
+    has_fp8: bool = False  # in NVIDIA's tensor cores; waves.py lists AMD's formats
     has_stmatrix: bool = False
     has_tma: bool = False
     has_wgmma: bool = False
@@ -36,11 +36,11 @@ TARGETS = {
         Target("sm_89", (8, 9), 99 * 1024, 128, has_fp8=True),
         Target("sm_90a", (9, 0), 227 * 1024, 132, has_fp8=True, has_stmatrix=True, has_tma=True, has_wgmma=True),
         Target("gfx90a", (9, 0), 64 * 1024, 110, warp_size=64, registers=131072),
-        Target("gfx942", (9, 4), 64 * 1024, 304, has_fp8=True, warp_size=64, registers=131072),
-        Target("gfx950", (9, 5), 160 * 1024, 256, has_fp8=True, warp_size=64, registers=131072),
+        Target("gfx942", (9, 4), 64 * 1024, 304, warp_size=64, registers=131072),
+        Target("gfx950", (9, 5), 160 * 1024, 256, warp_size=64, registers=131072),
         Target("gfx1100", (11, 0), 64 * 1024, 96, registers=131072),
         Target("gfx1151", (11, 5), 64 * 1024, 40, registers=131072),
-        Target("gfx1201", (12, 0), 64 * 1024, 64, has_fp8=True, registers=131072),
+        Target("gfx1201", (12, 0), 64 * 1024, 64, registers=131072),
     )
 }
 

@@ -6,12 +6,14 @@ The waits that are placed later do the rest: the tail stays in flight until the 
 """
 
 from dataclasses import replace
+from functools import partial
 
 from pytile.ir.effects import accesses, conflict, touched
-from pytile.ir.expressions import Expr, Var, as_index, cast
+from pytile.ir.expressions import as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, Stmt
-from pytile.ir.walk import bound_by, jumps, substitute, variables
+from pytile.ir.walk import bound_by, jumps, variables
+from pytile.passes.build import in_trip
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import most_registers, signals_by_hand
 from pytile.targets.matrices import WARPGROUP
@@ -56,12 +58,7 @@ def _parts(body: Block) -> tuple[Block, Block, Block] | None:
 
 
 def _rotated(loop: For, head: Block, middle: Block, tail: Block) -> Block:
-    def at(trip: Expr, block: Block) -> Block:
-        """A copy for another trip, with names of its own."""
-        fresh: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
-        copies = (replace(stmt, var=fresh[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
-        return tuple(substitute(stmt, fresh | {loop.var: trip}) for stmt in copies)
-
+    at = partial(in_trip, loop)
     first, later = cast(as_index(0), loop.var.dtype), at(loop.var + 1, (*head, *middle))
     steady = replace(loop, extent=loop.extent - 1, body=(*later[: len(head)], *tail, *later[len(head) :]), stages=0)
     return (If(loop.extent > 0, (*at(first, (*head, *middle)), steady, *at(loop.extent - 1, tail))),)

@@ -11,8 +11,8 @@ from pytile.ir.effects import touched, written
 from pytile.ir.expressions import ZERO, Expr, Var, View, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Block, Copy, For, If, Invoke, Let, Stmt, Wait
-from pytile.ir.walk import jumps, redirect, statements, substitute
-from pytile.passes.build import temporary
+from pytile.ir.walk import jumps, redirect, statements
+from pytile.passes.build import in_trip, temporary
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
@@ -44,11 +44,8 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
     return replace(rewrite_kernel(kernel, setting, change), swizzles=swizzles)
 
 
-def _for_trip(loop: For, trip: Expr, block: Block) -> Stmt:
-    """Statements of the loop's body, as they would be in another trip, if there is one."""
-    renamed: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
-    copies = (replace(stmt, var=renamed[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
-    return If(trip < loop.extent, tuple(substitute(stmt, renamed | {loop.var: trip}) for stmt in copies))
+def _if_there_is_trip(loop: For, trip: Expr, block: Block) -> Stmt:
+    return If(trip < loop.extent, in_trip(loop, trip, block))
 
 
 def _fitting_registers(loads: list[StagedLoad], place: Place) -> list[StagedLoad]:
@@ -67,10 +64,10 @@ def _through_registers(loop: For, lets: list[Let], loads: list[StagedLoad]) -> B
         first.append(redirect(load.copy, {load.tile: (held, ())}))
         after[max(it for it in places if it < load.first_use)] += (first[-1],)
     for at in sorted(after, reverse=True):
-        body.insert(at + 1, _for_trip(loop, loop.var + 1, (*lets, *after[at])))
+        body.insert(at + 1, _if_there_is_trip(loop, loop.var + 1, (*lets, *after[at])))
     # Unrolled, clang would load every trip's operands before it multiplies any, and spill them.
     steady = replace(loop, body=tuple(body), stages=0, unroll=1)
-    return _for_trip(loop, cast(ZERO, loop.var.dtype), (*lets, *first)), steady
+    return _if_there_is_trip(loop, cast(ZERO, loop.var.dtype), (*lets, *first)), steady
 
 
 def _through_rings(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block:
@@ -79,7 +76,7 @@ def _through_rings(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block
     def start(trip: Expr) -> Block:
         """A trip past the end commits an empty group, so that the count of groups in flight stays the same."""
         early = (replace(load, copy=replace(load.copy, deferred=True)) for load in loads)
-        return _for_trip(loop, trip, (*lets, *(load.into(loop.var % loop.stages) for load in early))), Invoke(
+        return _if_there_is_trip(loop, trip, (*lets, *(load.into(loop.var % loop.stages) for load in early))), Invoke(
             "cp_async_commit"
         )
 
