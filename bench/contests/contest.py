@@ -1,0 +1,36 @@
+"""What one row of the operators' table is made of."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from compilers import load
+from torch import Tensor
+
+Result = Tensor | tuple[Tensor, ...] | list[Tensor]
+# Given the inputs, it compiles and rearranges what it needs. Only the call that it returns is timed.
+Entrant = Callable[..., Callable[[], Result]]
+EXAMPLES_VARIABLE = "TILELANG_EXAMPLES"
+
+
+@dataclass(frozen=True)
+class Contest:
+    inputs: Callable[[], list[Tensor]]  # on the default device
+    reference: Callable[..., Result]  # (*inputs) -> float32
+    work: float  # floating-point operations, or bytes where the unit is TB/s
+    unit: str
+    pytile: Entrant
+    library: Entrant | None = None
+    tilelang: Entrant | None = None
+    tolerance: float = 6e-3  # on |result - reference| / |reference|
+    group: str | None = None  # rows of one group also get a geometric mean
+
+
+def example(file: str) -> ModuleType:
+    """One of TileLang's own, under TileLang."""
+    path = Path(os.environ[EXAMPLES_VARIABLE], file)
+    sys.path.insert(0, str(path.parent))  # it may import its neighbours
+    return load(path, "tilelang")

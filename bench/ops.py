@@ -1,0 +1,113 @@
+"""Times `pytile.ops` against PyTorch's libraries and TileLang's examples on a GPU, and checks every result."""
+
+import argparse
+import fnmatch
+import importlib
+import multiprocessing
+import os
+import pkgutil
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import contests
+import torch
+from contests.contest import EXAMPLES_VARIABLE, Contest, Result
+from report import TITLES, Report, Row, describe
+from timing import Call, device_seconds
+from workloads import relative_error
+
+WORKERS = multiprocessing.get_context("forkserver")
+ROUNDS, REST = 5, 0.02
+
+
+@cache
+def catalogue() -> dict[str, Contest]:
+    modules = (importlib.import_module(f"contests.{it.name}") for it in pkgutil.iter_modules(contests.__path__))
+    return {name: contest for module in modules for name, contest in getattr(module, "CONTESTS", {}).items()}
+
+
+def entrants(name: str) -> list[str]:
+    rivals = ("library", "tilelang") if EXAMPLES_VARIABLE in os.environ else ("library",)
+    return ["pytile", *(who for who in rivals if getattr(catalogue()[name], who))]
+
+
+def inputs(name: str) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return catalogue()[name].inputs()
+
+
+def compile_by_calling(name: str, who: str) -> None:
+    getattr(catalogue()[name], who)(*inputs(name))()
+    torch.cuda.empty_cache()
+
+
+def check(result: Result, reference: Result, tolerance: float) -> None:
+    results, references = ([it] if isinstance(it, torch.Tensor) else it for it in (result, reference))
+    for found, expected in zip(results, references, strict=True):
+        error = relative_error(found.detach().reshape(expected.shape), expected)
+        found.detach().fill_(torch.nan)  # the next entrant may be given the same memory
+        if not error < tolerance:
+            raise AssertionError(f"relative error {error:.2e}")
+
+
+def measure(name: str) -> Row:
+    contest, tensors = catalogue()[name], inputs(name)
+    row, reference = Row("ops", name, contest.unit), contest.reference(*tensors)
+    calls: dict[str, Call] = {}
+    for who in entrants(name):
+        try:
+            call = getattr(contest, who)(*tensors)
+            check(call(), reference, contest.tolerance)
+            calls[who] = call
+        except Exception as fault:
+            row.notes.append(f"{who}: {describe(fault)}")
+    seconds = device_seconds(list(calls.values()), ROUNDS, REST)
+    row.values = {who: contest.work / time / 1e12 for who, time in zip(calls, seconds, strict=True)}
+    row.failed = "pytile" not in calls
+    return row
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["*"], help="rows, or patterns such as 'matmul*'")
+    parser.add_argument("--examples", type=Path, metavar="FOLDER", help="TileLang's examples/, with TileLang installed")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="where to write the results")
+    arguments = parser.parse_args()
+    if unknown := [it for it in arguments.names if not fnmatch.filter(catalogue(), it)]:
+        parser.error(f"{unknown[0]} matches none of {', '.join(catalogue())}")
+    if not torch.cuda.device_count():
+        parser.error("there is no GPU to time")
+    return arguments
+
+
+def main() -> bool:
+    arguments = read_arguments()
+    os.environ.setdefault("TILELANG_PRINT_ON_COMPILATION", "0")
+    if arguments.examples:
+        os.environ[EXAMPLES_VARIABLE] = str(arguments.examples)
+    names = [name for name in catalogue() if any(fnmatch.fnmatch(name, it) for it in arguments.names)]
+    WORKERS.set_forkserver_preload(["torch"])
+    # This only fills the caches. Whatever fails here fails again below, where it is reported.
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), WORKERS) as pool:
+        for who in ("tilelang", "pytile"):
+            for name in (it for it in names if who in entrants(it)):
+                pool.submit(compile_by_calling, name, who)
+
+    report = Report(f"{torch.cuda.get_device_name()}; torch {torch.__version__}", arguments.json)
+    for name in names:
+        report.add(measure(name))
+    report.finish()
+    for group in dict.fromkeys(filter(None, (catalogue()[name].group for name in names))):
+        rows = [row for row in report.rows if catalogue()[row.name].group == group]
+        if ratios := [ratio for row in rows if (ratio := row.ratio("library"))]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"Geometric mean of {len(ratios)} rows of {group}, pytile / {TITLES['library']}: {mean:.3f}")
+    return any(row.failed for row in report.rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

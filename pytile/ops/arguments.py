@@ -1,0 +1,68 @@
+"""Checks of an operator's arguments. They read no tensor's data, so they serve for fake tensors too."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from pytile.errors import ArgumentError
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+CHUNK_BYTES = 16  # of the widest access
+
+
+def require(condition: object, cause: str, hint: str = "") -> None:
+    if not condition:
+        raise ArgumentError(cause, hint)
+
+
+class Axes:
+    """The sizes of named axes, as tensors are checked against them. All the tensors must be on one device."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[str, tuple[int, str]] = {}
+        self._first: tuple[torch.device, str] | None = None
+
+    def __getitem__(self, axis: str) -> int:
+        return self._sizes[axis][0]
+
+    def check(self, name: str, tensor: Tensor | None, axes: str, dtypes: Collection[torch.dtype]) -> None:
+        """`axes` is such as "batch heads dim". An optional tensor that is absent passes."""
+        if tensor is None:
+            return
+        names = axes.split()
+        if tensor.ndim != len(names):
+            raise ArgumentError(f"{name} must have the axes ({', '.join(names)}), but has shape {tuple(tensor.shape)}")
+        if tensor.dtype not in dtypes:
+            raise ArgumentError(f"{name} must be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
+        device, owner = self._first = self._first or (tensor.device, name)
+        if tensor.device != device:
+            raise ArgumentError(f"{name} is on {tensor.device}, but {owner} is on {device}")
+        for axis, size in zip(names, tensor.shape, strict=True):
+            known, owner = self._sizes.setdefault(axis, (size, name))
+            if size != known:
+                raise ArgumentError(
+                    f"{name} has {axis} = {size}, but {owner} has {axis} = {known}",
+                    f"{name} has the axes ({', '.join(names)})",
+                )
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def aligned_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are contiguous, apart and start on 16 bytes, whatever their order; else a copy."""
+    *pitches, step = tensor.stride()
+    chunk = CHUNK_BYTES // tensor.element_size()
+    if step == 1 and tensor.data_ptr() % CHUNK_BYTES == 0 and all(it > 0 and it % chunk == 0 for it in pitches):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is contiguous and starts on 16 bytes; else a copy."""
+    if tensor.is_contiguous() and tensor.data_ptr() % CHUNK_BYTES == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

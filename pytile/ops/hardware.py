@@ -1,0 +1,33 @@
+"""What the choice of tiles needs to know of the chip."""
+
+import os
+from functools import cache, lru_cache
+
+import torch
+
+from pytile.math import cdiv
+from pytile.ops.kernels.splits import MOST_SPLITS
+from pytile.runtime.devices import choose_target
+
+
+def processors(device: torch.device) -> int:
+    """The multiprocessors of the GPU or, for the CPU, of the chip that is simulated."""
+    if device.type == "cuda":
+        return _gpu_processors(device)
+    return int(os.environ.get("PYTILE_SIMULATED_SMS", choose_target().processors))
+
+
+@cache
+def _gpu_processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@lru_cache(maxsize=4096)
+def count_splits(blocks: int, steps: int, resident: int) -> int:
+    """The parts to cut each block's steps into, so that the last wave of `resident` blocks ends soonest."""
+
+    def duration(splits: int) -> int:
+        overhead = 2 + (splits > 1)  # in steps: a block's start and end, and the merge
+        return cdiv(blocks * splits, resident) * (cdiv(steps, splits) + overhead)
+
+    return min(range(1, min(steps, MOST_SPLITS) + 1), key=duration, default=1)

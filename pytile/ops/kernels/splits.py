@@ -1,0 +1,75 @@
+"""Split and merge: several blocks each attend to part of a long row of keys, and a second kernel joins their results."""
+
+from typing import Any
+
+import pytile.language as T
+from pytile.ops.kernels.online_softmax import MASKED, NO_PEAK, OnlineSoftmax
+
+MOST_SPLITS = 128
+_AT_ONCE = 16  # parts whose loads are in flight together
+
+
+class Splits:
+    """Make it before the kernel, and `merge` after. `Out` is (rows, dim), `Lse` is (rows,), and `count` may be dynamic.
+
+    With one split the kernel writes the outputs itself, and nothing more is launched.
+    """
+
+    @T.macro
+    def __init__(self, count: Any, Out: Any, Lse: Any) -> None:
+        rows, dim = Out.shape
+        merged_rows = rows * T.min(count - 1, 1)
+        Parts = T.alloc_global((merged_rows, count, dim), "float32")
+        PartLse = T.alloc_global((merged_rows, MOST_SPLITS), "float32")
+        self.count, self.Out, self.Lse, self.Parts, self.PartLse = count, Out, Lse, Parts, PartLse
+
+    def share(self, split: Any, steps: Any) -> tuple[Any, Any]:
+        """The range of steps that one split takes. It may be empty."""
+        each = T.ceildiv(steps, self.count)
+        return split * each, T.min((split + 1) * each, steps)
+
+    @T.macro
+    def store(self, split: Any, acc: Any, softmax: OnlineSoftmax, rows: Any, row_of: Any) -> None:
+        """Takes the first `rows` of a normalised `acc`, whose row `i` is row `row_of(i)` of the outputs."""
+        for i, j in T.Parallel(*acc.shape):
+            if i < rows:
+                if self.count == 1:
+                    self.Out[row_of(i), j] = acc[i, j]
+                else:
+                    self.Parts[row_of(i), split, j] = acc[i, j]
+        for i in T.Parallel(softmax.rows):
+            if i < rows:
+                if self.count == 1:
+                    self.Lse[row_of(i)] = softmax.log_sum_exp(i)
+                else:
+                    self.PartLse[row_of(i), split] = softmax.log_sum_exp(i)
+
+    @T.macro
+    def merge(self) -> None:
+        """Each part counts by its share of the row's whole sum."""
+        rows, _, dim = self.Parts.shape
+        with T.Kernel(rows, threads=128) as row:
+            weights = T.alloc_fragment((MOST_SPLITS,), "float32")
+            shares = T.alloc_shared((MOST_SPLITS,), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            total = T.alloc_fragment((1,), "float32")
+            acc = T.alloc_fragment((dim,), "float32")
+
+            for split in T.Parallel(MOST_SPLITS):
+                weights[split] = T.if_then_else(split < self.count, self.PartLse[row, split], MASKED)
+            T.fill(peak, NO_PEAK)
+            T.reduce_max(weights, peak, clear=False)
+            for split in T.Parallel(MOST_SPLITS):
+                weights[split] = T.exp(weights[split] - peak[0])
+            T.reduce_sum(weights, total)
+            for split in T.Parallel(MOST_SPLITS):
+                shares[split] = T.if_then_else(total[0] == 0, 0.0, weights[split] / total[0])
+
+            T.clear(acc)
+            for first in T.serial(0, T.min(self.count, MOST_SPLITS), _AT_ONCE):
+                for j in T.Parallel(dim):
+                    for split in T.unroll(_AT_ONCE):
+                        acc[j] += shares[first + split] * self.Parts[row, first + split, j]
+            T.copy(acc, self.Out[row, :])
+            for _ in T.Parallel(1):
+                self.Lse[row] = peak[0] + T.log(total[0])

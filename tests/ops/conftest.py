@@ -1,0 +1,54 @@
+"""Operators run on the GPU if it can run the target, and are otherwise simulated, with the race checker on."""
+
+import pytest
+import torch
+
+from pytile.jit import factory, programs
+from tests.conftest import CHOSEN, Chip
+
+PORTABLE = ["sm_90a", "sm_80", "gfx942"]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", metafunc.config.stash[CHOSEN] or PORTABLE, indirect=True)
+
+
+def _use(target, monkeypatch):
+    def compile_and_build(*args, **kwargs):
+        kernel = compile(*args, **kwargs)
+        kernel.build()
+        return kernel
+
+    compile = factory.compile
+    monkeypatch.setattr(factory, "compile", compile_and_build)
+    monkeypatch.setenv("PYTILE_TARGET", target)
+    with torch.device(name := Chip(target).device):
+        yield name
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Runs the test for each target, with new tensors on its device."""
+    yield from _use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    yield from _use("sm_90a", monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs():
+    """In this mode, torch.empty and its kin give NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that gains an item whenever a kernel, or another variant of one, is compiled."""
+    found, find_program = [], programs.find_program
+    monkeypatch.setattr(programs, "find_program", lambda *args: found.append(args[0].name) or find_program(*args))
+    return found
