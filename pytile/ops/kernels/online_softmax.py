@@ -58,10 +58,13 @@ class OnlineSoftmax:
 
     @T.macro
     def normalise(self, acc: Any) -> None:
-        """A wholly masked row stays 0."""
         for i in T.Parallel(self.rows):
-            self.shrink[i] = T.if_then_else(self.total[i] == 0, 0.0, 1 / self.total[i])
+            self.shrink[i] = self.inverse_total(i)
         self.rescale(acc)
+
+    def inverse_total(self, row: Any) -> Any:
+        """What normalises a row. A wholly masked one stays 0."""
+        return T.if_then_else(self.total[row] == 0, 0.0, 1 / self.total[row])
 
     def log_sum_exp(self, row: Any) -> Any:
         """Of the scaled scores, in base e. That of a wholly masked row is -inf."""

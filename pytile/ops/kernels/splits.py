@@ -37,6 +37,24 @@ class Splits:
                     self.Out[row_of(i), j] = acc[i, j]
                 else:
                     self.Parts[row_of(i), split, j] = acc[i, j]
+        self.store_lse(split, softmax, rows, row_of)
+
+    @T.macro
+    def store_through(self, split: Any, acc: Any, staging: Any, rows: Any, row_of: Any) -> None:
+        """For a role that holds `acc` but not the softmax. A spare shared tile of its shape widens the stores."""
+        if self.count == 1:
+            T.copy(acc, staging)
+            T.sync_threads()
+            for i, j in T.Parallel(*acc.shape):
+                if i < rows:
+                    self.Out[row_of(i), j] = staging[i, j]
+        else:
+            for i, j in T.Parallel(*acc.shape):
+                if i < rows:
+                    self.Parts[row_of(i), split, j] = acc[i, j]
+
+    @T.macro
+    def store_lse(self, split: Any, softmax: OnlineSoftmax, rows: Any, row_of: Any) -> None:
         for i in T.Parallel(softmax.rows):
             if i < rows:
                 if self.count == 1:
