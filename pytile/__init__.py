@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("autotuner", "profiler", "testing"):
+        if name in ("autotuner", "ops", "profiler", "testing"):
             return importlib.import_module(f"pytile.{name}")
         if home := {"autotune": "autotuner", "TensorSupplyType": "profiler"}.get(name):
             return getattr(__getattr__(home), name)

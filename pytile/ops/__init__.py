@@ -1,1 +1,37 @@
-"""Ready-made kernels for language models, as PyTorch operators. `pytile.ops.reference` has each in plain torch."""
+"""The kernels that language models need, as PyTorch operators. `reference` has each in plain torch."""
+
+from pytile.ops import reference
+from pytile.ops.entries.attention import attention
+from pytile.ops.entries.decode import block_sparse_decode, decode_attention
+from pytile.ops.entries.dequant_matmul import dequant_matmul
+from pytile.ops.entries.grouped_matmul import grouped_matmul
+from pytile.ops.entries.mamba import mamba_chunk_scan
+from pytile.ops.entries.matmul import matmul
+from pytile.ops.entries.mla_decode import mla_decode
+from pytile.ops.entries.rowwise import cumsum, rms_norm, softmax
+from pytile.ops.entries.scaled_matmul import scaled_matmul
+from pytile.ops.entries.sparse_attention import block_sparse_attention, vertical_slash_attention
+from pytile.ops.entries.sparse_mla import sparse_mla
+from pytile.ops.hugging_face import register_with_transformers
+from pytile.ops.registration import custom_op
+
+__all__ = [
+    "attention",
+    "block_sparse_attention",
+    "block_sparse_decode",
+    "cumsum",
+    "custom_op",
+    "decode_attention",
+    "dequant_matmul",
+    "grouped_matmul",
+    "mamba_chunk_scan",
+    "matmul",
+    "mla_decode",
+    "reference",
+    "register_with_transformers",
+    "rms_norm",
+    "scaled_matmul",
+    "softmax",
+    "sparse_mla",
+    "vertical_slash_attention",
+]

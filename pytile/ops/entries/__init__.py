@@ -1,1 +1,1 @@
-"""Each operator as PyTorch sees it: the checks of its arguments, its choice of tiles, its fake rule and its gradient."""
+"""Each operator as PyTorch sees it: its argument checks, its choice of tiles, its fake rule and its gradient."""

@@ -1,4 +1,4 @@
-"""Split and merge: several blocks each attend to part of a long row of keys, and a second kernel joins their results."""
+"""Split and merge: several blocks each attend to part of a long row of keys, and a second kernel joins the results."""
 
 from typing import Any
 

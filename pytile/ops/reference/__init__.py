@@ -1,1 +1,31 @@
-"""Each operator in plain torch, with the same arguments. All compute and return float32, and autograd works on them."""
+"""Each operator in plain torch, with the same name and arguments. The results are float32."""
+
+from pytile.ops.reference.attending import (
+    attention,
+    block_sparse_attention,
+    block_sparse_decode,
+    decode_attention,
+    vertical_slash_attention,
+)
+from pytile.ops.reference.latent import mla_decode, sparse_mla
+from pytile.ops.reference.mamba import mamba_chunk_scan
+from pytile.ops.reference.products import dequant_matmul, grouped_matmul, matmul, scaled_matmul
+from pytile.ops.reference.rows import cumsum, rms_norm, softmax
+
+__all__ = [
+    "attention",
+    "block_sparse_attention",
+    "block_sparse_decode",
+    "cumsum",
+    "decode_attention",
+    "dequant_matmul",
+    "grouped_matmul",
+    "mamba_chunk_scan",
+    "matmul",
+    "mla_decode",
+    "rms_norm",
+    "scaled_matmul",
+    "softmax",
+    "sparse_mla",
+    "vertical_slash_attention",
+]

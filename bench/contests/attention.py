@@ -1,0 +1,80 @@
+"""Dense attention and decoding, against cuDNN."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from workloads import randn
+
+from contests.contest import Contest
+from pytile.ops import attention, decode_attention, reference
+
+TOKENS, HEADS, DIM = 32768, 16, 128
+
+
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    by_head = (it.transpose(1, 2) for it in (q, k, v))
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(
+            *by_head, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2]
+        ).transpose(1, 2)
+
+
+cudnn = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
+
+
+def in_float32(*tensors: Tensor, causal: bool) -> Tensor:
+    """The plain reference would need too much memory here."""
+    return sdpa(SDPBackend.EFFICIENT_ATTENTION, *(it.float() for it in tensors), causal=causal)
+
+
+def forward(length: int, causal: bool) -> Contest:
+    return Contest(
+        lambda: [randn(TOKENS // length, length, HEADS, DIM) for _ in range(3)],
+        partial(in_float32, causal=causal),
+        (2 if causal else 4) * TOKENS * length * HEADS * DIM,
+        "TFLOP/s",
+        pytile=lambda *qkv: partial(attention, *qkv, causal=causal),
+        library=lambda *qkv: partial(cudnn, *qkv, causal=causal),
+    )
+
+
+def backward(length: int, causal: bool) -> Contest:
+    def gradients(function: Callable[..., Tensor], d_out: Tensor, *qkv: Tensor) -> Callable[[], Any]:
+        leaves = [it.detach().requires_grad_() for it in qkv]
+        out = function(*leaves, causal=causal)
+        return partial(torch.autograd.grad, out, leaves, d_out.to(out.dtype), retain_graph=True)
+
+    return Contest(
+        lambda: [randn(TOKENS // length, length, HEADS, DIM) for _ in range(4)],
+        lambda *tensors: gradients(in_float32, *(it.float() for it in tensors))(),
+        2.5 * forward(length, causal).work,
+        "TFLOP/s",
+        pytile=partial(gradients, attention),
+        library=partial(gradients, cudnn),
+    )
+
+
+def decode(batch: int, length: int = 8192, heads: int = 32, kv_heads: int = 8) -> Contest:
+    return Contest(
+        lambda: [randn(batch, 1, heads, DIM), *(randn(batch, length, kv_heads, DIM) for _ in range(2))],
+        lambda *qkv: torch.cat(
+            [reference.decode_attention(*one) for one in zip(*(it.split(1) for it in qkv), strict=True)]
+        ),
+        4 * batch * length * kv_heads * DIM,
+        "TB/s",
+        pytile=lambda *qkv: partial(decode_attention, *qkv),
+        library=lambda *qkv: partial(cudnn, *qkv),
+    )
+
+
+SUFFIXES = {False: "", True: "_causal"}
+CONTESTS = {
+    **{f"attention_{n}k{name}": forward(n * 1024, causal) for n in (2, 8, 16) for causal, name in SUFFIXES.items()},
+    **{f"attention_backward_8k{name}": backward(8192, causal) for causal, name in SUFFIXES.items()},
+    **{f"decode_attention_{batch}": decode(batch) for batch in (1, 32)},
+}

@@ -1,0 +1,61 @@
+"""Matrix products, against cuBLAS and torch's other kernels."""
+
+from functools import partial
+
+import torch
+
+from contests.contest import Contest
+from pytile.ops import grouped_matmul, matmul, reference, scaled_matmul
+
+# The (N, K) of each weight in a layer of Llama 3 8B.
+LAYER = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+
+
+def linear(M, N, K):
+    return Contest(
+        lambda: [torch.randn(M, K).bfloat16(), torch.randn(N, K).bfloat16().T],
+        reference.matmul,
+        2 * M * N * K,
+        "TFLOP/s",
+        pytile=lambda *tensors: partial(matmul, *tensors),
+        library=lambda *tensors: partial(torch.matmul, *tensors),
+        group="matmul",
+    )
+
+
+def scaled(M, N, K):
+    def inputs():
+        a, weight = (torch.randn(rows, K).to(torch.float8_e4m3fn) for rows in (M, N))
+        return [a, weight.T, torch.rand(K // 128, M).T, torch.rand(N // 128, K // 128).T]  # stored as cuBLAS needs
+
+    return Contest(
+        inputs,
+        reference.scaled_matmul,
+        2 * M * N * K,
+        "TFLOP/s",
+        pytile=lambda *tensors: partial(scaled_matmul, *tensors),
+        library=lambda *tensors: partial(torch._scaled_mm, *tensors, out_dtype=torch.bfloat16),
+    )
+
+
+def grouped(groups, M, N, K):
+    def inputs():
+        sizes = torch.randint(groups, (M,)).bincount(minlength=groups)
+        offsets = torch.cat((sizes.new_zeros(1), sizes.cumsum(0))).int()
+        return [torch.randn(M, K).bfloat16(), torch.randn(groups, N, K).bfloat16().mT, offsets]
+
+    return Contest(
+        inputs,
+        reference.grouped_matmul,
+        2 * M * N * K,
+        "TFLOP/s",
+        pytile=lambda *tensors: partial(grouped_matmul, *tensors),
+        library=lambda a, b, offsets: partial(torch._grouped_mm, a, b, offsets[1:].clone()),
+    )
+
+
+CONTESTS = {
+    **{f"matmul_{name}_{M}": linear(M, *shape) for M in (16, 128, 1024, 8192) for name, shape in LAYER.items()},
+    "scaled_matmul": scaled(8192, 8192, 8192),
+    "grouped_matmul": grouped(8, 16384, 4096, 4096),
+}

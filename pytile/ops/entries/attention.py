@@ -1,0 +1,159 @@
+"""Attention over whole sequences, forward and backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytile.ops.arguments import FLOATS, aligned_rows, packed, require
+from pytile.ops.entries.heads import check_heads, heads_of, is_wide, large_tiles, scale_of
+from pytile.ops.kernels.attending import Heads, Tiles
+from pytile.ops.kernels.attention import Pattern, forward
+from pytile.ops.kernels.attention_backward import backward
+from pytile.runtime.devices import choose_target
+from pytile.targets import Target
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    q_offsets: Tensor | None = None,
+    k_offsets: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q @ k.T) @ v, over tensors of (batch, position, head, feature). `k` and `v` may have fewer heads.
+
+    The last query stands at the last key. With `window`, a query sees only the keys less than that far from it.
+    `sinks` gives each head one more logit, which has no value. With `q_offsets`, there is no batch axis: sequence `n`
+    lies from `q_offsets[n]` up to `q_offsets[n + 1]`, and its keys likewise by `k_offsets`, by default the same.
+    """
+    out, lse = _attention(q, k, v, sinks, q_offsets, k_offsets, causal, window, scale)
+    return (out, lse) if return_lse else out
+
+
+def _outputs(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    if q_offsets is None:
+        require(k_offsets is None, "k_offsets needs q_offsets")
+        axes = check_heads(q, k, v, "batch queries", "batch keys", scale)
+    else:
+        axes = check_heads(q, k, v, "queries", "queries" if k_offsets is None else "keys", scale)
+        axes.check("q_offsets", q_offsets, "sequences+1", (torch.int32,))
+        axes.check("k_offsets", k_offsets, "sequences+1", (torch.int32,))
+        require(axes["sequences+1"] > 0, "q_offsets must have one more element than there are sequences")
+    axes.check("sinks", sinks, "heads", FLOATS)
+    require(window is None or window > 0, "window must be at least 1")
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+@torch.library.custom_op("pytile::attention", mutates_args=())
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _outputs(q, k, v, sinks, q_offsets, k_offsets, causal, window, scale)
+    if not (out.numel() and k.numel()):
+        return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks)
+    heads, pattern = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None)
+    kernel = forward(
+        heads, pattern, sinks is not None, _forward_tiles(heads, choose_target()), 0 if is_wide(heads) else 1
+    )
+    tensors = _batched(pattern, aligned_rows(q), aligned_rows(k), aligned_rows(v), out, lse)
+    kernel(*tensors, sinks if sinks is None else sinks.float(), *_settings(q, k, q_offsets, k_offsets, window, scale))
+    return out, lse
+
+
+def _gradients(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(it.new_empty(it.shape) for it in (q, k, v, lse))
+
+
+@torch.library.custom_op("pytile::attention_backward", mutates_args=())
+def _attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last result is each row's `delta`: what the gradient of every weight in it is measured against."""
+    d_q, d_k, d_v, delta = _gradients(q, k, v, out, lse)
+    if not (out.numel() and k.numel()):
+        return d_q.zero_(), d_k.zero_(), d_v.zero_(), delta.copy_(-d_lse)
+    heads, pattern, target = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None), choose_target()
+    kernel = backward(heads, pattern, _backward_tiles(heads, target), target.has_tma)
+    tensors = _batched(pattern, *map(aligned_rows, (q, k, v, d_out)), packed(out), lse, d_lse, d_q, d_k, d_v, delta)
+    kernel(*tensors, *_settings(q, k, q_offsets, k_offsets, window, scale))
+    return d_q, d_k, d_v, delta
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.options = inputs[6:]
+
+
+def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, sinks, q_offsets, k_offsets, out, lse = ctx.saved_tensors
+    d_q, d_k, d_v, delta = _attention_backward(q, k, v, out, lse, d_out, d_lse, q_offsets, k_offsets, *ctx.options)
+    d_sinks = None
+    if ctx.needs_input_grad[3]:
+        weights = (sinks.float() - lse).exp().masked_fill(lse == -torch.inf, 0)
+        d_sinks = -(weights * delta).flatten(0, -2).sum(0).to(sinks.dtype)
+    return d_q, d_k, d_v, d_sinks, None, None, None, None, None
+
+
+_attention.register_fake(_outputs)
+_attention_backward.register_fake(_gradients)
+_attention.register_autograd(_differentiate, setup_context=_save)
+
+
+def _batched(pattern: Pattern, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(it[None] for it in tensors) if pattern.packed else tensors
+
+
+def _settings(
+    q: Tensor, k: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None, window: int | None, scale: float | None
+) -> tuple[Any, ...]:
+    """The last arguments of both kernels. A window is cut to the lengths, so that positions cannot overflow."""
+    reach = min(window or 0, max(q.shape[-3], k.shape[-3]))
+    return q_offsets, q_offsets if k_offsets is None else k_offsets, reach, scale_of(q, scale)
+
+
+def _forward_tiles(heads: Heads, target: Target) -> Tiles:
+    # Small heads leave more to the softmax than to the gemms, and a third warpgroup evens that out.
+    is_narrow = target.has_wgmma and max(heads.dim, heads.value_dim) <= 64
+    return Tiles(192, 128, 2, 384) if is_narrow else large_tiles(heads, target)
+
+
+def _backward_tiles(heads: Heads, target: Target) -> Tiles:
+    if target.has_wgmma:
+        return Tiles(64, 64, 1, 256) if is_wide(heads) else Tiles(64, 128, 2, 256)
+    return Tiles(16, 32, 2, 128) if is_wide(heads) else Tiles(32, 64, 2, 4 * target.warp_size)

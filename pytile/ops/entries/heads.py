@@ -1,0 +1,60 @@
+"""What the attention operators share: the checks of q, k and v, and the tiles that suit a size of head."""
+
+import math
+
+from torch import Tensor
+
+from pytile.errors import ArgumentError
+from pytile.ops.arguments import HALVES, Axes, dtype_name, require
+from pytile.ops.kernels.attending import Heads, Tiles
+from pytile.targets import Target
+
+LARGEST_DIM = 256
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor, q_axes: str, k_axes: str, scale: float | None) -> Axes:
+    """The axes given are those before the head's."""
+    axes = Axes()
+    axes.check("q", q, f"{q_axes} heads dim", HALVES)
+    axes.check("k", k, f"{k_axes} kv_heads dim", (q.dtype,))
+    axes.check("v", v, f"{k_axes} kv_heads value_dim", (q.dtype,))
+    heads, kv_heads = axes["heads"], axes["kv_heads"]
+    if not 0 < kv_heads <= heads or heads % kv_heads:
+        raise ArgumentError(
+            f"q has {heads} heads, which is not a multiple of k's {kv_heads}",
+            "heads come after positions: transpose(1, 2) costs no copy",
+        )
+    for dim in (axes["dim"], axes["value_dim"]):
+        if not 0 < dim <= LARGEST_DIM or dim % 8:
+            raise ArgumentError(f"a head's size must be a multiple of 8, up to {LARGEST_DIM}, but is {dim}")
+    require(scale is None or 0 < scale < math.inf, "scale must be positive and finite")
+    return axes
+
+
+def check_block_size(name: str, size: int) -> None:
+    if size < 16 or size & (size - 1):
+        raise ArgumentError(f"{name} must be a power of two, from 16, but is {size}")
+
+
+def heads_of(q: Tensor, v: Tensor) -> Heads:
+    return Heads(q.shape[-2], v.shape[-2], q.shape[-1], v.shape[-1], dtype_name(q))
+
+
+def scale_of(q: Tensor, scale: float | None) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def is_wide(heads: Heads) -> bool:
+    return max(heads.dim, heads.value_dim) > 128
+
+
+def small_tiles(heads: Heads, target: Target, queries: int = 64, keys: int = 64) -> Tiles:
+    """Of at most these sizes, with a warp for each 16 queries. Several such blocks fit a multiprocessor."""
+    queries, keys = min(queries, 64), min(keys, 32 if is_wide(heads) else 64)
+    return Tiles(queries, keys, 2, queries // 16 * target.warp_size)
+
+
+def large_tiles(heads: Heads, target: Target) -> Tiles:
+    if target.has_wgmma:
+        return Tiles(128, 64 if is_wide(heads) else 128, 2, 256)
+    return small_tiles(heads, target) if is_wide(heads) else Tiles(128, 64, 2, 256)

@@ -1,0 +1,76 @@
+"""What the operators of latent attention share: the checks of their sizes, and their choice of tiles and splits."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+from torch import Tensor
+
+from pytile.errors import ArgumentError
+from pytile.math import cdiv
+from pytile.ops.arguments import dtype_name, require
+from pytile.ops.hardware import count_splits, processors
+from pytile.ops.kernels import latent_roles
+from pytile.ops.kernels.latent import Sizes
+from pytile.ops.kernels.latent_plain import Tiles
+from pytile.targets.chips import Target
+
+_STEP, _MOST_DIM = 16, 640  # of a row; the smallest tiles of the longest fit every chip
+_ELEMENT_BYTES, _SPARE_BYTES = 2, 2048  # of shared memory, beside the tiles
+_MOST_SUMS = 64 * 576  # that a block keeps in its registers
+
+
+def check_sizes(heads: int, dim: int, value_dim: int, scale: float | None) -> None:
+    require(heads > 0, "q must have at least one head")
+    if dim % _STEP or not 0 < dim <= _MOST_DIM:
+        raise ArgumentError(f"the last axis of q must be a multiple of {_STEP} up to {_MOST_DIM}, but is {dim}")
+    if value_dim % _STEP or not 0 < value_dim <= dim:
+        raise ArgumentError(
+            f"value_dim must be a multiple of {_STEP} from {_STEP} to {dim}, but is {value_dim}",
+            "it is how much of the start of each cache row is also its value",
+        )
+    if scale is not None and not 0 < scale < math.inf:
+        raise ArgumentError(f"scale must be positive and finite, but is {scale}")
+
+
+def sizes_of(q: Tensor, value_dim: int) -> Sizes:
+    return Sizes(q.shape[-2], q.shape[-1], value_dim, dtype_name(q))
+
+
+def scale_for(sizes: Sizes, scale: float | None) -> float:
+    return 1 / math.sqrt(sizes.dim) if scale is None else scale
+
+
+@cache
+def forward_tiles(sizes: Sizes, target: Target) -> Tiles | None:
+    """None stands for the schedule by hand."""
+    if target.has_wgmma and latent_roles.can_take(sizes.dim, sizes.value_dim):
+        return None
+    stages = 1 if target.is_amd else 2  # AMD's chips load ahead into registers, which the sums need
+    found = _largest(sizes, target, lambda heads, keys: (heads + stages * keys) * sizes.dim + heads * keys)
+    return found._replace(stages=stages)
+
+
+@cache
+def backward_tiles(sizes: Sizes, target: Target) -> Tiles:
+    return _largest(
+        sizes, target, lambda heads, keys: heads * (sizes.dim + sizes.value_dim + 2 * keys) + keys * sizes.dim
+    )
+
+
+def _largest(sizes: Sizes, target: Target, shared_elements: Callable[[int, int], int]) -> Tiles:
+    """Heads come before keys, since each tile of heads reads all the keys again."""
+    heads, keys = next(
+        (heads, keys)
+        for heads, keys in ((64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16))
+        if (heads == _STEP or heads < 2 * sizes.heads)
+        and heads * sizes.dim <= _MOST_SUMS
+        and shared_elements(heads, keys) * _ELEMENT_BYTES + _SPARE_BYTES <= target.shared_bytes
+    )
+    return Tiles(heads, keys, 256 if heads == 64 else 128)
+
+
+def choose_splits(q: Tensor, tiles: Tiles | None, keys: int) -> int:
+    """For q of (queries, heads, dim), with at most so many keys each."""
+    tile_heads, tile_keys = (tiles.heads, tiles.keys) if tiles else (latent_roles.TILE, latent_roles.TILE)
+    return count_splits(q.shape[0] * cdiv(q.shape[1], tile_heads), cdiv(keys, tile_keys), processors(q.device))

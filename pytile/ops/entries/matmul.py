@@ -1,0 +1,78 @@
+"""The product of two 16-bit matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytile.ops.arguments import HALVES, Axes, dtype_name, require
+from pytile.ops.hardware import processors
+from pytile.ops.kernels import matmul as kernels
+from pytile.ops.kernels.tiling import Tiles
+from pytile.ops.matrices import as_stored, over_leading_axes
+from pytile.ops.planning import Problem, choose_plan
+from pytile.runtime.devices import choose_target
+
+_WGMMA_TILES = (
+    Tiles(16, 64, 256, 5, 128, transposed=True),
+    Tiles(64, 64, 128, 6, 128),
+    Tiles(64, 128, 64, 8, 128),
+    Tiles(128, 128, 64, 6, 256),
+    Tiles(128, 192, 64, 5, 256),
+    Tiles(128, 256, 64, 4, 256),
+)
+_PORTABLE_TILES = (Tiles(16, 64, 128, 4, 128), Tiles(64, 64, 64, 4, 128), Tiles(128, 128, 32, 4, 256))
+
+
+def matmul(a: Tensor, b: Tensor, *, split_k: int | None = None, stream_k: bool = False) -> Tensor:
+    """`a @ b`, for `a` of shape (..., K) and `b` of shape (K, N), in bfloat16 or float16. It has a gradient.
+
+    Either may be stored by rows or by columns, so `matmul(x, linear.weight.T)` copies nothing. Sums are kept in
+    float32, and are the same in every run.
+
+    Where whole tiles would leave multiprocessors idle, they are cut along K. To overrule that choice, `split_k` gives
+    the number of parts of each tile (1 for none), or `stream_k` gives each multiprocessor an equal share of the work.
+    """
+    return over_leading_axes("a", a, lambda rows: _matmul(rows, b, split_k, stream_k))
+
+
+def _outputs(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = False) -> Tensor:
+    axes = Axes()
+    axes.check("a", a, "M K", HALVES)
+    axes.check("b", b, "K N", (a.dtype,))
+    require(split_k is None or split_k >= 1, f"split_k must be at least 1, but is {split_k}")
+    require(split_k is None or not stream_k, "split_k and stream_k exclude each other")
+    return a.new_empty((axes["M"], axes["N"]))
+
+
+@torch.library.custom_op("pytile::matmul", mutates_args=())
+def _matmul(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = False) -> Tensor:
+    out = _outputs(a, b, split_k, stream_k)
+    problem = Problem(a.shape[0], b.shape[1], a.shape[1])
+    if 0 in problem:
+        return out.zero_()
+    (a, transpose_a), (b, transpose_b) = as_stored(a), as_stored(b)
+    menu = _WGMMA_TILES if choose_target().has_wgmma else _PORTABLE_TILES
+    tiles, workers = choose_plan(problem, menu, processors(a.device), split_k, stream_k)
+    kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)(a, b, out, workers)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+
+    def product_like(tensor: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """Stored as the tensor is, or autograd would copy it into that order."""
+        return matmul(right.T, left.T).T if tensor.stride(1) != 1 else matmul(left, right)
+
+    grad_a = product_like(a, grad, b.T) if ctx.needs_input_grad[0] else None
+    grad_b = product_like(b, a.T, grad) if ctx.needs_input_grad[1] else None
+    return grad_a, grad_b, None, None
+
+
+_matmul.register_fake(_outputs)
+_matmul.register_autograd(_gradients, setup_context=_save)

@@ -1,0 +1,89 @@
+"""Flash decoding: a few queries against a long cache, whose keys are split among blocks.
+
+The query heads that share a head of the cache are rows of one tile, so that the cache is read once.
+"""
+
+from typing import Any, NamedTuple
+
+import pytile
+import pytile.language as T
+from pytile.ops.kernels.attending import Attending, Heads, Tiles, clear_from
+from pytile.ops.kernels.caches import CachedSequence, Layout
+from pytile.ops.kernels.online_softmax import FAST_MATH
+from pytile.ops.kernels.splits import Splits
+from pytile.ops.kernels.tensors import elements, rows
+
+
+class Decoding(NamedTuple):
+    layout: Layout
+    has_lengths: bool
+    causal: bool
+    block_size: int = 0  # if set, it visits only the listed blocks of keys, each of one or more tiles
+    has_peaks: bool = False  # it reports the largest logit in each tile
+
+
+@pytile.jit(pass_configs=FAST_MATH)
+def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
+    batch, tokens, outer, room, all_rows = T.dynamic("batch, tokens, outer, room, all_rows")
+    bounds, pages, listed, blocks = T.dynamic("bounds, pages, listed, blocks")
+    bm, bn, dtype, group = tiles.queries, tiles.keys, heads.dtype, heads.group
+    parts = how.block_size // bn
+
+    @T.prim_func
+    def decode_attention(
+        Q: rows("q", (batch, tokens, heads.q_count, heads.dim), dtype),
+        K: rows("k", (outer, room, heads.kv_count, heads.dim), dtype),
+        V: rows("v", (outer, room, heads.kv_count, heads.value_dim), dtype),
+        Lengths: elements("lengths", (bounds,), "int32"),
+        Pages: elements("pages", (batch, pages), "int32"),
+        Lists: elements("lists", (batch, heads.kv_count, 1, listed), "int32"),
+        Out: T.Tensor((all_rows, heads.value_dim), dtype),
+        Lse: elements("lse", (all_rows,), "float32"),
+        Peaks: elements("peaks", (all_rows, blocks), "float32"),
+        scale: T.float32,
+        count: T.int32,
+    ) -> None:
+        splits = Splits(count, Out, Lse)
+        row_tiles = T.ceildiv(tokens * group, bm)
+        with T.Kernel(count * heads.kv_count * row_tiles * batch, threads=tiles.threads) as number:
+            b, split, row_tile, kv_head = T.index_to_coordinates(number, (batch, count, row_tiles, heads.kv_count))
+            cached = CachedSequence(how.layout, K, Lengths if how.has_lengths else None, Pages, b)
+            real_rows = tokens * group - row_tile * bm
+            steps = Lists[b, kv_head, 0, 0] * parts if parts else T.ceildiv(cached.length, bn)
+
+            def token(i: Any) -> Any:
+                return (row_tile * bm + i) // group
+
+            def head(i: Any) -> Any:
+                return kv_head * group + (row_tile * bm + i) % group
+
+            def row(i: Any) -> Any:
+                return (b * tokens + token(i)) * heads.q_count + head(i)
+
+            def seen(token: Any) -> Any:
+                return cached.length - (tokens - 1 - token) if how.causal else cached.length
+
+            block = Attending(heads, tiles, scale)
+            for i, j in T.Parallel(*block.q.shape):
+                block.q[i, j] = Q[b, token(i), head(i), j]
+            for step in T.Pipelined(*splits.share(split, steps), num_stages=tiles.stages):
+                n = Lists[b, kv_head, 0, 1 + step // parts] * parts + step % parts if parts else step
+                cached.load(K, block.k, n * bn, kv_head)
+                cached.load(V, block.v, n * bn, kv_head)
+                block.score()
+                if (n + 1) * bn > seen(0):
+                    block.mask(lambda i, j: n * bn + j < seen(token(i)))
+                if how.has_peaks:
+                    peak = T.alloc_fragment((bm,), "float32")
+                    T.reduce_max(block.scores, peak, dim=1)
+                    for i in T.Parallel(bm):
+                        if i < real_rows:
+                            Peaks[row(i), n] = peak[i] * scale
+                block.weigh()
+                clear_from(block.v, cached.length - n * bn)
+                block.gather()
+            block.softmax.normalise(block.acc)
+            splits.store(split, block.acc, block.softmax, real_rows, row)
+        splits.merge()
+
+    return decode_attention

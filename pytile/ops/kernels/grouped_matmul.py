@@ -1,0 +1,52 @@
+"""Many products in one launch: each group of A's rows has its own B, as a mixture's tokens have their expert."""
+
+from typing import Any
+
+import pytile
+import pytile.language as T
+from pytile.ops.kernels.sequences import Packing
+from pytile.ops.kernels.tensors import elements, rows
+from pytile.ops.kernels.tiling import Tiles
+
+_BAND = 16  # rows of tiles that run together, and so find each other's loads in L2
+
+
+@pytile.jit
+def grouped_matmul(dtype: str, transpose_b: bool, tiles: Tiles) -> Any:
+    """Rows from `Offsets[g]` up to `Offsets[g + 1]` are multiplied by `B[g]`. The rows of no group give zeros."""
+    M, N, K, groups = T.dynamic("M, N, K, groups")
+
+    def as_b(k: Any, n: Any) -> tuple[Any, Any]:
+        return (n, k) if transpose_b else (k, n)
+
+    @T.prim_func
+    def main(
+        A: rows("A", (M, K), dtype),
+        B: rows("B", (groups, *as_b(K, N)), dtype),
+        Offsets: elements("Offsets", (groups + 1,), "int32"),
+        C: T.Tensor((M, N), dtype),
+    ) -> None:
+        packing, across = Packing(Offsets, M, tiles.rows), T.ceildiv(N, tiles.columns)
+        # The host cannot know how many tiles the groups need. It launches the most, and the spare ones end at once.
+        with T.Kernel(T.ceildiv(packing.slots, _BAND) * _BAND * across, threads=tiles.threads) as block:
+            a = T.alloc_shared((tiles.rows, tiles.depth), dtype)
+            b = T.alloc_shared(as_b(tiles.depth, tiles.columns), dtype)
+            staged = T.alloc_shared((tiles.rows, tiles.columns), dtype)
+            acc = T.alloc_fragment(staged.shape, "float32")
+
+            slot = block // (_BAND * across) * _BAND + block % _BAND
+            owner = packing.owner(slot)
+            span, group = packing.span(owner), owner - 1
+            row, column = span.start + (slot - span.first_slot) * tiles.rows, block // _BAND % across * tiles.columns
+            height = T.min(span.start + span.length - row, tiles.rows)
+            if height > 0:
+                T.clear(acc)
+                steps = T.ceildiv(K, tiles.depth) if 0 <= group < groups else 0
+                for k in T.Pipelined(steps, num_stages=tiles.stages):
+                    T.copy(A[row, k * tiles.depth], a)  # it may reach into the next group, whose rows are not stored
+                    T.copy(B[(group, *as_b(k * tiles.depth, column))], b)
+                    T.gemm(a, b, acc, transpose_B=transpose_b)
+                T.copy(acc, staged)
+                T.copy(staged, C[row : row + height, column : column + tiles.columns])
+
+    return main

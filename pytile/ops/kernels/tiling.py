@@ -1,0 +1,105 @@
+"""How blocks share the tiles of a matrix product: each whole, or cut along K as in split-K and stream-K.
+
+A kernel gives a macro `accumulate(acc, row, column, first, last)`. It adds the steps from `first` up to `last` to the
+tile whose corner is at `row` and `column`.
+"""
+
+from typing import Any, NamedTuple
+
+import pytile.language as T
+from pytile.runtime.devices import choose_target
+
+_MERGED = 1024  # elements that one block adds up
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # of one step along K
+    stages: int
+    threads: int
+    paired: bool = False  # the rows of tiles are made even, so that the compiler lets two blocks share their loads
+    transposed: bool = False  # the accumulator is (columns, rows)
+    resident: int = 1  # blocks that it takes to keep a multiprocessor busy
+
+    @property
+    def acc_shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+
+@T.macro
+def cover(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: Any) -> None:
+    """Launches the kernels that fill `C`. If `workers` is None, no tile is cut."""
+    if workers is None:
+        _whole_tiles(C, tiles, steps, accumulate)
+    else:
+        _equal_shares(C, tiles, steps, workers, accumulate)
+
+
+@T.macro
+def _whole_tiles(C: Any, tiles: Tiles, steps: Any, accumulate: Any) -> None:
+    M, N = C.shape
+    together = 2 if tiles.paired else 1
+    down = T.ceildiv(M, together * tiles.rows) * together
+    with T.Kernel(T.ceildiv(N, tiles.columns), down, threads=tiles.threads) as (x, y):
+        row, column = y * tiles.rows, x * tiles.columns
+        acc = T.alloc_fragment(tiles.acc_shape, "float32")
+        T.clear(acc)
+        accumulate(acc, row, column, 0, steps)
+        if tiles.transposed:
+            staged = T.alloc_shared((tiles.rows, tiles.columns), C.dtype)
+            _copy_upright(acc, staged, tiles)
+            T.copy(staged, C[row, column])
+        else:
+            T.copy(acc, C[row, column])
+
+
+@T.macro
+def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: Any) -> None:
+    """The steps of all the tiles are laid end to end, and each worker takes an equal run, of at least one step.
+
+    A worker for each multiprocessor is stream-K, and a whole number of them for each tile is split-K. A second kernel
+    adds up each tile's parts in a fixed order, so the result is the same in every run.
+    """
+    M, N = C.shape
+    down = T.ceildiv(M, tiles.rows)
+    count = down * T.ceildiv(N, tiles.columns)
+    # From one part to the next the worker or the tile goes up, so their sum numbers the parts.
+    Parts = T.alloc_global((workers + count, tiles.rows, tiles.columns), "float32")
+
+    def corner(tile: Any) -> tuple[Any, Any]:
+        return tile % down * tiles.rows, tile // down * tiles.columns
+
+    def start(worker: Any) -> Any:
+        return T.int32(T.int64(worker) * (count * steps) // workers)
+
+    def owner(step: Any) -> Any:
+        return T.int32((T.int64(step + 1) * workers - 1) // (count * steps))
+
+    with T.Kernel(workers, threads=tiles.threads) as worker:
+        acc = T.alloc_fragment(tiles.acc_shape, "float32")
+        first, last = start(worker), start(worker + 1)
+        for tile in range(first // steps, T.ceildiv(last, steps)):
+            row, column = corner(tile)
+            T.clear(acc)
+            accumulate(acc, row, column, T.max(first - tile * steps, 0), T.min(last - tile * steps, steps))
+            _copy_upright(acc, Parts[worker + tile, :, :], tiles)
+
+    band = max(it for it in range(1, tiles.rows + 1) if tiles.rows % it == 0 and it * tiles.columns <= _MERGED)
+    with T.Kernel(count, tiles.rows // band, threads=128) as (tile, y):
+        total = T.alloc_fragment((band, tiles.columns), "float32")
+        row, column = corner(tile)
+        first, last = owner(tile * steps), owner((tile + 1) * steps - 1)
+        T.clear(total)
+        if choose_target().has_tma:
+            T.pdl_sync()
+        for worker in T.unroll(first, last + 1, unroll_factor=4):
+            for i, j in T.Parallel(band, tiles.columns):
+                total[i, j] += Parts[worker + tile, y * band + i, j]
+        T.copy(total, C[row + y * band, column])
+
+
+@T.macro
+def _copy_upright(acc: Any, dst: Any, tiles: Tiles) -> None:
+    for i, j in T.Parallel(*acc.shape):
+        dst[(j, i) if tiles.transposed else (i, j)] = acc[i, j]

@@ -1,0 +1,29 @@
+"""Tensors as the matrices that kernels take, with no copy where their strides allow."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from pytile.ops.arguments import aligned_rows, require
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """With all its leading axes as one."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def over_leading_axes(name: str, tensor: Tensor, operator: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies an operator that takes a matrix, and gives a row for each of its rows."""
+    if tensor.ndim == 2:
+        return operator(tensor)
+    require(tensor.ndim > 0, f"{name} must have at least one axis")
+    result = operator(as_matrix(tensor))
+    return result.view(*tensor.shape[:-1], result.shape[1])
+
+
+def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
+    """With contiguous, aligned rows, and whether the last two axes were swapped for that."""
+    *_, pitch, step = matrices.stride()
+    transposed = pitch == 1 and step != 1
+    return aligned_rows(matrices.mT if transposed else matrices), transposed

@@ -1,0 +1,84 @@
+"""Chooses the tiles of a matrix product, and whether to cut them along K, by an estimate of the time."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from pytile.math import cdiv
+from pytile.ops.kernels.tiling import Tiles
+
+# What one multiprocessor does in a clock, while all of them work. These are fitted to an H100.
+_PRODUCTS = 2048  # of 16 bits
+_CACHE_BYTES = 52
+_MEMORY_BYTES = 11.5
+_DECODED_WEIGHTS = 24
+_STORED_RESULTS = 32
+# In clocks.
+_SECOND_KERNEL, _EACH_PART = 2200, 150
+# Two blocks that share their loads also wait for each other. Only a large product repays that.
+_PAIRED_ROWS, _PAIRED_WAVES = 16, 3
+
+
+class Problem(NamedTuple):
+    M: int
+    N: int
+    K: int
+    a_bits: int = 16
+    b_bits: int = 16
+
+
+class Plan(NamedTuple):
+    tiles: Tiles
+    workers: int  # 0 if no tile is cut
+
+
+@lru_cache(maxsize=4096)
+def choose_plan(
+    problem: Problem, menu: tuple[Tiles, ...], processors: int, split_k: int | None = None, stream_k: bool = False
+) -> Plan:
+    def plans(tiles: Tiles) -> Iterator[Plan]:
+        down, count, steps = _grid(problem, tiles)
+        room = processors * tiles.resident
+        if stream_k:
+            choices = [room]
+        elif split_k:
+            choices = [count * split_k if split_k > 1 else 0]
+        else:
+            choices = [0, room // count * count, room]
+        paired = tiles._replace(paired=down >= _PAIRED_ROWS and down % 2 == 0 and count > _PAIRED_WAVES * processors)
+        for workers in choices:
+            yield Plan(tiles, min(workers, count * steps)) if workers else Plan(paired, 0)
+
+    return min((plan for tiles in menu for plan in plans(tiles)), key=lambda it: _clocks(problem, it, processors))
+
+
+def _grid(problem: Problem, tiles: Tiles) -> tuple[int, int, int]:
+    """The rows of tiles, all the tiles, and the steps of each."""
+    down = cdiv(problem.M, tiles.rows)
+    return down, down * cdiv(problem.N, tiles.columns), cdiv(problem.K, tiles.depth)
+
+
+def _clocks(problem: Problem, plan: Plan, processors: int) -> float:
+    (M, N, K, a_bits, b_bits), (tiles, workers) = problem, plan
+    down, count, steps = _grid(problem, tiles)
+    area = tiles.rows * tiles.columns
+    decoding = tiles.columns / _DECODED_WEIGHTS if b_bits < a_bits else 0
+    step = tiles.depth * _overlapped(
+        area * a_bits / 16 / _PRODUCTS + decoding,
+        (tiles.rows * a_bits + tiles.columns * b_bits) / 8 / _CACHE_BYTES,
+    )
+    # Under stream-K the tiles of a column are at different steps, so each fetches B for itself.
+    fetches = down if workers % count else 1
+    memory = (M * a_bits + N * b_bits * fetches) * K / 8 / processors / _MEMORY_BYTES
+    blocks = workers or count
+    busy = cdiv(blocks, processors) * (cdiv(count * steps, blocks) * step + area / _STORED_RESULTS)
+    if not workers:
+        return _overlapped(memory, busy)
+    parts = workers + (count if workers % count else 0)
+    merge = _SECOND_KERNEL + _EACH_PART * parts / count + parts * area * 4 / processors / _MEMORY_BYTES
+    return _overlapped(memory, busy) + merge
+
+
+def _overlapped(*times: float) -> float:
+    """Work on different units takes a little longer than its longest part."""
+    return float(sum(time**6 for time in times) ** (1 / 6))

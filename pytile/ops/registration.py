@@ -1,0 +1,120 @@
+"""Makes a user's own kernel a PyTorch operator."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import BOOL, POINTER
+from pytile.ir.expressions import Binary, Buffer, Cast, Const, Expr, Var
+from pytile.jit import JITKernel
+from pytile.language.core.dtypes import dtype
+from pytile.language.core.lenses import in_bytes
+
+Backward = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Tensor]], Any]
+
+# These work on torch's symbolic sizes without fixing their values.
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
+    "min": torch.sym_min, "max": torch.sym_max,
+}  # fmt: skip
+
+
+def custom_op(name: str, kernel: JITKernel, *, backward: Backward | None = None) -> Callable[..., Any]:
+    """Registers `kernel` with `torch.library` under a name such as "my_library::scale", and gives the operator.
+
+    It takes the kernel's arguments, and returns its one output or a tuple of them. `backward(inputs, outputs,
+    output_gradients)` gives a gradient, or None, for each input.
+    """
+    if not isinstance(kernel, JITKernel):
+        raise CompileError(
+            f"expected a compiled kernel, not {type(kernel).__name__}",
+            "call the factory, or an eager function's .compile",
+        )
+    params = kernel.prim_func.params
+    inputs = [param for position, param in enumerate(params) if position not in kernel.out_idx]
+    outputs = [param for position in kernel.out_idx if isinstance(param := params[position], Buffer)]
+    mutated = [param.name for param in inputs if param in kernel.program.written]
+
+    def launch(*arguments: Any) -> Any:
+        results = kernel(*arguments)
+        return results if isinstance(results, Tensor) else tuple(results) or None
+
+    def allocate(*arguments: Any) -> Any:
+        sizes = {var: arguments[at] if axis is None else arguments[at].shape[axis] for var, at, axis in _sizes(inputs)}
+        like = next(it for it in arguments if isinstance(it, Tensor))
+        results = tuple(like.new_empty_strided(*_layout(it, sizes), dtype=dtype(it.dtype).as_torch()) for it in outputs)
+        return results[0] if len(results) == 1 else results or None
+
+    if not any(isinstance(param, Buffer) for param in inputs):
+        raise CompileError("an operator needs a tensor among its inputs", location=kernel.prim_func.location)
+    for output in outputs:  # so that a shape that cannot be foreseen is refused now
+        _layout(output, {var: 1 for var, _, _ in _sizes(inputs)})
+    declared = ", ".join(f"{_schema_type(it, at, it.name in mutated)} {it.name}" for at, it in enumerate(inputs))
+    schema = f"({declared}) -> ({', '.join(['Tensor'] * len(outputs))})"
+    op = torch.library.custom_op(name, launch, mutates_args=mutated, schema=schema)
+    op.register_fake(allocate)
+    if backward:
+        _register_backward(op, backward)
+    return op
+
+
+def _schema_type(param: Buffer | Var, position: int, is_mutated: bool) -> str:
+    if isinstance(param, Buffer):
+        return f"Tensor(a{position}!)" if is_mutated else "Tensor"
+    if param.dtype == POINTER:
+        raise CompileError(f"torch cannot tell what is done through the pointer {param.name}", "make it a T.Tensor")
+    return "float" if param.dtype.is_float else "bool" if param.dtype == BOOL else "SymInt"
+
+
+def _sizes(inputs: Sequence[Buffer | Var]) -> Iterator[tuple[Var, int, int | None]]:
+    """Each scalar, and each size that is an axis of a tensor, with its argument's position and that axis."""
+    for position, param in enumerate(inputs):
+        if isinstance(param, Var):
+            yield param, position, None
+        else:
+            whole = param.shape[:-1] if param.dtype.is_packed else param.shape
+            yield from ((size, position, axis) for axis, size in enumerate(whole) if isinstance(size, Var))
+
+
+def _layout(output: Buffer, sizes: Mapping[Var, Any]) -> tuple[list[Any], list[Any]]:
+    def value(expr: Expr) -> Any:
+        match expr:
+            case Const(number):
+                return number
+            case Var() if expr in sizes:
+                return sizes[expr]
+            case Cast(inner) if inner.dtype.is_integer:
+                return value(inner)
+            case Binary(op, left, right) if op in _OPERATORS:
+                return _OPERATORS[op](value(left), value(right))
+        raise CompileError(
+            f"torch cannot foresee the shape of {output.name}",
+            "make it of arithmetic on scalar parameters, and on sizes that stand alone in an input's shape",
+            output.location,
+        )
+
+    shape, strides = (
+        in_bytes(output.shape, output.pitches) if output.dtype.is_packed else (output.shape, output.pitches)
+    )
+    return [*map(value, shape)], [*map(value, strides or ())]
+
+
+def _register_backward(op: Any, backward: Backward) -> None:
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor | Sequence[Tensor]) -> None:
+        ctx.scalars = [None if isinstance(it, Tensor) else it for it in inputs]
+        tensors = (it if isinstance(it, Tensor) else None for it in inputs)
+        ctx.save_for_backward(*tensors, *([output] if isinstance(output, Tensor) else output))
+
+    def differentiate(ctx: Any, *gradients: Tensor) -> Any:
+        saved, count = ctx.saved_tensors, len(ctx.scalars)
+        inputs = [
+            scalar if tensor is None else tensor for scalar, tensor in zip(ctx.scalars, saved[:count], strict=True)
+        ]
+        # Autograd may hand over any view, such as the expanded gradient of a sum.
+        return backward(inputs, saved[count:], [it.contiguous() for it in gradients])
+
+    op.register_autograd(differentiate, setup_context=save)

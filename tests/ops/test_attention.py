@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+from pytile import ArgumentError
+from pytile.ops import attention, reference
+
+from .comparison import assert_rounded, int32, randn
+
+
+def inputs(queries, keys, heads=4, kv_heads=2, dim=64, value_dim=None, batch=(1,), dtype=torch.bfloat16):
+    shapes = (queries, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim or dim)
+    return [randn(*batch, *shape, dtype=dtype) for shape in shapes]
+
+
+def check_forward(tensors, **options):
+    (out, lse), expected = (it(*tensors, return_lse=True, **options) for it in (attention, reference.attention))
+    assert_rounded(out, expected[0])
+    torch.testing.assert_close(lse, expected[1], rtol=1e-4, atol=1e-4)
+
+
+def check_both_ways(tensors, sinks=None, **options):
+    """Both results get a random gradient."""
+
+    def run(function, convert):
+        leaves = [convert(it).detach().requires_grad_() for it in (*tensors, *([] if sinks is None else [sinks]))]
+        out, lse = function(*leaves[:3], sinks=sinks if sinks is None else leaves[3], return_lse=True, **options)
+        return out, lse, *torch.autograd.grad((out, lse), leaves, (d_out.to(out.dtype), d_lse))
+
+    q, _, v = tensors
+    d_out, d_lse = randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype), torch.randn(q.shape[:-1])
+    found, expected = run(attention, lambda it: it), run(reference.attention, torch.Tensor.float)
+    assert_rounded(found[0], expected[0])
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=1e-4)
+    for gradient, wanted in zip(found[2:], expected[2:], strict=True):
+        assert_rounded(gradient.to(q.dtype), wanted, roundings=10)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_reference_is_torchs_attention(causal):
+    q, k, v = (it.float() for it in inputs(37, 37, batch=(2,)))
+    by_head = (it.transpose(1, 2) for it in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=True)
+    torch.testing.assert_close(reference.attention(q, k, v, causal=causal), expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(130, 300), (1, 1), (70, 384)])
+def test_full_attention(device, queries, keys):
+    check_both_ways(inputs(queries, keys, 2, 2, 128))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(260, 260), (33, 290), (250, 40)], ids=["square", "past", "masked rows"])
+def test_causal_attention_in_groups(device, queries, keys):
+    check_both_ways(inputs(queries, keys), causal=True)
+
+
+@pytest.mark.parametrize("window", [1, 70, 2**40])
+def test_a_window_with_sinks(device, window):
+    sinks = torch.tensor([2.0, -torch.inf])
+    check_both_ways(inputs(300, 280, 2, 1, 40, dtype=torch.float16), sinks, causal=True, window=window, scale=0.2)
+
+
+def test_a_window_on_both_sides(device):
+    check_both_ways(inputs(400, 420, 1, 1, 32), window=50)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (256, 256)])
+def test_wide_heads(device, dim, value_dim):
+    check_both_ways(inputs(70, 100, 1, 1, dim, value_dim), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences_with_empty_ones_and_poisoned_padding(device, causal):
+    q_offsets, k_offsets = int32([3, 203, 203, 210, 215, 280]), int32([2, 142, 150, 150, 280, 300])
+    q, k, v = inputs(290, 310, 2, 1, batch=())
+    q[:3] = q[280:] = k[:2] = k[300:] = v[:2] = v[300:] = torch.nan
+    check_both_ways((q, k, v), causal=causal, q_offsets=q_offsets, k_offsets=k_offsets)
+    check_forward([it[3:280] for it in (q, k, v)], causal=causal, q_offsets=int32([0, 1, 150, 277]))
+
+
+def test_views_and_new_lengths_compile_nothing(device, compilations):
+    check_both_ways(inputs(8, 8), causal=True)
+    compilations.clear()
+    q, k, v = inputs(45, 67, batch=(3,))
+    by_head = k.transpose(1, 2).contiguous().transpose(1, 2)
+    check_both_ways((q, by_head, torch.cat([k, v], -1)[..., 64:]), causal=True)
+    check_forward((q, k[:1].expand_as(k), v.repeat_interleave(2, -1)[..., 1::2]), causal=True)
+    check_forward((q.flatten()[1:257].view(1, 1, 4, 64), k[:1], v[:1]), causal=True)
+    assert not compilations
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_inputs(on_hopper, batch, queries, keys):
+    tensors = inputs(queries, keys, batch=(batch,))
+    check_both_ways(tensors)
+    check_both_ways(tensors, torch.randn(4))
+
+
+def test_it_passes_opcheck(on_hopper):
+    q, k, v = (it.requires_grad_() for it in inputs(20, 30))
+    torch.library.opcheck(torch.ops.pytile.attention, (q, k, v, None, None, None, True, None, None))
+    out, lse = attention(q, k, v, causal=True, return_lse=True)
+    tensors = [it.detach() for it in (q, k, v, out, lse, out, lse)]
+    torch.library.opcheck(torch.ops.pytile.attention_backward, (*tensors, None, None, True, None, None))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ({"dtype": torch.float32}, {}, "q must be torch.bfloat16 or torch.float16"),
+        ({"heads": 3}, {}, "3 heads, which is not a multiple of k's 2"),
+        ({"dim": 20}, {}, "multiple of 8, up to 256, but is 20"),
+        ({"value_dim": 512}, {}, "up to 256, but is 512"),
+        ({"batch": ()}, {}, r"q must have the axes \(batch, queries, heads, dim\)"),
+        ({}, {"window": 0}, "window must be at least 1"),
+        ({}, {"scale": -1.0}, "scale must be positive"),
+        ({}, {"sinks": torch.zeros(3)}, "sinks has heads = 3, but q has heads = 4"),
+        ({}, {"k_offsets": int32([0])}, "k_offsets needs q_offsets"),
+        ({"batch": ()}, {"q_offsets": torch.tensor([0, 8])}, "q_offsets must be torch.int32"),
+    ],
+)
+def test_refusals(shape, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        attention(*inputs(8, 8, **shape), **options)

@@ -1,0 +1,128 @@
+import pytest
+import torch
+
+from pytile import ArgumentError
+from pytile.ops import block_sparse_decode, decode_attention, reference
+
+from .comparison import assert_rounded, int32, randn
+
+LENGTHS = [330, 0, 1, 192]
+ROOM = 384
+
+
+def padded(dim=64, kv_heads=2):
+    """What lies past each length is NaN."""
+    k, v = randn(2, len(LENGTHS), ROOM, kv_heads, dim)
+    for n, length in enumerate(LENGTHS):
+        k[n, length:] = v[n, length:] = torch.nan
+    return k, v
+
+
+def paged(k, v, page_size):
+    """The same in shuffled pages. The table's unused entries point nowhere."""
+    order = torch.randperm(k.shape[0] * ROOM // page_size)
+    table = order.argsort().view(len(k), -1).int()
+    table[torch.arange(0, ROOM, page_size) >= int32(LENGTHS)[:, None]] = 2**30
+    return *(it.view(-1, page_size, *it.shape[2:])[order] for it in (k, v)), table
+
+
+def check(*tensors, **options):
+    found, expected = (
+        it(*tensors, return_lse=True, **options) for it in (decode_attention, reference.decode_attention)
+    )
+    assert_rounded(found[0], expected[0])
+    torch.testing.assert_close(found[1:], expected[1:], rtol=1e-3, atol=1e-4)
+
+
+def test_the_reference_is_attention_to_each_sequence():
+    q, (k, v) = randn(4, 3, 8, 64), padded()
+    found = reference.decode_attention(q, k, v, int32(LENGTHS))
+    for n, length in enumerate(LENGTHS):
+        expected = reference.attention(q[n, None], k[n, None, :length], v[n, None, :length], causal=True)
+        torch.testing.assert_close(found[n, None], expected)
+
+
+@pytest.mark.parametrize("splits", [None, 1, 4, 19])
+@pytest.mark.parametrize("tokens", [(), (3,)])
+def test_splits_of_uneven_sequences(device, splits, tokens):
+    check(randn(4, *tokens, 8, 64), *padded(), int32(LENGTHS), splits=splits)
+
+
+def test_more_rows_than_a_tile_with_causal_splits(device):
+    check(randn(4, 70, 8, 64), *padded(), int32(LENGTHS), splits=3)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (80, 256)])
+def test_a_full_cache_that_is_a_view(device, dim, value_dim):
+    k, v = (randn(2, 1, 150, it).transpose(1, 2) for it in (dim, value_dim))
+    check(randn(2, 2, 3, dim), k, v, causal=False, scale=0.3)
+
+
+@pytest.mark.parametrize("page_size", [128, 24])
+def test_splits_that_start_within_a_page(device, page_size):
+    q, cache = randn(4, 2, 8, 64), padded()
+    k, v, table = paged(*cache, page_size)
+    check(q, k, v, int32(LENGTHS), page_table=table, splits=2)
+    torch.testing.assert_close(
+        *(
+            reference.decode_attention(q, *it, int32(LENGTHS), page_table=pages)
+            for it, pages in (((k, v), table), (cache, None))
+        )
+    )
+
+
+def test_a_packed_cache(device):
+    k, v = randn(2, 400, 2, 64)
+    k[390:] = v[390:] = torch.nan
+    check(randn(4, 8, 64), k, v, offsets=int32([0, 200, 200, 203, 390]))
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_block_scores(device, size):
+    check(randn(4, 8, 64), *padded(), int32(LENGTHS), splits=2, score_block_size=size)
+
+
+def test_new_sizes_compile_nothing(device, compilations):
+    check(randn(4, 8, 64), *padded(), int32(LENGTHS), splits=1)
+    compilations.clear()
+    check(randn(3, 5, 8, 64), *randn(2, 3, 77, 2, 64), int32([1, 0, 2, 0, 900, 0])[::2], splits=3)
+    assert not compilations
+
+
+@pytest.mark.parametrize("block_size", [32, 128])
+def test_chosen_blocks_of_a_paged_cache(device, block_size):
+    k, v, table = paged(*padded(), 128)
+    mask = torch.rand(4, 2, ROOM // block_size) < 0.6
+    mask[0, 0], mask[0, 1] = True, False
+    for blocks in (mask, torch.randint(-1, ROOM // block_size + 1, (4, 2, 7), dtype=torch.int32)):
+        tensors = randn(4, 8, 64), k, v, blocks, int32(LENGTHS)
+        options = {"block_size": block_size, "page_table": table, "splits": 2}
+        assert_rounded(block_sparse_decode(*tensors, **options), reference.block_sparse_decode(*tensors, **options))
+
+
+@pytest.mark.parametrize(("batch", "room"), [(0, 5), (2, 0)])
+def test_empty_inputs(on_hopper, batch, room):
+    check(randn(batch, 8, 64), *randn(2, batch, room, 2, 64))
+
+
+def test_they_pass_opcheck(on_hopper):
+    q, (k, v), lengths = randn(4, 8, 64), randn(2, 4, ROOM, 2, 64), int32(LENGTHS)
+    torch.library.opcheck(torch.ops.pytile.decode_attention, (q, k, v, lengths, None, None, True, None, 2, 32))
+    k, v, table = paged(k, v, 128)
+    blocks = torch.rand(4, 2, 3) < 0.6
+    torch.library.opcheck(torch.ops.pytile.block_sparse_decode, (q, k, v, blocks, lengths, table, 128, True, None, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": int32([1])}, "lengths has batch = 1, but q has batch = 4"),
+        ({"lengths": int32(LENGTHS), "offsets": int32([0])}, "offsets excludes"),
+        ({"page_table": torch.zeros(4, 1)}, "page_table must be torch.int32"),
+        ({"splits": 129}, "splits must be from 1 to 128"),
+        ({"score_block_size": 48}, "power of two, from 16, but is 48"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ArgumentError, match=message):
+        decode_attention(randn(4, 8, 64), *padded(), **options)

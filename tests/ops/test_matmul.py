@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from pytile import ArgumentError
+from pytile.ops import matmul, reference
+
+from .comparison import assert_rounded, randn
+
+
+def check(a, b, **options):
+    assert_rounded(matmul(a, b, **options), reference.matmul(a, b), roundings=1)
+
+
+def test_one_kernel_takes_any_sizes(device, compilations):
+    check(randn(9, 256), randn(64, 256).T, split_k=1)
+    compilations.clear()
+    for M, N, K in [(1, 8, 200), (16, 72, 776), (7, 200, 1288)]:
+        check(randn(M, K), randn(N, K).T, split_k=1)
+    check(randn(2, 3, 512)[..., :256], randn(80, 512)[::2, 256:].T, split_k=1)
+    check(randn(256), randn(40, 256).T, split_k=1)
+    assert not compilations
+
+
+@pytest.mark.parametrize("split_k", [2, 3, 1000])
+def test_split_k_that_does_not_divide(device, split_k):
+    check(randn(11, 1288), randn(72, 1288).T, split_k=split_k)
+
+
+@pytest.mark.parametrize("processors", [2, 5, 132])
+def test_stream_k_with_more_or_fewer_tiles_than_processors(device, processors, monkeypatch):
+    monkeypatch.setenv("PYTILE_SIMULATED_SMS", str(processors))
+    a, b = randn(11, 1288), randn(136, 1288).T
+    check(a, b, stream_k=True)
+    assert torch.equal(matmul(a, b, stream_k=True), matmul(a, b, stream_k=True))
+
+
+def test_large_tiles_with_ragged_edges(device, monkeypatch):
+    monkeypatch.setenv("PYTILE_SIMULATED_SMS", "2")
+    check(randn(500, 328, dtype=torch.float16), randn(328, 504, dtype=torch.float16))
+
+
+def test_blocks_in_pairs(on_hopper, monkeypatch):
+    monkeypatch.setenv("PYTILE_SIMULATED_SMS", "4")
+    check(randn(2000, 136), randn(248, 136).T)
+
+
+def test_rows_that_are_not_aligned(device):
+    check(randn(5, 70)[:, ::2], randn(13, 36)[:, 1:].T, split_k=1)
+
+
+def test_gradients(device):
+    x, weight = randn(13, 40).requires_grad_(), randn(16, 40).requires_grad_()
+    grad = randn(13, 16)
+    found = torch.autograd.grad(matmul(x, weight.T), (x, weight), grad)
+    assert_rounded(found[0], grad.float() @ weight.detach().float())
+    assert_rounded(found[1], grad.float().T @ x.detach().float())
+    assert found[1].is_contiguous()
+
+
+@pytest.mark.parametrize(("M", "N", "K"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
+def test_empty(on_hopper, M, N, K):
+    check(randn(2, M, K), randn(K, N))
+
+
+def test_as_a_torch_operator(on_hopper):
+    x, weight = randn(13, 40).requires_grad_(), randn(16, 40).requires_grad_()
+    torch.library.opcheck(torch.ops.pytile.matmul, (x, weight.T))
+    compiled = torch.compile(matmul, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(compiled(x[None], weight.T), matmul(x[None], weight.T))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        (randn(4, 8), randn(16, 8), {}, "b has K = 16, but a has K = 8"),
+        (randn(4, 8).float(), randn(8, 8).float(), {}, "a must be torch.bfloat16 or torch.float16"),
+        (randn(4, 8), randn(8, 8).half(), {}, "b must be torch.bfloat16"),
+        (randn(4, 8), randn(2, 8, 8), {}, r"b must have the axes \(K, N\)"),
+        (randn(), randn(8, 8), {}, "a must have at least one axis"),
+        (randn(4, 8), randn(8, 8), {"split_k": 0}, "split_k must be at least 1"),
+        (randn(4, 8), randn(8, 8), {"split_k": 2, "stream_k": True}, "exclude each other"),
+    ],
+)
+def test_refusals(a, b, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        matmul(a, b, **options)
