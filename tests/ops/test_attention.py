@@ -95,14 +95,6 @@ def test_empty_inputs(on_hopper, batch, queries, keys):
     check_both_ways(tensors, torch.randn(4))
 
 
-def test_it_passes_opcheck(on_hopper):
-    q, k, v = (it.requires_grad_() for it in inputs(20, 30))
-    torch.library.opcheck(torch.ops.pytile.attention, (q, k, v, None, None, None, True, None, None))
-    out, lse = attention(q, k, v, causal=True, return_lse=True)
-    tensors = [it.detach() for it in (q, k, v, out, lse, out, lse)]
-    torch.library.opcheck(torch.ops.pytile.attention_backward, (*tensors, None, None, True, None, None))
-
-
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [

@@ -105,14 +105,6 @@ def test_empty_inputs(on_hopper, batch, room):
     check(randn(batch, 8, 64), *randn(2, batch, room, 2, 64))
 
 
-def test_they_pass_opcheck(on_hopper):
-    q, (k, v), lengths = randn(4, 8, 64), randn(2, 4, ROOM, 2, 64), int32(LENGTHS)
-    torch.library.opcheck(torch.ops.pytile.decode_attention, (q, k, v, lengths, None, None, True, None, 2, 32))
-    k, v, table = paged(k, v, 128)
-    blocks = torch.rand(4, 2, 3) < 0.6
-    torch.library.opcheck(torch.ops.pytile.block_sparse_decode, (q, k, v, blocks, lengths, table, 128, True, None, 2))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

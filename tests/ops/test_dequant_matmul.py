@@ -49,13 +49,6 @@ def test_empty(on_hopper):
     check(randn(4, 64), codes(0, 64), format="fp4")
 
 
-def test_as_a_torch_operator(on_hopper):
-    tensors = randn(5, 640), codes(72, 640), exponents(72, 640)
-    torch.library.opcheck(torch.ops.pytile.dequant_matmul, (*tensors, "mxfp4"))
-    compiled = torch.compile(dequant_matmul, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(*tensors, format="mxfp4"), dequant_matmul(*tensors, format="mxfp4"))
-
-
 @pytest.mark.parametrize(
     ("K", "weight", "scales", "format", "message"),
     [

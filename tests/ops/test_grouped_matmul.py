@@ -34,10 +34,6 @@ def test_empty(on_hopper):
     check(randn(4, 8), randn(0, 8, 8), int32([0]))
 
 
-def test_as_a_torch_operator(on_hopper):
-    torch.library.opcheck(torch.ops.pytile.grouped_matmul, (randn(20, 40), randn(2, 24, 40).mT, int32([0, 7, 20])))
-
-
 @pytest.mark.parametrize(
     ("offsets", "message"), [(int32([2, 4]), "one item more"), (torch.tensor([0, 2, 4]), "offsets must be torch.int32")]
 )

@@ -45,10 +45,6 @@ def test_an_empty_sequence_keeps_its_state(on_hopper):
     check(*operands(2, 0, 2, 64, 1, 16))
 
 
-def test_as_a_torch_operator(on_hopper):
-    torch.library.opcheck(torch.ops.pytile.mamba_chunk_scan, (*operands(1, 5, 2, 64, 1, 128), randn(2), None))
-
-
 @pytest.mark.parametrize(("groups", "state", "message"), [(2, 16, "must divide the heads"), (1, 512, "1 to 256")])
 def test_refusals(groups, state, message):
     with pytest.raises(ArgumentError, match=message):

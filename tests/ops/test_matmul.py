@@ -62,13 +62,6 @@ def test_empty(on_hopper, M, N, K):
     check(randn(2, M, K), randn(K, N))
 
 
-def test_as_a_torch_operator(on_hopper):
-    x, weight = randn(13, 40).requires_grad_(), randn(16, 40).requires_grad_()
-    torch.library.opcheck(torch.ops.pytile.matmul, (x, weight.T))
-    compiled = torch.compile(matmul, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(x[None], weight.T), matmul(x[None], weight.T))
-
-
 @pytest.mark.parametrize(
     ("a", "b", "options", "message"),
     [

@@ -78,25 +78,6 @@ def test_empty_inputs(on_hopper, batch, length):
     check(randn(batch, HEADS, DIM), randn(3, 16, DIM), page_table=torch.zeros(batch, length, dtype=torch.int32))
 
 
-def test_is_a_well_behaved_operator(on_hopper):
-    q, cache, lengths = randn(2, HEADS, DIM), randn(2, 70, DIM), int32([70, 9])
-    torch.library.opcheck(torch.ops.pytile.mla_decode, (q, cache, lengths, None, 512, None, None))
-    compiled = torch.compile(mla_decode, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(q, cache, lengths), mla_decode(q, cache, lengths))
-
-
-def test_a_captured_graph_follows_the_lengths(on_hopper):
-    if on_hopper == "cpu":
-        pytest.skip("needs an H100")
-    q, cache, lengths = randn(2, HEADS, DIM), randn(2, 700, DIM), int32([700, 9])
-    mla_decode(q, cache, lengths)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = mla_decode(q, cache, lengths)
-    lengths.copy_(int32([0, 333]))
-    graph.replay()
-    assert_rounded(out, reference.mla_decode(q, cache, lengths))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

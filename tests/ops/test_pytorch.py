@@ -1,4 +1,4 @@
-"""Users' own operators, torch.compile, CUDA graphs and transformers."""
+"""Users' own operators, and transformers."""
 
 import pytest
 import torch

@@ -51,13 +51,6 @@ def test_empty(on_hopper, name):
     check(name, randn(2, 3, 0))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_as_a_torch_operator(on_hopper, name):
-    x, operator = randn(2, 5, 256), getattr(ops, name)
-    torch.library.opcheck(getattr(torch.ops.pytile, name), (x[0], None, 1e-6) if name == "rms_norm" else (x[0],))
-    assert torch.equal(torch.compile(operator, fullgraph=True, dynamic=True, backend="aot_eager")(x), operator(x))
-
-
 def test_refusals():
     with pytest.raises(ArgumentError, match=r"x must be torch\.bfloat16 or"):
         ops.cumsum(torch.arange(8))

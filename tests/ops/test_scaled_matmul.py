@@ -42,16 +42,6 @@ def test_empty(on_hopper, M, K):
     check(*operands(M, 16, K))
 
 
-def test_as_a_torch_operator(on_hopper, monkeypatch):
-    # opcheck looks for changes to the inputs with allclose, which takes no fp8.
-    allclose = torch.allclose
-    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.float(), b.float(), **options))
-    tensors = operands(9, 200, 336)
-    torch.library.opcheck(torch.ops.pytile.scaled_matmul, (*tensors, torch.bfloat16))
-    compiled = torch.compile(scaled_matmul, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(*tensors), scaled_matmul(*tensors))
-
-
 def test_refusals():
     a, b, a_scales, b_scales = operands(4, 256, 256)
     for tensors, message in [

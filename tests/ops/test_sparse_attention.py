@@ -54,17 +54,6 @@ def test_vertical_slash_attention_with_wide_heads_in_a_batch(device):
     assert_rounded(vertical_slash_attention(q, k, v, *lines), reference.vertical_slash_attention(q, k, v, *lines))
 
 
-def test_they_pass_opcheck(on_hopper):
-    q, (k, v) = randn(1, 100, 4, 64), randn(2, 1, 100, 2, 64)
-    torch.library.opcheck(
-        torch.ops.pytile.block_sparse_attention, (q, k, v, torch.rand(1, 4, 2, 2) < 0.7, 64, True, None)
-    )
-    lines = indices(1, 2, 5, low=0, high=100)
-    torch.library.opcheck(
-        torch.ops.pytile.vertical_slash_attention, (q[:, :, :2], k[:, :, :1], v[:, :, :1], lines, lines, None)
-    )
-
-
 @pytest.mark.parametrize(
     ("shape", "dtype", "message"),
     [

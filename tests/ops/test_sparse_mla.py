@@ -69,18 +69,6 @@ def test_empty_inputs(on_hopper, empty):
     check(randn(batch, queries, HEADS, DIM), randn(batch, length, DIM), indices)
 
 
-def test_is_a_well_behaved_operator(on_hopper):
-    q, cache, indices = inputs(2, 2, SMALL_HEADS, SMALL_DIM, 20, 9, torch.float16)
-    cache[:, 0] = 0
-    out, lse = sparse_mla(q, cache, indices, value_dim=SMALL_VALUE_DIM, return_lse=True)
-    backward = (q, cache, indices, out, lse, torch.randn_like(out), torch.randn_like(lse), None)
-    torch.library.opcheck(torch.ops.pytile.sparse_mla_backward, backward)
-    forward = (q.requires_grad_(), cache.requires_grad_(), indices, SMALL_VALUE_DIM, None)
-    torch.library.opcheck(torch.ops.pytile.sparse_mla, forward)
-    compiled = torch.compile(sparse_mla, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(q, cache, indices, value_dim=SMALL_VALUE_DIM), out)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -1,0 +1,125 @@
+"""Every operator under opcheck, torch.compile and CUDA graphs."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pytile import ops
+
+from .comparison import assert_rounded, randn
+
+
+def below(limit, *shape, dtype=torch.int32):
+    return torch.randint(limit, shape, dtype=dtype)
+
+
+def qkv(queries, keys):
+    return randn(2, queries, 4, 64), *randn(2, 2, keys, 2, 64)
+
+
+def fp8(*shape):
+    return randn(*shape, dtype=torch.float8_e4m3fn)
+
+
+# Each gives new data at each call, lengths and indices included.
+CALLS = {
+    "attention": lambda: (qkv(20, 30), {"causal": True}),
+    "block_sparse_attention": lambda: ((*qkv(100, 100), torch.rand(2, 4, 2, 2) < 0.7), {"causal": True}),
+    "block_sparse_decode": lambda: ((*qkv(1, 200), below(7, 2, 2, 4), below(200, 2)), {"block_size": 32}),
+    "cumsum": lambda: ((randn(2, 5, 256),), {}),
+    "decode_attention": lambda: ((*qkv(2, 400), below(400, 2)), {"score_block_size": 32, "splits": 3}),
+    "dequant_matmul": lambda: (
+        (randn(5, 640), below(256, 72, 320, dtype=torch.uint8), below(8, 72, 20, dtype=torch.uint8) + 120),
+        {"format": "mxfp4"},
+    ),
+    "grouped_matmul": lambda: ((randn(20, 40), randn(2, 24, 40).mT, below(20, 3).sort().values), {}),
+    "mamba_chunk_scan": lambda: (
+        (randn(2, 5, 2, 64), torch.rand(2, 5, 2), -torch.rand(2), *randn(2, 2, 5, 1, 128)),
+        {},
+    ),
+    "matmul": lambda: ((randn(2, 6, 1288), randn(16, 1288).T), {"split_k": 2}),
+    "mla_decode": lambda: ((randn(2, 16, 576), randn(2, 300, 576), below(300, 2)), {}),
+    "rms_norm": lambda: ((randn(2, 5, 256),), {}),
+    "scaled_matmul": lambda: ((fp8(9, 336), fp8(200, 336).T, torch.rand(9, 3), torch.rand(3, 2)), {}),
+    "softmax": lambda: ((randn(2, 5, 256),), {}),
+    "sparse_mla": lambda: ((randn(2, 2, 12, 112), randn(2, 20, 112), below(22, 2, 2, 9)), {"value_dim": 80}),
+    "vertical_slash_attention": lambda: ((*qkv(100, 100), *below(100, 2, 2, 4, 5)), {}),
+}
+DIFFERENTIABLE = {"attention", "matmul", "sparse_mla"}
+each_operator = pytest.mark.parametrize("name", CALLS)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "pytile":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def leaves(tensors):
+    return [it.detach().requires_grad_(it.is_floating_point()) for it in tensors]
+
+
+def with_gradients(function, name, tensors, options):
+    if name not in DIFFERENTIABLE:
+        return tree_leaves(function(*tensors, **options))
+    out = function(*(tensors := leaves(tensors)), **options)
+    return [out, *torch.autograd.grad(out, [it for it in tensors if it.requires_grad], out.detach())]
+
+
+def assert_same(results, expected):
+    """Some gradients are summed in no fixed order."""
+    for result, wanted in zip(results, expected, strict=True):
+        assert_rounded(result, wanted.float(), roundings=1)
+
+
+def test_each_has_a_reference_with_its_arguments():
+    assert list(CALLS) == ops.reference.__all__
+    assert set(ops.__all__) - set(CALLS) == {"custom_op", "reference", "register_with_transformers"}
+    for name in CALLS:
+        own, reference = (inspect.signature(getattr(it, name)).parameters.values() for it in (ops, ops.reference))
+        assert [(it.name, it.kind, it.default) for it in own] == [(it.name, it.kind, it.default) for it in reference]
+
+
+@each_operator
+def test_opcheck(on_hopper, name, monkeypatch):
+    # opcheck looks for changes to the inputs with allclose, which takes no fp8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.float(), b.float(), **options))
+    with Recorder() as recorder:
+        with_gradients(getattr(ops, name), name, *CALLS[name]())
+    assert (len(recorder.calls) > 1) == (name in DIFFERENTIABLE)
+    for operator, arguments in recorder.calls:
+        has_gradient = name in DIFFERENTIABLE and operator is getattr(torch.ops.pytile, name).default
+        arguments = tree_map_only(torch.Tensor, lambda it: leaves([it])[0] if has_gradient else it.detach(), arguments)  # noqa: B023
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@each_operator
+def test_torch_compile(on_hopper, name):
+    operator, call = getattr(ops, name), CALLS[name]()
+    backend = "inductor" if on_hopper == "cuda" else "aot_eager"  # which builds no C++
+    compiled = torch.compile(operator, fullgraph=True, dynamic=True, backend=backend)
+    assert_same(with_gradients(compiled, name, *call), with_gradients(operator, name, *call))
+
+
+@each_operator
+def test_a_cuda_graph_follows_new_data(on_hopper, name):
+    if on_hopper == "cpu":
+        pytest.skip("needs an H100")
+    operator, (tensors, options) = getattr(ops, name), CALLS[name]()
+    with_gradients(operator, name, tensors, options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = with_gradients(operator, name, tensors, options)
+    for _ in range(2):
+        for tensor, fresh in zip(tensors, CALLS[name]()[0], strict=True):
+            tensor.copy_(fresh)
+        graph.replay()
+        assert_same(results, with_gradients(operator, name, tensors, options))
