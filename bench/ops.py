@@ -8,7 +8,9 @@ import os
 import pkgutil
 import statistics
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,11 +18,12 @@ import contests
 import torch
 from contests.contest import EXAMPLES_VARIABLE, Contest, Result
 from report import TITLES, Report, Row, describe
-from timing import Call, device_seconds
+from timing import Call, device_seconds, host_seconds
 from workloads import relative_error
 
 WORKERS = multiprocessing.get_context("forkserver")
-ROUNDS, REST = 5, 0.02
+ROUNDS, REST, LEAD = 5, 0.02, 8_000_000
+TIMED_ON_THE_HOST = ("decode_attention_1", "matmul_o_16")
 
 
 @cache
@@ -41,7 +44,8 @@ def inputs(name: str) -> list[torch.Tensor]:
 
 
 def compile_by_calling(name: str, who: str) -> None:
-    getattr(catalogue()[name], who)(*inputs(name))()
+    with suppress(Exception):  # it fails again where it is measured, and is reported there
+        getattr(catalogue()[name], who)(*inputs(name))()
     torch.cuda.empty_cache()
 
 
@@ -54,7 +58,7 @@ def check(result: Result, reference: Result, tolerance: float) -> None:
             raise AssertionError(f"relative error {error:.2e}")
 
 
-def measure(name: str) -> Row:
+def measure(name: str) -> Iterator[Row]:
     contest, tensors = catalogue()[name], inputs(name)
     row, reference = Row("ops", name, contest.unit), contest.reference(*tensors)
     calls: dict[str, Call] = {}
@@ -65,10 +69,13 @@ def measure(name: str) -> Row:
             calls[who] = call
         except Exception as fault:
             row.notes.append(f"{who}: {describe(fault)}")
-    seconds = device_seconds(list(calls.values()), ROUNDS, REST)
+    seconds = device_seconds(list(calls.values()), ROUNDS, REST, LEAD)
     row.values = {who: contest.work / time / 1e12 for who, time in zip(calls, seconds, strict=True)}
     row.failed = "pytile" not in calls
-    return row
+    yield row
+    if name in TIMED_ON_THE_HOST:
+        times = zip(calls, host_seconds(list(calls.values())), strict=True)
+        yield Row("host", f"a call of {name}", "us", {who: time * 1e6 for who, time in times})
 
 
 def read_arguments() -> argparse.Namespace:
@@ -91,7 +98,6 @@ def main() -> bool:
         os.environ[EXAMPLES_VARIABLE] = str(arguments.examples)
     names = [name for name in catalogue() if any(fnmatch.fnmatch(name, it) for it in arguments.names)]
     WORKERS.set_forkserver_preload(["torch"])
-    # This only fills the caches. Whatever fails here fails again below, where it is reported.
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), WORKERS) as pool:
         for who in ("tilelang", "pytile"):
             for name in (it for it in names if who in entrants(it)):
@@ -99,10 +105,11 @@ def main() -> bool:
 
     report = Report(f"{torch.cuda.get_device_name()}; torch {torch.__version__}", arguments.json)
     for name in names:
-        report.add(measure(name))
+        for row in measure(name):
+            report.add(row)
     report.finish()
     for group in dict.fromkeys(filter(None, (catalogue()[name].group for name in names))):
-        rows = [row for row in report.rows if catalogue()[row.name].group == group]
+        rows = [row for row in report.rows if row.section == "ops" and catalogue()[row.name].group == group]
         if ratios := [ratio for row in rows if (ratio := row.ratio("library"))]:
             mean = statistics.geometric_mean(ratios)
             print(f"Geometric mean of {len(ratios)} rows of {group}, pytile / {TITLES['library']}: {mean:.3f}")

@@ -13,8 +13,11 @@ ROUNDS, REPEATS, REST = 7, 5, 0.05
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # counting does not start CUDA
 
 
-def device_seconds(calls: Sequence[Call], rounds: int = ROUNDS, rest: float = REST) -> list[float]:
-    """Median device time of each call on a cold L2, with rests that keep the clock from sagging."""
+def device_seconds(calls: Sequence[Call], rounds: int = ROUNDS, rest: float = REST, lead: int = 0) -> list[float]:
+    """Median device time of each call on a cold L2, with rests that keep the clock from sagging.
+
+    The device idles for `lead` clocks before each burst, so that it never waits for a host that is slower than it.
+    """
     if DEVICE == "cpu":
         return host_seconds(calls)
     flush = torch.empty(256 << 20, dtype=torch.uint8, device=DEVICE)
@@ -23,6 +26,8 @@ def device_seconds(calls: Sequence[Call], rounds: int = ROUNDS, rest: float = RE
         for call, found in zip(calls, times, strict=True):
             time.sleep(rest)
             events = [(_event(), _event()) for _ in range(REPEATS + 1)]
+            if lead:
+                torch.cuda._sleep(lead)
             for start, end in events:
                 flush.zero_()
                 start.record()

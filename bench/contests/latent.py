@@ -132,7 +132,7 @@ def sparse_backward(heads):
 CONTESTS = {
     "mla_decode": decode(132, 128, 4096),
     "mla_decode_paged": decode(132, 128, 4096, is_paged=True),
-    "mla_decode_batch_4": decode(4, 128, 8192, their_splits=16),
+    "mla_decode_batch_4": decode(4, 128, 8192, is_paged=True, their_splits=16),
     "mla_decode_16_heads": decode(132, 16, 4096, is_paged=True),
     "sparse_mla": sparse(1, 0, their_plain),
     "sparse_mla_pipelined": sparse(1, 1024, partial(their_scheduled, "pipelined", 1024)),

@@ -72,6 +72,8 @@ def sparse_decode(kind: str, block_size: int, share: float) -> Contest:
     def tilelang(*tensors: Tensor) -> Callable[[], Tensor]:
         sizes = (page_size, block_size, len(tensors[1])) if kind == "paged" else (block_size,)
         module = example(f"blocksparse_attention/example_tilelang_sparse_gqa_decode_{kind}.py")
+        if kind == "paged":  # TileLang 0.1.15 cannot compile it otherwise
+            module.flashattn.pass_configs["tl.disable_warp_specialized"] = True
         return partial(module.SparseFlashAttn(batch, heads, kv_heads, dim, dim, *sizes), *tensors)
 
     return Contest(
@@ -126,7 +128,7 @@ def _tiles_and_columns(length: int, columns: Tensor, diagonals: Tensor) -> list[
 
 
 CONTESTS = {
-    "block_sparse_attention": block_sparse(16, 8192, 64, 0.25),
+    "block_sparse_attention": block_sparse(16, 132 * 64, 64, 0.25),  # the example cannot compile for 128 blocks
     "block_sparse_decode_paged": sparse_decode("paged", 64, 1.0),
     "block_sparse_decode_indices": sparse_decode("varlen_indice", 32, 0.2),
     "block_sparse_decode_mask": sparse_decode("varlen_mask", 32, 0.2),

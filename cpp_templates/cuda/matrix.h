@@ -49,4 +49,9 @@ template <int Pending> TL_INLINE void wgmma_wait() { asm volatile("wgmma.wait_gr
 TL_INLINE void pin_word(float &word) { asm volatile("" : "+f"(word)::"memory"); }
 TL_INLINE void pin_word(u32 &word) { asm volatile("" : "+r"(word)::"memory"); }
 
+// A branch that is never taken. ptxas reorders instructions only between branches.
+TL_INLINE void pin_order() {
+  asm volatile("{.reg .pred p; .reg .u32 n; mov.u32 n, %%ntid.y; setp.eq.u32 p, n, %0; @p trap;}" ::"n"(0) : "memory");
+}
+
 }  // namespace tl

@@ -42,5 +42,6 @@ template <int Pending> TL_INLINE void wgmma_wait() { sim::wgmma_wait(Pending); }
 
 TL_INLINE void pin_word(float &) {}
 TL_INLINE void pin_word(u32 &) {}
+TL_INLINE void pin_order() {}
 
 }  // namespace tl

@@ -11,13 +11,13 @@ def frozen(value: object) -> object:
     kind = type(value)
     if kind is int or kind is str:
         return value
-    if isinstance(value, str) or value is None:
+    if kind is bool or value is None or isinstance(value, str):
         return kind, value
+    if isinstance(value, (tuple, list)):
+        return kind, *map(frozen, value)
     if isinstance(value, float):
         return kind, value.hex()
-    if isinstance(value, tuple | list):
-        return kind, *map(frozen, value)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return kind, *map(frozen, value.items())
     if isinstance(value, Set):
         return kind, frozenset(map(frozen, value))

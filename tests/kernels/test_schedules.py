@@ -4,6 +4,7 @@ The target has two multiprocessors, so that a persistent block takes several til
 """
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -253,6 +254,56 @@ def test_causal_attention(small, stages, mask_first, values_first):
     assert_equal(out, ((q.double() @ k.double().mT).tril().relu() * reached) @ v.double())
     assert ("wgmma_await<1>" in small.source) == (stages > 1)
     assert "const int tile_2 = 3 - " in small.source
+
+
+def test_a_delayed_gemm_whose_load_has_a_named_address(small):
+    Rows = T.Tensor((384, 32), "float16")
+
+    @T.macro
+    def load(Source, first, tile):
+        T.copy(Source[first, 0], tile)
+
+    @T.prim_func
+    def main(Q: Rows, K: Rows, V: Rows, Out: T.Tensor((384, 32), "float32")):
+        with T.Kernel(3, threads=256) as tile:
+            q, k, v = (T.alloc_shared((rows, 32), "float16") for rows in (128, 32, 32))
+            scores, weights, acc = (T.alloc_fragment((128, 32), it) for it in ("float32", "float16", "float32"))
+            load(Q, tile * 128, q)
+            T.clear(acc)
+            for step in T.Pipelined(12, num_stages=2):
+                n = 11 - step
+                load(K, n * 32, k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                for i, j in T.Parallel(128, 32):
+                    scores[i, j] = T.max(scores[i, j], 0)
+                T.copy(scores, weights)
+                load(V, n * 32, v)
+                T.gemm(weights, v, acc, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(acc, Out[tile * 128, 0])
+
+    (q, k, v), out = whole(3, 384, 32, dtype="float16"), poisoned(384, 32)
+    small.run(main, q.clone(), k.clone(), v.clone(), out)
+    assert_equal(out, (q.double() @ k.double().T).relu() @ v.double())
+    assert re.search(r"wgmma_await<1>.*tl::max.*pin_order.*wgmma_await<0>", small.source, re.DOTALL)
+
+
+def test_a_persistent_blocks_tiles_need_no_barrier_for_their_results(small):
+    @T.prim_func
+    def main(A: T.Tensor((640, 128), "float16"), B: T.Tensor((128, 64), "float16"), C: T.Tensor((640, 64), "float32")):
+        with T.Kernel(5, threads=256) as tile:
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc = T.alloc_fragment((128, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[tile * 128, k * 64], a)
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, C[tile * 128, 0])
+
+    a, b, c = whole(640, 128, dtype="float16"), whole(128, 64, dtype="float16"), poisoned(640, 64)
+    small.run(main, a, b, c)
+    assert_equal(c, a.double() @ b.double())
+    assert "grid_extent" in small.source and "sync_threads" not in small.source
 
 
 def test_zeros_survive_a_break_and_a_viewed_tile_is_written(hopper):

@@ -1,9 +1,13 @@
 """Operators run on the GPU if it can run the target, and are otherwise simulated, with the race checker on."""
 
+import warnings
+
 import pytest
 import torch
 
+from pytile import PerformanceWarning
 from pytile.jit import factory, programs
+from pytile.ops import hardware
 from tests.conftest import CHOSEN, Chip
 
 PORTABLE = ["sm_90a", "sm_80", "gfx942"]
@@ -23,7 +27,8 @@ def _use(target, monkeypatch):
     compile = factory.compile
     monkeypatch.setattr(factory, "compile", compile_and_build)
     monkeypatch.setenv("PYTILE_TARGET", target)
-    with torch.device(name := Chip(target).device):
+    with torch.device(name := Chip(target).device), warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?!.*has no fp8 tensor cores)", PerformanceWarning)
         yield name
 
 
@@ -36,6 +41,17 @@ def device(request, monkeypatch):
 @pytest.fixture
 def on_hopper(monkeypatch):
     yield from _use("sm_90a", monkeypatch)
+
+
+@pytest.fixture
+def set_processors(monkeypatch):
+    """Makes the operators plan for so many, so that small tensors take the paths of large ones."""
+
+    def set_to(count):
+        monkeypatch.setenv("PYTILE_SIMULATED_SMS", str(count))
+        monkeypatch.setattr(hardware, "_gpu_processors", lambda device: count)
+
+    return set_to
 
 
 @pytest.fixture(autouse=True)

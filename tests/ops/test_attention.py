@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from pytile import ArgumentError
+from pytile import ArgumentError, cdiv
 from pytile.ops import attention, reference
+from pytile.ops.kernels.tours import plan_tour
 
 from .comparison import assert_rounded, int32, randn
 
@@ -51,6 +52,26 @@ def test_full_attention(device, queries, keys):
 @pytest.mark.parametrize(("queries", "keys"), [(260, 260), (33, 290), (250, 40)], ids=["square", "past", "masked rows"])
 def test_causal_attention_in_groups(device, queries, keys):
     check_both_ways(inputs(queries, keys), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("causal", "processors", "queries", "tour"),
+    [(False, 4, 300, (4, 0, 1)), (True, 3, 500, (3, 1, 1)), (True, 1, 2100, (1, 1, 1)), (True, 4, 300, (9, 0, 3))],
+    ids=["persistent", "in pairs", "a tile with no partner", "longest first"],
+)
+def test_each_kind_of_tour(on_hopper, set_processors, causal, processors, queries, tour):
+    heads = 3 if processors > 1 else 1
+    assert plan_tour(heads, cdiv(queries, 128), causal, processors, may_persist=True) == tour
+    set_processors(processors)
+    check_forward(inputs(queries, 400, heads, 1, 128), causal=causal)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_peaks_that_rise_slowly_or_at_once(device, dtype):
+    """Each query's logits climb at its own rate, so some rows keep an old peak and others move it."""
+    q, k, v = inputs(40, 700, dtype=dtype)
+    q[..., 0], k[..., 0] = torch.linspace(-2, 30, 40)[:, None], torch.linspace(0, 20, 700)[:, None]
+    check_forward((q, k, v), causal=True)
 
 
 @pytest.mark.parametrize("window", [1, 70, 2**40])

@@ -32,8 +32,8 @@ def test_a_long_k_is_cut(device):
     check(*operands(3, 136, 128 * 41), out_dtype=torch.float16)
 
 
-def test_large_tiles(device, monkeypatch):
-    monkeypatch.setenv("PYTILE_SIMULATED_SMS", "2")
+def test_large_tiles(device, set_processors):
+    set_processors(2)
     check(*operands(250, 248, 336))
 
 

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from pytile.ops.arguments import FLOATS, aligned_rows, packed, require
-from pytile.ops.entries.heads import check_heads, heads_of, is_wide, large_tiles, scale_of
+from pytile.ops.entries.heads import check_heads, heads_of, is_narrow, is_wide, large_tiles, scale_of
+from pytile.ops.hardware import processors
 from pytile.ops.kernels.attending import Heads, Tiles
 from pytile.ops.kernels.attention import Pattern, forward
 from pytile.ops.kernels.attention_backward import backward
+from pytile.ops.kernels.sequences import count_slots
+from pytile.ops.kernels.tours import plan_tour
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
@@ -76,12 +79,15 @@ def _attention(
     out, lse = _outputs(q, k, v, sinks, q_offsets, k_offsets, causal, window, scale)
     if not (out.numel() and k.numel()):
         return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks)
-    heads, pattern = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None)
-    kernel = forward(
-        heads, pattern, sinks is not None, _forward_tiles(heads, choose_target()), 0 if is_wide(heads) else 1
-    )
+    heads, pattern, target = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None), choose_target()
+    tiles, q_stages = _forward_tiles(heads, target)
     tensors = _batched(pattern, aligned_rows(q), aligned_rows(k), aligned_rows(v), out, lse)
-    kernel(*tensors, sinks if sinks is None else sinks.float(), *_settings(q, k, q_offsets, k_offsets, window, scale))
+    batch, queries = tensors[0].shape[:2]
+    slots, may_persist = count_slots(q_offsets, queries, tiles.queries), q_stages > 0 and not pattern.packed
+    tour = plan_tour(batch * heads.q_count, slots, causal, processors(q.device), may_persist)
+    settings = _settings(q, k, q_offsets, k_offsets, window, scale)
+    kernel = forward(heads, pattern, sinks is not None, tiles, q_stages)
+    kernel(*tensors, sinks if sinks is None else sinks.float(), *settings, *tour)
     return out, lse
 
 
@@ -147,10 +153,13 @@ def _settings(
     return q_offsets, q_offsets if k_offsets is None else k_offsets, reach, scale_of(q, scale)
 
 
-def _forward_tiles(heads: Heads, target: Target) -> Tiles:
-    # Small heads leave more to the softmax than to the gemms, and a third warpgroup evens that out.
-    is_narrow = target.has_wgmma and max(heads.dim, heads.value_dim) <= 64
-    return Tiles(192, 128, 2, 384) if is_narrow else large_tiles(heads, target)
+def _forward_tiles(heads: Heads, target: Target) -> tuple[Tiles, int]:
+    """With the stages of the queries."""
+    if not target.has_wgmma:
+        return large_tiles(heads, target), 0
+    if is_narrow(heads):
+        return Tiles(192, 128, 2, 384), 2  # they leave more to the softmax, and a third warpgroup evens that out
+    return large_tiles(heads, target), 1 if is_wide(heads) else 2
 
 
 def _backward_tiles(heads: Heads, target: Target) -> Tiles:

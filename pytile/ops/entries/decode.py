@@ -17,6 +17,8 @@ from pytile.ops.kernels.splits import MOST_SPLITS
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
+_RESIDENT = 2  # blocks that it takes to keep a multiprocessor's loads busy
+
 
 def decode_attention(
     q: Tensor,
@@ -211,9 +213,6 @@ def _launch(
     decode(heads, how, tiles)(*inputs, *outputs, scale_of(q, scale), splits)
 
 
-_RESIDENT = 2
-
-
 def _tiles(heads: Heads, target: Target, block_size: int | None) -> Tiles:
     tiles = small_tiles(heads, target, keys=block_size or 64)
-    return tiles._replace(stages=3) if target.has_tma else tiles
+    return tiles._replace(stages=3) if target.has_tma and tiles.keys < 64 else tiles

@@ -44,6 +44,10 @@ def scale_of(q: Tensor, scale: float | None) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
+def is_narrow(heads: Heads) -> bool:
+    return max(heads.dim, heads.value_dim) <= 64
+
+
 def is_wide(heads: Heads) -> bool:
     return max(heads.dim, heads.value_dim) > 128
 

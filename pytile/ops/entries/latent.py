@@ -37,10 +37,6 @@ def sizes_of(q: Tensor, value_dim: int) -> Sizes:
     return Sizes(q.shape[-2], q.shape[-1], value_dim, dtype_name(q))
 
 
-def scale_for(sizes: Sizes, scale: float | None) -> float:
-    return 1 / math.sqrt(sizes.dim) if scale is None else scale
-
-
 @cache
 def forward_tiles(sizes: Sizes, target: Target) -> Tiles | None:
     """None stands for the schedule by hand."""

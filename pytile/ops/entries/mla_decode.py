@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from pytile.ops.arguments import HALVES, Axes, aligned_rows, require
-from pytile.ops.entries.latent import check_sizes, choose_splits, forward_tiles, scale_for, sizes_of
+from pytile.ops.entries.heads import scale_of
+from pytile.ops.entries.latent import check_sizes, choose_splits, forward_tiles, sizes_of
 from pytile.ops.kernels import latent
 from pytile.ops.kernels.splits import MOST_SPLITS
 from pytile.runtime.devices import choose_target
@@ -74,7 +75,7 @@ def _mla_decode(
     tiles = forward_tiles(sizes, choose_target())
     kernel = latent.mla_decode(sizes, tiles, None if page_table is None else cache.shape[1], lengths is not None)
     splits = splits or choose_splits(q, tiles, room)
-    kernel(aligned_rows(q), aligned_rows(cache), lengths, page_table, out, lse, scale_for(sizes, scale), splits)
+    kernel(aligned_rows(q), aligned_rows(cache), lengths, page_table, out, lse, scale_of(q, scale), splits)
     return out, lse
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pytile.ops.arguments import HALVES, Axes, aligned_rows
-from pytile.ops.entries.latent import backward_tiles, check_sizes, choose_splits, forward_tiles, scale_for, sizes_of
+from pytile.ops.entries.heads import scale_of
+from pytile.ops.entries.latent import backward_tiles, check_sizes, choose_splits, forward_tiles, sizes_of
 from pytile.ops.kernels import latent
 from pytile.ops.kernels.sparse_mla_backward import sparse_mla_backward
 from pytile.runtime.devices import choose_target
@@ -58,9 +59,7 @@ def _forward(q: Tensor, cache: Tensor, indices: Tensor, value_dim: int, scale: f
     sizes, q = sizes_of(q, value_dim), _joined_rows(q)
     tiles = forward_tiles(sizes, choose_target())
     inputs, outputs = (q, aligned_rows(cache), _joined(indices)), (_joined(out), _joined(lse))
-    latent.sparse_mla(sizes, tiles)(
-        *inputs, *outputs, scale_for(sizes, scale), choose_splits(q, tiles, indices.shape[2])
-    )
+    latent.sparse_mla(sizes, tiles)(*inputs, *outputs, scale_of(q, scale), choose_splits(q, tiles, indices.shape[2]))
     return out, lse
 
 
@@ -102,7 +101,7 @@ def _backward(
     kernel = sparse_mla_backward(sizes, backward_tiles(sizes, choose_target()))
     inputs = _joined_rows(q), aligned_rows(cache), _joined(indices)
     outputs = _joined_rows(out), _joined(lse), _joined_rows(d_out), _joined(d_lse)
-    kernel(*inputs, *outputs, _joined(d_q), d_cache, scale_for(sizes, scale))
+    kernel(*inputs, *outputs, _joined(d_q), d_cache, scale_of(q, scale))
     return d_q, d_cache
 
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.math import cdiv
-from pytile.ops.kernels.online_softmax import MASKED, OnlineSoftmax
+from pytile.ops.kernels.online_softmax import MASKED, OnlineSoftmax, SoftmaxInLanes
+from pytile.runtime.devices import choose_target
 
 BY_ROW = T.GemmWarpPolicy.FullRow
 
@@ -80,7 +81,7 @@ class Attending:
         acc = T.alloc_fragment((tiles.queries, heads.value_width), "float32")
         T.clear(acc)
         self.q, self.k, self.v, self.scores, self.weights, self.acc = q, k, v, scores, weights, acc
-        self.softmax = OnlineSoftmax(tiles.queries, scale)
+        self.softmax = (OnlineSoftmax if choose_target().is_amd else SoftmaxInLanes)(tiles.queries, scale)
 
     def score(self) -> None:
         T.gemm(self.q, self.k, self.scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
@@ -103,6 +104,6 @@ class Attending:
     @T.macro
     def finish(self, Out: Any, batch: Any, first: Any, head: Any, rows: Any = None) -> None:
         staged = T.alloc_shared(self.acc.shape, self.v.dtype)
-        self.softmax.normalise(self.acc)
+        self.softmax.end(self.acc)
         T.copy(self.acc, staged)
         store(staged, Out, batch, first, head, rows)

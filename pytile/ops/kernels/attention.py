@@ -1,4 +1,4 @@
-"""Attention forward: each block takes one tile of one head's queries through the keys that they see."""
+"""Attention forward: a block takes one tile of one head's queries at a time through the keys that they see."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from pytile.ops.kernels.attending import Attending, Heads, Tiles, clear_from, lo
 from pytile.ops.kernels.online_softmax import FAST_MATH
 from pytile.ops.kernels.sequences import Band, Packing
 from pytile.ops.kernels.tensors import elements, rows
+from pytile.ops.kernels.tours import Tour
 
 
 class Pattern(NamedTuple):
@@ -17,15 +18,8 @@ class Pattern(NamedTuple):
 
 
 @pytile.jit(pass_configs=FAST_MATH)
-def forward(
-    heads: Heads,
-    pattern: Pattern,
-    has_sinks: bool,
-    tiles: Tiles,
-    turns: int = 1,
-    q_stages: int = 1,
-    rotate: bool = True,
-) -> Any:
+def forward(heads: Heads, pattern: Pattern, has_sinks: bool, tiles: Tiles, q_stages: int) -> Any:
+    """With `q_stages`, the queries too are loaded ahead, into that many tiles."""
     batch, q_total, k_total, bounds = T.dynamic("batch, q_total, k_total, bounds")
     bm, bn, dtype = tiles.queries, tiles.keys, heads.dtype
 
@@ -41,11 +35,15 @@ def forward(
         KOffsets: elements("k_offsets", (bounds,), "int32"),
         window: T.int32,
         scale: T.float32,
+        workers: T.int32,
+        paired: T.int32,
+        abreast: T.int32,
     ) -> None:
         q_packing = Packing(QOffsets if pattern.packed else None, q_total, bm)
         k_packing = Packing(KOffsets if pattern.packed else None, k_total, bn)
+        tour = Tour(workers, paired, abreast)
 
-        def work(slot: Any, head: Any, b: Any) -> None:
+        def attend(b: Any, head: Any, slot: Any) -> None:
             sequence = q_packing.owner(slot)
             queries, keys = q_packing.span(sequence), k_packing.seen_span(sequence)
             band = Band(queries.length, keys.length, pattern.causal, window if pattern.windowed else None)
@@ -55,52 +53,28 @@ def forward(
                 stop = stop if first < queries.length else 0
 
             block = Attending(heads, tiles, scale)
-            load(Q, block.q, b, queries.start + first, head)
             if has_sinks:
                 block.softmax.begin_with(lambda _: Sinks[head])
-            # Each block starts at its own diagonal, so that the others of its head find those keys in L2.
-            for step in T.Pipelined(stop - start, num_stages=tiles.stages):
-                n = band.order(step, first, bn, start, stop) if rotate else start + step
-                load(K, block.k, b, keys.start + n * bn, head // heads.group)
-                block.score()
-                block.mask(lambda i, j: band.sees(first + i, n * bn + j))
-                block.weigh()
-                load(V, block.v, b, keys.start + n * bn, head // heads.group)
-                if pattern.packed:
-                    clear_from(block.v, keys.length - n * bn)
-                block.gather()
+            for _ in T.Pipelined(1, num_stages=q_stages):
+                load(Q, block.q, b, queries.start + first, head)
+                for n in T.Pipelined(start, stop, num_stages=tiles.stages):
+                    load(K, block.k, b, keys.start + n * bn, head // heads.group)
+                    block.score()
+                    block.mask(lambda i, j: band.sees(first + i, n * bn + j))
+                    block.weigh()
+                    load(V, block.v, b, keys.start + n * bn, head // heads.group)
+                    if pattern.packed:
+                        clear_from(block.v, keys.length - n * bn)
+                    block.gather()
             block.finish(Out, b, queries.start + first, head, queries.length - first if pattern.packed else None)
             for i in T.Parallel(bm):
                 if first + i < queries.length:
                     Lse[b, queries.start + first + i, head] = block.softmax.log_sum_exp(i)
 
-        slots = q_packing.slots
-        if turns == 4:
-            with T.Kernel(132, threads=tiles.threads) as w:
-                pairs = slots // 2
-                for turn in T.Pipelined(2 * T.ceildiv(pairs * heads.q_count * batch - w, 132), num_stages=q_stages):
-                    unit = turn // 2 * 132 + w
-                    x = unit % pairs
-                    work(
-                        slots - 1 - x if turn % 2 == 0 else x,
-                        unit // pairs % heads.q_count,
-                        unit // pairs // heads.q_count,
-                    )
-        else:
-            with T.Kernel(
-                T.ceildiv(slots, 2) if turns == 2 else slots, heads.q_count, batch, threads=tiles.threads
-            ) as (
-                x,
-                head,
-                b,
-            ):
-                if turns == 0:
-                    work(x, head, b)
-                elif turns == 1:
-                    for _ in T.Pipelined(1, num_stages=q_stages):
-                        work(x, head, b)
-                else:
-                    for turn in T.Pipelined(2, num_stages=q_stages):
-                        work(slots - 1 - x if turn == 0 else x, head, b)
+        with T.Kernel(workers, threads=tiles.threads) as worker:
+            # The turns are independent. Told so, the compiler lets no warp wait for another between them.
+            for turn in T.vectorized(tour.turns(worker, batch * heads.q_count, q_packing.slots)):
+                row, slot = tour.stop(worker, turn, q_packing.slots)
+                attend(row // heads.q_count, row % heads.q_count, slot)
 
     return attention

@@ -82,7 +82,7 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
                 block.weigh()
                 clear_from(block.v, cached.length - n * bn)
                 block.gather()
-            block.softmax.normalise(block.acc)
+            block.softmax.end(block.acc)
             splits.store(split, block.acc, block.softmax, real_rows, row)
         splits.merge()
 

@@ -52,7 +52,7 @@ def dequant_matmul(
     spans = tiles.depth // span
 
     @T.prim_func
-    def main(
+    def dequant_matmul(
         A: rows("A", (M, K), dtype),
         W: T.Tensor((N, K // 2), "uint8"),
         Scales: T.Tensor((N, K // group), scale_dtype or dtype),
@@ -91,4 +91,4 @@ def dequant_matmul(
 
         cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate)
 
-    return main
+    return dequant_matmul

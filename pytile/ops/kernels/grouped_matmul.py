@@ -20,7 +20,7 @@ def grouped_matmul(dtype: str, transpose_b: bool, tiles: Tiles) -> Any:
         return (n, k) if transpose_b else (k, n)
 
     @T.prim_func
-    def main(
+    def grouped_matmul(
         A: rows("A", (M, K), dtype),
         B: rows("B", (groups, *as_b(K, N)), dtype),
         Offsets: elements("Offsets", (groups + 1,), "int32"),
@@ -49,4 +49,4 @@ def grouped_matmul(dtype: str, transpose_b: bool, tiles: Tiles) -> Any:
                 T.copy(acc, staged)
                 T.copy(staged, C[row : row + height, column : column + tiles.columns])
 
-    return main
+    return grouped_matmul

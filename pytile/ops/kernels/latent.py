@@ -26,7 +26,7 @@ def mla_decode(sizes: Sizes, tiles: Tiles | None, page_size: int | None, has_len
     batch, length, pages, most_pages = T.dynamic("batch, length, pages, most_pages")
 
     @T.prim_func
-    def main(
+    def mla_decode(
         Q: rows("q", (batch, heads, dim), dtype),
         Cache: rows("cache", (pages, page_size, dim) if page_size else (batch, length, dim), dtype),
         Lengths: elements("lengths", (batch,), "int32") if has_lengths else T.ptr,
@@ -43,7 +43,7 @@ def mla_decode(sizes: Sizes, tiles: Tiles | None, page_size: int | None, has_len
 
         split_and_merge(Q, keys_of, Out, Lse, scale, splits, tiles)
 
-    return main
+    return mla_decode
 
 
 @pytile.jit(pass_configs=FAST_MATH)
@@ -53,7 +53,7 @@ def sparse_mla(sizes: Sizes, tiles: Tiles | None) -> Any:
     batch, length, queries, chosen = T.dynamic("batch, length, queries, chosen")
 
     @T.prim_func
-    def main(
+    def sparse_mla(
         Q: rows("q", (queries, heads, dim), dtype),
         Cache: rows("cache", (batch, length, dim), dtype),
         Indices: elements("indices", (queries, chosen), "int32"),
@@ -68,7 +68,7 @@ def sparse_mla(sizes: Sizes, tiles: Tiles | None) -> Any:
 
         split_and_merge(Q, keys_of, Out, Lse, scale, splits, tiles)
 
-    return main
+    return sparse_mla
 
 
 @T.macro

@@ -112,12 +112,12 @@ class Gather:
                 notes[i] = note(self.entries[turn])
 
     @T.macro
-    def start(self, step: Any, tile: Any, only: Any = None) -> None:
+    def start(self, step: Any, tile: Any) -> None:
         """The rows of masked keys become zeros, since a weight of 0 would not cancel a NaN."""
         for turn, i in enumerate(self.own_keys):
             outer, inner = self.keys.place(self.entries[turn], step * self.tile_keys + i)
             for first in T.unroll(0, tile.shape[1], LANES * CHUNK):
                 j = first + self.lane * CHUNK
-                if i < self.tile_keys and j < tile.shape[1] and only in (None, turn):
+                if i < self.tile_keys and j < tile.shape[1]:
                     source = T.access_ptr(self.keys.Cache[outer, inner, j], "r")
                     T.ptx_cp_async(T.access_ptr(tile[i, j], "w"), source, CHUNK)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pytile.language as T
+from pytile.ops.kernels.attending import BY_ROW
 from pytile.ops.kernels.latent_keys import Keys
 from pytile.ops.kernels.online_softmax import MASKED, OnlineSoftmax
 from pytile.ops.kernels.splits import Splits
-
-BY_COLUMN = T.GemmWarpPolicy.FullCol
 
 
 class Tiles(NamedTuple):
@@ -47,10 +46,10 @@ def attend(Q: Any, keys_of: Callable[[Any], Keys], splits: Splits, scale: Any, t
                     kv[i, j] = keys.Cache[outer, inner, j]
             for i, j in T.Parallel(tiles.heads, tiles.keys):
                 scores[i, j] = T.if_then_else(keys.is_present(keys.look_up(first + j)), 0.0, MASKED)
-            T.gemm(q, kv, scores, transpose_B=True, policy=BY_COLUMN)
+            T.gemm(q, kv, scores, transpose_B=True, policy=BY_ROW)
             softmax.step(scores)
             T.copy(scores, weights)
             softmax.rescale(acc)
-            T.gemm(weights, kv[:, :value_dim], acc, policy=BY_COLUMN)
-        softmax.normalise(acc)
+            T.gemm(weights, kv[:, :value_dim], acc, policy=BY_ROW)
+        softmax.end(acc)
         splits.store(split, acc, softmax, heads - head, lambda i: query * heads + head + i)

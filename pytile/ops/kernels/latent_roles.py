@@ -4,7 +4,6 @@ One warpgroup, the scorer, turns each tile of keys into weights. It holds the qu
 shared memory's bandwidth and leaves room for the third tile. Two more, the adders, sum the values and refill the ring.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ ADDER_REGISTERS, SCORER_REGISTERS = 160, 184
 MOST_HELD = 496  # columns of the queries that fit in the scorer's registers
 # Named barriers. The first two are each the first of one for each slot.
 WEIGHED, TURN, ADDED = 1, 1 + SLOTS, 1 + 2 * SLOTS
-X = dict(it.split("=") for it in os.environ.get("X", "").split(",") if it)
 
 
 class Ring(NamedTuple):
@@ -87,11 +85,9 @@ def weigh_keys(ring: Ring, Queries: Any, steps: Any, softmax: OnlineSoftmax) -> 
             scores[i, j] = T.if_then_else(ring.present[slot, j], 0.0, MASKED)
         T.wgmma_gemm(q_tail, tiles[slot, :, value_dim:], scores, transpose_B=True)
         T.wgmma_gemm(q_rest, tiles[slot, :, held:value_dim], scores, transpose_B=True)
-        if X.get("turn") == "early" and n > 0:
-            T.named_barrier_arrive(TURN + (n - 1) % SLOTS, THREADS)
         T.wgmma_gemm(q, tiles[slot, :, :held], scores, transpose_B=True)
         # The last step's values were held back until now, so that they keep the tensor cores busy in the softmax.
-        if "turn" not in X and n > 0:
+        if n > 0:
             T.named_barrier_arrive(TURN + (n - 1) % SLOTS, THREADS)
         T.wait_wgmma(0)
         softmax.step(scores)
@@ -99,12 +95,10 @@ def weigh_keys(ring: Ring, Queries: Any, steps: Any, softmax: OnlineSoftmax) -> 
         T.copy(softmax.shrink, ring.factors[slot, :])
         T.fence_proxy_async()
         T.named_barrier_arrive(WEIGHED + slot, THREADS)
-        if X.get("turn") == "none" and n < steps - 1:
-            T.named_barrier_arrive(TURN + slot, THREADS)
 
     T.sync_threads(TURN + (steps - 1) % SLOTS, THREADS)  # waits too, since the factors are needed again
-    for i in T.Parallel(TILE):
-        ring.factors[0, i] = softmax.inverse_total(i)
+    softmax.end()
+    T.copy(softmax.shrink, ring.factors[0, :])
     T.named_barrier_arrive(ADDED, THREADS)
 
 
@@ -112,24 +106,20 @@ def weigh_keys(ring: Ring, Queries: Any, steps: Any, softmax: OnlineSoftmax) -> 
 def add_values(ring: Ring, keys: Keys, start: Any, steps: Any, acc: Any) -> None:
     tiles, value_dim = ring.tiles, acc.shape[1]
     gather = Gather(keys, TILE, ADDERS)
-    is_late = X.get("gather") == "split"
 
-    def refill(n: Any, only: Any = None) -> None:
+    def refill(n: Any) -> None:
         slot, first = n % SLOTS, (start + n) * TILE
         if n < steps:
-            if only != 1:
-                gather.record(ring.present[slot, :], keys.is_present)
+            gather.record(ring.present[slot, :], keys.is_present)
             # TMA would bring whatever lies past the last key.
-            if keys.are_adjacent(TILE) and "notma" not in X and first + TILE <= keys.count:
+            if keys.are_adjacent(TILE) and first + TILE <= keys.count:
                 outer, inner = keys.place(gather.entries[0], first)
                 T.tma_copy(keys.Cache[outer, inner, 0], tiles[slot, :, :], barrier=ring.full[slot])
                 T.barrier_arrive(ring.full[slot])
             else:
-                gather.start(start + n, tiles[slot, :, :], only)
-                if only != 0:
-                    T.cp_async_barrier_noinc(ring.full[slot])
-            if only != 0:
-                gather.look_up(start + n + 1)
+                gather.start(start + n, tiles[slot, :, :])
+                T.cp_async_barrier_noinc(ring.full[slot])
+            gather.look_up(start + n + 1)
 
     def rescale(slot: Any) -> None:
         for i, j in T.Parallel(TILE, value_dim):
@@ -142,12 +132,10 @@ def add_values(ring: Ring, keys: Keys, start: Any, steps: Any, acc: Any) -> None
     for n in T.serial(steps):
         slot = n % SLOTS
         T.sync_threads(WEIGHED + slot, THREADS)  # so all have also finished with the slot before
-        refill(n + SLOTS - 1, 0 if is_late else None)
+        refill(n + SLOTS - 1)
         rescale(slot)
         T.sync_threads(TURN + slot, THREADS)
         T.wgmma_gemm(tiles[slot, :, value_dim:], tiles[slot, :, :value_dim], acc, policy=T.GemmWarpPolicy.FullCol)
-        if is_late:
-            refill(n + SLOTS - 1, 1)
         T.wait_wgmma(0)
     T.sync_threads(ADDED, THREADS)
     rescale(0)

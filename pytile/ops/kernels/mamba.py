@@ -8,11 +8,11 @@ from typing import Any
 import pytile
 import pytile.language as T
 from pytile.math import next_power_of_2
+from pytile.ops.kernels.attending import BY_ROW
 from pytile.ops.kernels.online_softmax import FAST_MATH, LOG2E
 from pytile.ops.kernels.tensors import elements, rows
 
 FEATURES = 64  # of a head, that one block takes
-_BY_ROW = T.GemmWarpPolicy.FullRow
 
 
 def padded_state(size: int) -> int:
@@ -26,7 +26,7 @@ def chunk_scan(dim: int, state_size: int, dtype: str, dt_dtype: str, resumes: bo
     width = padded_state(state_size)
 
     @T.prim_func
-    def main(
+    def chunk_scan(
         X: rows("X", (batch, length, heads, dim), dtype),
         Dt: elements("Dt", (batch, length, heads), dt_dtype),
         A: elements("A", (heads,), "float32"),
@@ -72,8 +72,8 @@ def chunk_scan(dim: int, state_size: int, dtype: str, dt_dtype: str, resumes: bo
                 T.copy(X[sequence, start:stop, head, feature : feature + FEATURES], x)
 
                 T.copy(state, rounded_state)
-                T.gemm(c, b, scores, transpose_B=True, policy=_BY_ROW, clear_accum=True)
-                T.gemm(c, rounded_state, y, transpose_B=True, policy=_BY_ROW, clear_accum=True)
+                T.gemm(c, b, scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
+                T.gemm(c, rounded_state, y, transpose_B=True, policy=BY_ROW, clear_accum=True)
 
                 for i in T.Parallel(chunk):
                     dt[i] = next_dt[i]
@@ -85,15 +85,15 @@ def chunk_scan(dim: int, state_size: int, dtype: str, dt_dtype: str, resumes: bo
                 kept = T.exp2(decay[chunk - 1])
                 for i, j in T.Parallel(FEATURES, width):
                     state[i, j] *= kept
-                T.gemm(faded_x, b, state, transpose_A=True, policy=_BY_ROW)
+                T.gemm(faded_x, b, state, transpose_A=True, policy=BY_ROW)
 
                 for i, j in T.Parallel(chunk, chunk):
                     weight = scores[i, j] * T.exp2(decay[i] - decay[j]) * dt[j]
                     weights[i, j] = weight if j <= i else 0.0
                 for i, j in T.Parallel(chunk, FEATURES):
                     y[i, j] = y[i, j] * T.exp2(decay[i]) + skip * x[i, j]
-                T.gemm(weights, x, y, policy=_BY_ROW)
+                T.gemm(weights, x, y, policy=BY_ROW)
                 T.copy(y, Y[sequence, start:stop, head, feature : feature + FEATURES])
             T.copy(state, Final[sequence, head, feature, 0])
 
-    return main
+    return chunk_scan

@@ -20,7 +20,7 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
         return (n, k) if transpose_b else (k, n)
 
     @T.prim_func
-    def main(
+    def matmul(
         A: rows("A", as_a(M, K), dtype), B: rows("B", as_b(K, N), dtype), C: T.Tensor((M, N), dtype), workers: T.int32
     ) -> None:
         def accumulate(acc: Any, row: Any, column: Any, first: Any, last: Any) -> None:
@@ -36,4 +36,4 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
 
         cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate)
 
-    return main
+    return matmul

@@ -84,7 +84,7 @@ def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
         return x * x
 
     @T.prim_func
-    def main(
+    def rms_norm(
         X: rows("X", (M, N), dtype),
         W: T.Tensor((N,), weight_dtype or dtype),
         Y: T.Tensor((M, N), dtype),
@@ -107,7 +107,7 @@ def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
 
         _for_each_tile(X, tile, normalise)
 
-    return main
+    return rms_norm
 
 
 @pytile.jit(pass_configs=FAST_MATH)
@@ -115,7 +115,7 @@ def softmax(dtype: str, tile: RowTile) -> Any:
     M, N = T.dynamic("M, N")
 
     @T.prim_func
-    def main(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
+    def softmax(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
         def exponentials(row: Any, piece: Any) -> tuple[Any, Any, Any]:
             """Gives e ** (x - peak), each row's peak, and each row's sum."""
             x = T.alloc_fragment((tile.rows, tile.width), "float32")
@@ -152,7 +152,7 @@ def softmax(dtype: str, tile: RowTile) -> Any:
             _for_each_tile(X, tile, summarise)
         _for_each_tile(X, tile, from_summaries if tile.in_pieces else whole)
 
-    return main
+    return softmax
 
 
 @pytile.jit
@@ -160,7 +160,7 @@ def cumsum(dtype: str, tile: RowTile) -> Any:
     M, N = T.dynamic("M, N")
 
     @T.prim_func
-    def main(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
+    def cumsum(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
         Sums = _sum_pieces(X, tile, lambda x: x) if tile.in_pieces else None
 
         def scan(row: Any, piece: Any) -> None:
@@ -173,4 +173,4 @@ def cumsum(dtype: str, tile: RowTile) -> Any:
 
         _for_each_tile(X, tile, scan)
 
-    return main
+    return cumsum

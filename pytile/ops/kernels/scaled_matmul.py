@@ -18,7 +18,7 @@ def scaled_matmul(a_dtype: str, b_dtype: str, out_dtype: str, tiles: Tiles, cut:
     steps_in_block = BLOCK // tiles.depth
 
     @T.prim_func
-    def main(
+    def scaled_matmul(
         A: rows("A", (M, K), a_dtype),
         B: rows("B", (N, K), b_dtype),
         AScales: elements("AScales", (M, T.ceildiv(K, BLOCK)), "float32"),
@@ -56,4 +56,4 @@ def scaled_matmul(a_dtype: str, b_dtype: str, out_dtype: str, tiles: Tiles, cut:
 
         cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate)
 
-    return main
+    return scaled_matmul

@@ -19,6 +19,11 @@ def count_leading(count: Any, holds: Any) -> Any:
     return found
 
 
+def count_slots(offsets: Any, total: Any, tile: int) -> Any:
+    """The most tiles that a `Packing` can need. It serves on the host too."""
+    return (total + tile - 1) // tile if offsets is None else total // tile + offsets.shape[0] + 1
+
+
 class Span(NamedTuple):
     """One sequence's positions. Tiles are numbered in slots, so that each sequence starts a tile of its own."""
 
@@ -42,9 +47,7 @@ class Packing:
 
     @property
     def slots(self) -> Any:
-        return (
-            self.total // self.tile + self.Offsets.shape[0] + 1 if self.is_packed else T.ceildiv(self.total, self.tile)
-        )
+        return count_slots(self.Offsets, self.total, self.tile)
 
     def owner(self, slot: Any) -> Any:
         """The number of the sequence that has this slot. The real ones count from 1."""
@@ -96,12 +99,6 @@ class Band:
     def key_tiles(self, first_query: Any, count: int, tile: int) -> tuple[Any, Any]:
         """The range of those that some of these queries see."""
         return _tiles(first_query + self.past, count, self.behind, self.ahead, self.keys, tile)
-
-    def order(self, step: Any, first: Any, bn: int, start: Any, stop: Any) -> Any:
-        if self.ahead is not None:
-            return stop - 1 - step
-        n = first // bn % T.max(stop, 1) - step
-        return T.if_then_else(n < 0, n + stop, n)
 
     def query_tiles(self, first_key: Any, count: int, tile: int) -> tuple[Any, Any]:
         """The range of those that see some of these keys."""

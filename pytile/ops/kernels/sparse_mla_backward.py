@@ -6,22 +6,25 @@ import pytile
 import pytile.language as T
 from pytile.ops.kernels.latent import Sizes
 from pytile.ops.kernels.latent_keys import ChosenKeys, Gather
-from pytile.ops.kernels.latent_plain import BY_COLUMN, Tiles
+from pytile.ops.kernels.latent_plain import Tiles
 from pytile.ops.kernels.online_softmax import FAST_MATH
 from pytile.ops.kernels.tensors import elements, rows
 
+BY_COLUMN = T.GemmWarpPolicy.FullCol
+_BAND = 128  # columns of the cache's gradient that are held at once
+
 
 @pytile.jit(pass_configs=FAST_MATH)
-def sparse_mla_backward(sizes: Sizes, tiles: Tiles, band: int = 128) -> Any:
+def sparse_mla_backward(sizes: Sizes, tiles: Tiles) -> Any:
     """The queries of all sequences lie along one axis. `DCache` must start as zeros."""
     heads, dim, value_dim, dtype = sizes
     batch, length, queries, chosen = T.dynamic("batch, length, queries, chosen")
     head_tiles = T.ceildiv(heads, tiles.heads)
     parts = [it for it in (range(value_dim), range(value_dim, dim)) if it]  # of a row: the value, and the rest
-    bands = [part[at : at + band] for part in parts for at in range(0, len(part), band)]
+    bands = [part[at : at + _BAND] for part in parts for at in range(0, len(part), _BAND)]
 
     @T.prim_func
-    def main(
+    def sparse_mla_backward(
         Q: rows("q", (queries, heads, dim), dtype),
         Cache: rows("cache", (batch, length, dim), dtype),
         Indices: elements("indices", (queries, chosen), "int32"),
@@ -98,4 +101,4 @@ def sparse_mla_backward(sizes: Sizes, tiles: Tiles, band: int = 128) -> Any:
                 T.copy(acc, q[:, part.start : part.stop])
             T.copy(q, DQ[query, head, 0])
 
-    return main
+    return sparse_mla_backward

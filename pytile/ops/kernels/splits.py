@@ -4,9 +4,16 @@ from typing import Any
 
 import pytile.language as T
 from pytile.ops.kernels.online_softmax import MASKED, NO_PEAK, OnlineSoftmax
+from pytile.runtime.devices import choose_target
 
 MOST_SPLITS = 128
 _AT_ONCE = 16  # parts whose loads are in flight together
+
+
+def follow_closely() -> None:
+    """Lets a merge be launched before the kernel ahead of it ends, where the chip can. It waits here."""
+    if choose_target().has_tma:
+        T.pdl_sync()
 
 
 class Splits:
@@ -73,6 +80,7 @@ class Splits:
             total = T.alloc_fragment((1,), "float32")
             acc = T.alloc_fragment((dim,), "float32")
 
+            follow_closely()
             for split in T.Parallel(MOST_SPLITS):
                 weights[split] = T.if_then_else(split < self.count, self.PartLse[row, split], MASKED)
             T.fill(peak, NO_PEAK)

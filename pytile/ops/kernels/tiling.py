@@ -7,7 +7,7 @@ tile whose corner is at `row` and `column`.
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile.runtime.devices import choose_target
+from pytile.ops.kernels.splits import follow_closely
 
 _MERGED = 1024  # elements that one block adds up
 
@@ -91,8 +91,7 @@ def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: An
         row, column = corner(tile)
         first, last = owner(tile * steps), owner((tile + 1) * steps - 1)
         T.clear(total)
-        if choose_target().has_tma:
-            T.pdl_sync()
+        follow_closely()
         for worker in T.unroll(first, last + 1, unroll_factor=4):
             for i, j in T.Parallel(band, tiles.columns):
                 total[i, j] += Parts[worker + tile, y * band + i, j]

@@ -115,9 +115,12 @@ class _Placer:
             if not isinstance(stmt, For | Loop):
                 break
             left |= pending | (_left_by(stmt, place.team) if jumps(*stmt.body) else frozenset())
-            if left == pending:
+            # Independent trips, such as a persistent block's tiles, meet only in shared memory.
+            is_apart = isinstance(stmt, For) and stmt.independent
+            carried = {it for it in left if not (is_apart and it.access.buffer.scope == "global")}
+            if carried <= pending:
                 break
-            pending = left
+            pending |= carried
         bodies = (arm[0] for arm in arms)
         return map_blocks(stmt, lambda _: next(bodies)), left
 

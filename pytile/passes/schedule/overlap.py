@@ -7,12 +7,13 @@ The waits that are placed later do the rest: the tail stays in flight until the 
 
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from pytile.ir.effects import accesses, conflict, touched
 from pytile.ir.expressions import as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, Stmt
-from pytile.ir.walk import bound_by, jumps, variables
+from pytile.ir.walk import bound_by, jumps, statements, variables
 from pytile.passes.build import in_trip
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import most_registers, signals_by_hand
@@ -34,7 +35,10 @@ def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
         if place.threads > _MOST_WARPGROUPS * WARPGROUP:
             return None
         held = sum(buffer.bytes for buffer in touched(loop) if buffer.scope == "fragment" and len(buffer.shape) > 1)
-        return _rotated(loop, *parts) if held // 4 // place.threads + _SPARE_REGISTERS <= registers else None
+        if held // 4 // place.threads + _SPARE_REGISTERS > registers:
+            return None
+        # Blocks of one warpgroup share a multiprocessor, and do better in ptxas's own order.
+        return _rotated(loop, *parts, is_pinned=place.threads > WARPGROUP)
 
     return rewrite_kernel(kernel, setting, change)
 
@@ -50,6 +54,7 @@ def _parts(body: Block) -> tuple[Block, Block, Block] | None:
     if not between or work[-1] > gemms[-1] or any(between[0] < at < between[-1] for at in gemms):
         return None
     head, middle, tail = body[: between[0]], body[between[0] : between[-1] + 1], body[between[-1] + 1 :]
+    tail = _without_idle_lets(tail)
     # The tail must take its own tiles from the producer, and nothing from its trip but what is in buffers.
     bound = {var for stmt in (*head, *middle) for var in bound_by(stmt)}
     if any(variables(stmt) & bound for stmt in tail) or not any(isinstance(stmt, AwaitPhase) for stmt in tail):
@@ -57,8 +62,24 @@ def _parts(body: Block) -> tuple[Block, Block, Block] | None:
     return None if conflict(accesses(*head), accesses(*tail)) else (head, middle, tail)
 
 
-def _rotated(loop: For, head: Block, middle: Block, tail: Block) -> Block:
+def _without_idle_lets(block: Block) -> Block:
+    """The address of a load stays behind when the load goes to the producer."""
+    kept: Block = ()
+    for stmt in reversed(block):
+        if not isinstance(stmt, Let) or any(stmt.var in variables(it) for it in statements(kept)):
+            kept = (stmt, *kept)
+    return kept
+
+
+def _pinned(middle: Block, tail: Block) -> Block:
+    """ptxas would move the tail's wait up, above the arithmetic that is meant to run under it."""
+    free = tuple(takewhile(lambda stmt: not conflict(accesses(stmt), accesses(*tail)), middle))
+    return (*free, Invoke("pin_order"), *middle[len(free) :])
+
+
+def _rotated(loop: For, head: Block, middle: Block, tail: Block, is_pinned: bool) -> Block:
     at = partial(in_trip, loop)
-    first, later = cast(as_index(0), loop.var.dtype), at(loop.var + 1, (*head, *middle))
+    first = cast(as_index(0), loop.var.dtype)
+    later = at(loop.var + 1, (*head, *(_pinned(middle, tail) if is_pinned else middle)))
     steady = replace(loop, extent=loop.extent - 1, body=(*later[: len(head)], *tail, *later[len(head) :]), stages=0)
     return (If(loop.extent > 0, (*at(first, (*head, *middle)), steady, *at(loop.extent - 1, tail))),)
