@@ -268,14 +268,16 @@ def test_a_delayed_gemm_whose_load_has_a_named_address(small):
         with T.Kernel(3, threads=256) as tile:
             q, k, v = (T.alloc_shared((rows, 32), "float16") for rows in (128, 32, 32))
             scores, weights, acc = (T.alloc_fragment((128, 32), it) for it in ("float32", "float16", "float32"))
+            peak = T.alloc_fragment((128,), "float32")
             load(Q, tile * 128, q)
             T.clear(acc)
             for step in T.Pipelined(12, num_stages=2):
                 n = 11 - step
                 load(K, n * 32, k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                T.reduce_max(scores, peak, dim=1)
                 for i, j in T.Parallel(128, 32):
-                    scores[i, j] = T.max(scores[i, j], 0)
+                    scores[i, j] -= peak[i]
                 T.copy(scores, weights)
                 load(V, n * 32, v)
                 T.gemm(weights, v, acc, policy=T.GemmWarpPolicy.FullRow)
@@ -283,8 +285,9 @@ def test_a_delayed_gemm_whose_load_has_a_named_address(small):
 
     (q, k, v), out = whole(3, 384, 32, dtype="float16"), poisoned(384, 32)
     small.run(main, q.clone(), k.clone(), v.clone(), out)
-    assert_equal(out, (q.double() @ k.double().T).relu() @ v.double())
-    assert re.search(r"wgmma_await<1>.*tl::max.*pin_order.*wgmma_await<0>", small.source, re.DOTALL)
+    scores = (q.double() @ k.double().T).view(384, 12, 32)
+    assert_equal(out, (scores - scores.amax(2, keepdim=True)).flatten(1) @ v.double())
+    assert re.search(r"wgmma_await<1>.*tl::Max.*pin_order.*wgmma_await<0>", small.source, re.DOTALL)
 
 
 def test_a_persistent_blocks_tiles_need_no_barrier_for_their_results(small):

@@ -72,9 +72,13 @@ def _without_idle_lets(block: Block) -> Block:
 
 
 def _pinned(middle: Block, tail: Block) -> Block:
-    """ptxas would move the tail's wait up, above the arithmetic that is meant to run under it."""
+    """ptxas moves the tail's wait up to the start of the middle. This keeps a lone reduction ahead of it.
+
+    What follows that reduction then sinks past the wait. A second one would hold it back, which is slower than no pin.
+    """
     free = tuple(takewhile(lambda stmt: not conflict(accesses(stmt), accesses(*tail)), middle))
-    return (*free, Invoke("pin_order"), *middle[len(free) :])
+    is_lone = sum(isinstance(stmt, Invoke) and stmt.name == "Reduce" for stmt in free) == 1
+    return (*free, Invoke("pin_order"), *middle[len(free) :]) if is_lone else middle
 
 
 def _rotated(loop: For, head: Block, middle: Block, tail: Block, is_pinned: bool) -> Block:
