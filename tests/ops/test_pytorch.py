@@ -1,5 +1,8 @@
 """Users' own operators, and transformers."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,7 @@ import transformers
 import pytile
 import pytile.language as T
 from pytile.ops import custom_op, register_with_transformers
+from tests.frontend.snippets import execute
 
 from .comparison import assert_rounded
 
@@ -68,6 +72,12 @@ def test_kernels_that_cannot_be_operators():
         custom_op("tests::halve", pytile.compile(halve, out_idx=1))
     with pytest.raises(pytile.CompileError, match="expected a compiled kernel, not JITFunction"):
         custom_op("tests::uncompiled", add_into)
+
+
+def test_the_manuals_examples_run(on_hopper):
+    text = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    execute("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    assert torch.ops.my_library.scale(torch.ones(1, 64), 2.0).sum() == 128
 
 
 def models(device, kind="Llama", **settings):

@@ -151,7 +151,7 @@ def unroll(
 
 
 def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop:
-    """A short loop over adjacent elements, whose trips must not depend on each other, so that its accesses merge."""
+    """A loop whose trips must not depend on each other. If it is short, its accesses to adjacent elements merge."""
     return _range(start, stop, None, unroll=0, independent=True)
 
 
