@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -227,6 +227,16 @@ class Facts:
 
     def linear(self, expr: Expr) -> Sum:
         """The linear form of an int32 or int64 expression, with simplified terms."""
+        if (form := self._forms.get(expr)) is None:
+            form = self._forms[expr] = self._linear(expr)
+        return form
+
+    @cached_property
+    def _forms(self) -> dict[Expr, Sum]:
+        """Each level of an expression asks about the levels below it several times."""
+        return {}
+
+    def _linear(self, expr: Expr) -> Sum:
         match expr:
             case Const(value):
                 return Sum({}, int(value))

@@ -77,6 +77,15 @@ class Const(Expr):
     value: int | float  # an integer is within its dtype's range; a float is rounded to its dtype when emitted
     dtype: DType = INT32
 
+    def __eq__(self, other: object) -> bool:
+        """Unlike Python, it tells 0.0 from -0.0."""
+        if type(other) is not Const or (self.value, self.dtype) != (other.value, other.dtype):
+            return False
+        return self.value != 0 or math.copysign(1, self.value) == math.copysign(1, other.value)
+
+    def __hash__(self) -> int:
+        return hash((self.value, self.dtype))
+
 
 @record(eq=False)
 class Var(Expr):

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from pytile.errors import ArgumentError
 
@@ -17,10 +18,16 @@ def require(condition: object, cause: str, hint: str = "") -> None:
         raise ArgumentError(cause, hint)
 
 
+def refuse_forward_mode() -> None:
+    """Torch would give the outputs of a custom operator tangents of zero."""
+    require(getattr(forward_ad, "_current_level", -1) < 0, "pytile's operators have no forward-mode derivative")
+
+
 class Axes:
     """The sizes of named axes, as tensors are checked against them. All the tensors must be on one device."""
 
     def __init__(self) -> None:
+        refuse_forward_mode()
         self._sizes: dict[str, tuple[int, str]] = {}
         self._first: tuple[torch.device, str] | None = None
 

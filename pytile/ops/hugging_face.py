@@ -43,16 +43,24 @@ def _describe_mask(mask_function: Any, attention_mask: Tensor | None = None, **s
         _check_band(masking_utils.sdpa_mask(mask_function=mask_function, **unskipped), window)
     if attention_mask is None or (not torch.compiler.is_compiling() and attention_mask.all()):
         return Visibility(causal, window)
-    return Visibility(causal, window, attention_mask[:, first_key : first_key + keys].bool())
+    real_keys = attention_mask[:, first_key : first_key + keys].bool()
+    if window is not None:  # transformers counts padding as part of a window
+        runs = real_keys[:, 0] + (real_keys[:, 1:] & ~real_keys[:, :-1]).sum(1)
+        _insist(
+            (runs <= 1).all(),
+            "with a sliding window, pytile's attention needs padding only at the ends: pad on the left",
+        )
+    return Visibility(causal, window, real_keys)
 
 
 def _check_band(mask: Tensor, window: int | None) -> None:
     queries, keys = mask.shape[-2:]
     band = mask.new_ones(queries, keys).tril(keys - queries).triu(keys - queries - (window or keys) + 1)
-    if torch.compiler.is_compiling():
-        torch._assert_async((mask == band).all(), _OTHER_MASK)
-    else:
-        require((mask == band).all(), _OTHER_MASK)
+    _insist((mask == band).all(), _OTHER_MASK)
+
+
+def _insist(condition: Tensor, cause: str) -> None:
+    (torch._assert_async if torch.compiler.is_compiling() else require)(condition, cause)
 
 
 def _attend(

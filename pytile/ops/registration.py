@@ -13,6 +13,7 @@ from pytile.ir.expressions import Binary, Buffer, Cast, Const, Expr, Var
 from pytile.jit import JITKernel
 from pytile.language.core.dtypes import dtype
 from pytile.language.core.lenses import in_bytes
+from pytile.ops.arguments import refuse_forward_mode
 
 Backward = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Tensor]], Any]
 
@@ -40,6 +41,7 @@ def custom_op(name: str, kernel: JITKernel, *, backward: Backward | None = None)
     mutated = [param.name for param in inputs if param in kernel.program.written]
 
     def launch(*arguments: Any) -> Any:
+        refuse_forward_mode()
         results = kernel(*arguments)
         return results if isinstance(results, Tensor) else tuple(results) or None
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from pytile.ir.arithmetic import Facts
-from pytile.ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, UINT32
-from pytile.ir.expressions import Binary, Cast, Const, Select, Unary, Var
+from pytile.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
+from pytile.ir.expressions import Binary, Call, Cast, Const, Select, Unary, Var
 from pytile.ir.walk import subexpressions
 
 X, Y, Z = Var("x"), Var("y"), Var("z")
@@ -201,3 +201,10 @@ def test_a_constant_shift_wraps():
 
 def test_constants_keep_their_bounds_in_a_branch_that_is_never_taken():
     assert Facts().ranging(X, 0, 0).assuming(X > 0).bounds(Const(64)) == (64, 64)
+
+
+def test_what_is_remembered_of_an_expression_keeps_the_sign_of_a_zero():
+    facts = Facts()
+    for zero in (0.0, -0.0):
+        bits = Call("reinterpret", (Const(zero, FLOAT32),))
+        assert str(facts.simplify(bits).args[0].value) == str(zero)

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pytile import ops
+from pytile import ArgumentError, JITKernel, ops
+from pytile.ir.walk import variables
 
 from .comparison import assert_rounded, randn
 
@@ -123,3 +124,20 @@ def test_a_cuda_graph_follows_new_data(on_hopper, name):
             tensor.copy_(fresh)
         graph.replay()
         assert_same(results, with_gradients(operator, name, tensors, options))
+
+
+@each_operator
+def test_forward_mode_is_refused(name):
+    (first, *rest), options = CALLS[name]()
+    with pytest.raises(ArgumentError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda it: getattr(ops, name)(it, *rest, **options), (first,), (first.clone(),))
+
+
+@each_operator
+def test_no_size_that_may_be_large_lies_on_a_short_axis_of_a_grid(on_hopper, name, monkeypatch):
+    """The second and third axes take at most 65,535 blocks."""
+    kernels, launch = [], JITKernel.__call__
+    monkeypatch.setattr(JITKernel, "__call__", lambda self, *args: kernels.append(self) or launch(self, *args))
+    with_gradients(getattr(ops, name), name, *CALLS[name]())
+    short_axes = [axis for kernel in kernels for it in kernel.program.launches for axis in it.grid[1:]]
+    assert kernels and {var.name for axis in short_axes for var in variables(axis)} <= {"splits"}

@@ -80,6 +80,14 @@ def test_a_window_with_sinks(device, window):
     check_both_ways(inputs(300, 280, 2, 1, 40, dtype=torch.float16), sinks, causal=True, window=window, scale=0.2)
 
 
+def test_a_very_low_sink_has_a_gradient_where_a_row_sees_nothing(on_hopper):
+    tensors = inputs(9, 2, 2, 1, 40, dtype=torch.float16)
+    for scale in (None, 0.1, 0.2, 0.3):
+        sinks = torch.tensor([-1e9, -3e9], requires_grad=True)
+        attention(*tensors, causal=True, window=70, sinks=sinks, scale=scale).sum().backward()
+        assert not sinks.grad.any()
+
+
 def test_a_window_on_both_sides(device):
     check_both_ways(inputs(400, 420, 1, 1, 32), window=50)
 

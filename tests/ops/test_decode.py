@@ -71,6 +71,14 @@ def test_splits_that_start_within_a_page(device, page_size):
     )
 
 
+@pytest.mark.parametrize("page_size", [128, 24])
+def test_a_page_that_does_not_exist_is_masked(device, page_size):
+    q, (k, v) = randn(1, 2, 8, 64), randn(2, 3, page_size, 2, 64)
+    found = decode_attention(q, k, v, int32([5 * page_size]), page_table=int32([[2, -1, 0, 3, 1]]))
+    assert_rounded(found, reference.attention(q, *(it[[2, 0, 1]].flatten(0, 1)[None] for it in (k, v)), causal=True))
+    check(q, k, v, int32([4 * page_size]), page_table=int32([[2, -1, 0, -1]]))
+
+
 def test_a_packed_cache(device):
     k, v = randn(2, 400, 2, 64)
     k[390:] = v[390:] = torch.nan
@@ -112,7 +120,7 @@ def test_empty_inputs(on_hopper, batch, room):
         ({"lengths": int32(LENGTHS), "offsets": int32([0])}, "offsets excludes"),
         ({"page_table": torch.zeros(4, 1)}, "page_table must be torch.int32"),
         ({"splits": 129}, "splits must be from 1 to 128"),
-        ({"score_block_size": 48}, "power of two, from 16, but is 48"),
+        ({"score_block_size": 48}, "power of two from 16 to 4096, but is 48"),
     ],
 )
 def test_refusals(options, message):

@@ -121,6 +121,12 @@ def test_padding_windows_and_a_cache(on_hopper, padding, kind, settings):
     assert_rounded(results[1], results[0].float(), roundings=10)
 
 
+def test_a_window_across_padding_is_refused(on_hopper):
+    _, model = models(on_hopper, "Mistral", sliding_window=4)
+    with pytest.raises(pytile.ArgumentError, match="padding only at the ends"):
+        model.bfloat16()(torch.randint(64, (1, 6)), attention_mask=torch.tensor([[1, 1, 0, 0, 1, 1]]))
+
+
 def test_masks_that_it_cannot_follow_are_refused(on_hopper):
     _, model = models(on_hopper)
     model, tokens = model.bfloat16(), torch.randint(64, (1, 6))

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -35,6 +37,13 @@ def test_a_long_k_is_cut(device):
 def test_large_tiles(device, set_processors):
     set_processors(2)
     check(*operands(250, 248, 336))
+
+
+def test_large_tiles_of_amds_format_on_hopper(on_hopper, set_processors):
+    set_processors(2)
+    a, b, *scales = operands(250, 248, 336)
+    with warnings.catch_warnings(action="ignore"):
+        check(a.to(torch.float8_e4m3fnuz), b.to(torch.float8_e4m3fnuz), *scales)
 
 
 @pytest.mark.parametrize(("M", "K"), [(0, 128), (4, 0)])

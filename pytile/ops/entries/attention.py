@@ -131,7 +131,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | Non
     d_q, d_k, d_v, delta = _attention_backward(q, k, v, out, lse, d_out, d_lse, q_offsets, k_offsets, *ctx.options)
     d_sinks = None
     if ctx.needs_input_grad[3]:
-        weights = (sinks.float() - lse).exp().masked_fill(lse == -torch.inf, 0)
+        weights = (sinks.float() - lse).clamp(max=0).exp().masked_fill(lse == -torch.inf, 0)
         d_sinks = -(weights * delta).flatten(0, -2).sum(0).to(sinks.dtype)
     return d_q, d_k, d_v, d_sinks, None, None, None, None, None
 

@@ -32,8 +32,8 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, q_axes: str, k_axes: str, scale
 
 
 def check_block_size(name: str, size: int) -> None:
-    if size < 16 or size & (size - 1):
-        raise ArgumentError(f"{name} must be a power of two, from 16, but is {size}")
+    if not 16 <= size <= 4096 or size & (size - 1):
+        raise ArgumentError(f"{name} must be a power of two from 16 to 4096, but is {size}")
 
 
 def heads_of(q: Tensor, v: Tensor) -> Heads:

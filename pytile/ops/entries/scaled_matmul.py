@@ -55,7 +55,8 @@ def _scaled_matmul(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, out
     problem = Problem(a.shape[0], b.shape[1], a.shape[1], a_bits=8, b_bits=8)
     if 0 in problem:
         return out.zero_()
-    menu = _WGMMA_TILES if choose_target().has_wgmma else _PORTABLE_TILES
+    is_native = not dtype_name(a).endswith("fnuz") and not dtype_name(b).endswith("fnuz")  # else tiles are widened
+    menu = _WGMMA_TILES if choose_target().has_wgmma and is_native else _PORTABLE_TILES
     tiles, workers = choose_plan(problem, menu, processors(a.device))
     kernel = kernels.scaled_matmul(dtype_name(a), dtype_name(b), dtype_name(out), tiles, workers > 0)
     kernel(aligned_rows(a), aligned_rows(b.T), a_scales, b_scales, out, workers)

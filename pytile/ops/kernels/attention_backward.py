@@ -3,6 +3,7 @@
 Scores are held transposed, keys by queries, so that they feed the gemms for the keys and the values from registers.
 """
 
+import math
 from typing import Any
 
 import pytile
@@ -46,10 +47,12 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
     ) -> None:
         q_packing = Packing(QOffsets if pattern.packed else None, q_total, bm)
         k_packing = Packing(KOffsets if pattern.packed else None, k_total, bn)
-        Stats = T.alloc_global((batch, heads.q_count, q_packing.slots, 2, bm), "float32")
-        dQSum = T.alloc_global((batch, heads.q_count, q_packing.slots, bm, width), "float32")
+        q_grid, k_grid = (batch, heads.q_count, q_packing.slots), (batch, heads.kv_count, k_packing.slots)
+        Stats = T.alloc_global((*q_grid, 2, bm), "float32")
+        dQSum = T.alloc_global((*q_grid, bm, width), "float32")
 
-        with T.Kernel(q_packing.slots, heads.q_count, batch, threads=256) as (slot, head, b):
+        with T.Kernel(math.prod(q_grid), threads=256) as number:
+            b, head, slot = T.index_to_coordinates(number, q_grid)
             first, count = q_packing.positions(slot)
             out = T.alloc_fragment((bm, value_width), "float32")
             d_out = T.alloc_fragment((bm, value_width), "float32")
@@ -69,7 +72,8 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
                     Delta[b, first + i, head] = whole
             T.clear(dQSum[b, head, slot, :, :])
 
-        with T.Kernel(k_packing.slots, heads.kv_count, batch, threads=tiles.threads) as (slot, kv_head, b):
+        with T.Kernel(math.prod(k_grid), threads=tiles.threads) as number:
+            b, kv_head, slot = T.index_to_coordinates(number, k_grid)
             k = T.alloc_shared((bn, width), dtype)
             v = T.alloc_shared((bn, value_width), dtype)
             q = T.alloc_shared((bm, width), dtype)
@@ -132,7 +136,8 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
             store(k, dK, b, keys.start + first, kv_head, keys.length - first)
             store(v, dV, b, keys.start + first, kv_head, keys.length - first)
 
-        with T.Kernel(q_packing.slots, heads.q_count, batch, threads=256) as (slot, head, b):
+        with T.Kernel(math.prod(q_grid), threads=256) as number:
+            b, head, slot = T.index_to_coordinates(number, q_grid)
             first, count = q_packing.positions(slot)
             d_q = T.alloc_fragment((bm, width), "float32")
             T.copy(dQSum[b, head, slot, :, :], d_q)

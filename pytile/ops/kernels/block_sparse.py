@@ -27,7 +27,8 @@ def block_sparse(heads: Heads, list_heads: int, causal: bool, block_size: int, t
         scale: T.float32,
     ) -> None:
         q_tiles = T.ceildiv(q_total, bm)
-        with T.Kernel(q_tiles, heads.q_count, batch, threads=tiles.threads) as (from_end, head, b):
+        with T.Kernel(batch * heads.q_count * q_tiles, threads=tiles.threads) as number:
+            b, head, from_end = T.index_to_coordinates(number, (batch, heads.q_count, q_tiles))
             first = (q_tiles - 1 - from_end) * bm  # later queries tend to have longer lists, so they start first
             blocks = Lists[b, head // (heads.q_count // list_heads), first // block_size, :]
             band = Band(q_total, k_total, causal, None)

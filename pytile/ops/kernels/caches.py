@@ -22,6 +22,16 @@ class CachedSequence:
             start = 0
             length = room if Lengths is None else T.clamp(Lengths[sequence], 0, room)
         self.layout, self.Pages, self.sequence, self.start, self.length = layout, Pages, sequence, start, length
+        self.page_count = Cache.shape[0]
+
+    def has_page(self, position: Any) -> Any:
+        if not isinstance(self.layout, int):
+            return True
+        page = self.Pages[self.sequence, position // self.layout]
+        return T.And(page >= 0, page < self.page_count)
+
+    def may_lack_pages(self, first: Any, count: int) -> Any:
+        return isinstance(self.layout, int) and (self.layout % count != 0 or T.Not(self.has_page(first)))
 
     @T.macro
     def load(self, Cache: Any, tile: Any, first: Any, head: Any) -> None:

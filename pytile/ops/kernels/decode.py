@@ -71,8 +71,8 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
                 cached.load(K, block.k, n * bn, kv_head)
                 cached.load(V, block.v, n * bn, kv_head)
                 block.score()
-                if (n + 1) * bn > seen(0):
-                    block.mask(lambda i, j: n * bn + j < seen(token(i)))
+                if (n + 1) * bn > seen(0) or cached.may_lack_pages(n * bn, bn):
+                    block.mask(lambda i, j: T.And(n * bn + j < seen(token(i)), cached.has_page(n * bn + j)))
                 if how.has_peaks:
                     peak = T.alloc_fragment((bm,), "float32")
                     T.reduce_max(block.scores, peak, dim=1)

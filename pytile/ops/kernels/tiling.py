@@ -42,6 +42,7 @@ def _whole_tiles(C: Any, tiles: Tiles, steps: Any, accumulate: Any) -> None:
     together = 2 if tiles.paired else 1
     down = T.ceildiv(M, together * tiles.rows) * together
     with T.Kernel(T.ceildiv(N, tiles.columns), down, threads=tiles.threads) as (x, y):
+        T.use_swizzle(8)  # which also lifts the grid's limit on y
         row, column = y * tiles.rows, x * tiles.columns
         acc = T.alloc_fragment(tiles.acc_shape, "float32")
         T.clear(acc)

@@ -62,9 +62,9 @@ def vertical_slash(heads: Heads, tiles: Tiles) -> Any:
         ColumnK = T.alloc_global((batch, most, heads.q_count, heads.dim), dtype)
         ColumnV = T.alloc_global((batch, most, heads.q_count, heads.value_dim), dtype)
 
-        with T.Kernel(most // _RANKED, heads.q_count, batch * 2, threads=_COMPARED) as (part, head, job):
-            b = job // 2
-            if job % 2 == 0:
+        with T.Kernel(batch * heads.q_count * (most // _RANKED), 2, threads=_COMPARED) as (number, job):
+            b, head, part = T.index_to_coordinates(number, (batch, heads.q_count, most // _RANKED))
+            if job == 0:
                 columns, places = _ranks(Verticals[b, head, :], part * _RANKED, length)
                 for i in T.Parallel(_RANKED):
                     Columns[b, head, places[i]] = columns[i]
@@ -76,7 +76,7 @@ def vertical_slash(heads: Heads, tiles: Tiles) -> Any:
                 for i in T.Parallel(_RANKED):
                     Diagonals[b, head, places[i]] = diagonals[i]
 
-        with T.Kernel(heads.q_count, batch, threads=BAND) as (head, b):
+        with T.Kernel(batch, heads.q_count, threads=BAND) as (b, head):
             lane = T.get_thread_binding()
             chunk = T.alloc_shared((_COMPARED,), "int32")
             reach, count = T.alloc_var("int32", -BAND), T.alloc_var("int32", 0)
@@ -95,7 +95,8 @@ def vertical_slash(heads: Heads, tiles: Tiles) -> Any:
             if lane == 0:
                 BandCount[b, head] = count
 
-        with T.Kernel(heads.q_count, q_tiles, batch, threads=tiles.threads) as (head, from_end, b):
+        with T.Kernel(batch * q_tiles * heads.q_count, threads=tiles.threads) as number:
+            b, from_end, head = T.index_to_coordinates(number, (batch, q_tiles, heads.q_count))
             first = (q_tiles - 1 - from_end) * BAND
             bands = count_leading(BandCount[b, head], lambda n: Bands[b, head, n] < first + BAND)
             columns = count_leading(verticals, lambda n: Columns[b, head, n] < T.min(first + BAND, length))

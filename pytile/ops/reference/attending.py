@@ -134,6 +134,8 @@ def _decode(
     chosen: Tensor | bool = True,
 ) -> tuple[Tensor, ...]:
     if page_table is not None:
+        has_page = (page_table >= 0) & (page_table < len(k))
+        chosen = has_page.repeat_interleave(k.shape[1], 1)[:, None, None] & chosen
         k, v = (it[page_table.clamp(0, len(it) - 1)].flatten(1, 2) for it in (k, v))
     tokens = q if q.ndim == 4 else q[:, None]
     room = k.shape[1]
