@@ -303,6 +303,8 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if isinstance(value, Const) and not value.dtype.is_float and dtype.is_integer:
         lowest = int(dtype.smallest)
         return Const((int(value.value) - lowest) % (1 << dtype.bits) + lowest, dtype)
+    if isinstance(value, Cast) and (value.value.dtype, value.dtype, dtype) == (INT32, INT64, INT32):
+        return value.value
     return Cast(value, dtype)
 
 

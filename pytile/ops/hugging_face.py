@@ -48,7 +48,7 @@ def _describe_mask(mask_function: Any, attention_mask: Tensor | None = None, **s
         runs = real_keys[:, 0] + (real_keys[:, 1:] & ~real_keys[:, :-1]).sum(1)
         _insist(
             (runs <= 1).all(),
-            "with a sliding window, pytile's attention needs padding only at the ends: pad on the left",
+            "with a window, pytile's attention needs padding only at the ends: pad on the left",
         )
     return Visibility(causal, window, real_keys)
 

@@ -135,7 +135,8 @@ def _check_bulk(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> None:
     _require(not swizzle and all(_is_one_run(it, place) for it in (tensor, tile)), "both sides must be contiguous")
     counts = [facts.simplify(product(view.extents)) for view in (tensor, tile)]
     size = facts.multiple(counts[0]) * tile.buffer.dtype.bytes
-    _require(counts[0] == counts[1] and size % GLOBAL_ALIGNMENT == 0, "it must move a multiple of 16 bytes")
+    _require(facts.constant(counts[0] - counts[1]) == 0, "both sides must provably have one size")
+    _require(size % GLOBAL_ALIGNMENT == 0, "it must move a multiple of 16 bytes")
     starts = [_start(view, place) for view in (tensor, tile) if not is_memory(view.buffer)]
     _require(math.gcd(*starts) % GLOBAL_ALIGNMENT == 0, "both sides must provably start on 16 bytes")
 
