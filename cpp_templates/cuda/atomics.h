@@ -16,8 +16,14 @@ template <Order O> struct Fenced {
 };
 
 template <Order O = Order::relaxed, class T> TL_INLINE T atomic_load(const T *at) {
-  Fenced<O> fenced;
-  return reinterpret<T>(*reinterpret_cast<const volatile BitsOf<T> *>(at));
+  if constexpr (O == Order::acquire && sizeof(T) == 4) {  // a spin's usual poll, which a fence would slow down
+    u32 word;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
+    return reinterpret<T>(word);
+  } else {
+    Fenced<O> fenced;
+    return reinterpret<T>(*reinterpret_cast<const volatile BitsOf<T> *>(at));
+  }
 }
 template <Order O = Order::relaxed, class T> TL_INLINE void atomic_store(T *at, T value) {
   Fenced<O> fenced;

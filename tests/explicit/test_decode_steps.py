@@ -7,6 +7,7 @@ import torch
 
 import pytile.language as T
 from pytile.errors import CompileError
+from tests.frontend.snippets import execute
 from tests.kernels.data import assert_equal, poisoned, whole
 
 
@@ -211,3 +212,39 @@ def test_a_loop_over_layers_is_expanded_while_compiling(chip):
     a, b, y = whole(128), whole(128), poisoned(2, 128)
     chip.run(main, a, b, y)
     assert_equal(y, torch.stack([2 * a, 3 * b]))
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_bulk_copy_of_all_of_an_opened_tensor(hopper, is_constant):
+    @T.prim_func
+    def main(address: T.ptr, Counts: T.Tensor((1,), "int32"), Y: T.Tensor((800,), "bfloat16")):
+        with T.Kernel(1):
+            slot, full = T.alloc_shared((800,), "bfloat16"), T.alloc_barrier(128)
+            for first in T.serial(1):
+                length = (T.min(first + 50, 99) if is_constant else Counts[0]) * 8
+                T.tma_copy(T.make_tensor(address, (length,), "bfloat16"), slot[0], barrier=full)
+                T.barrier_arrive(full)
+                T.barrier_wait(full, 0)
+                T.copy(slot[:length], Y[:length])
+
+    x, y = whole(400, dtype="bfloat16"), poisoned(800, dtype="bfloat16")
+    hopper.run(main, x, torch.tensor([50], dtype=torch.int32), y)
+    assert_equal(y[:400], x)
+
+
+def test_a_kernel_with_474_tensors(nvidia):
+    names = [f"W{number}" for number in range(473)]
+    text = f"""
+@T.prim_func
+def main({", ".join(f"{name}: Row" for name in names)}, Y: Row):
+    with T.Kernel(1, threads=32):
+        total = T.alloc_fragment((32,), "float32")
+        T.clear(total)
+        for W in ({", ".join(names)}):
+            for i in T.Parallel(32):
+                total[i] += W[i]
+        T.copy(total, Y)
+"""
+    weights, y = whole(473, 32), poisoned(32)
+    nvidia.run(execute(text, Row=T.Tensor((32,), "float32"))["main"], *(it.clone() for it in weights), y)
+    assert_equal(y, weights.double().sum(0))

@@ -1,0 +1,1 @@
+"""A whole decode step of a Nemotron-H model in one launch."""
