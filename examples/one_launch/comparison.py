@@ -38,7 +38,8 @@ def compare(decoder: Decoder, reference: Any, prompt: Tensor, tokens: Tensor) ->
     for token in tokens:
         logits = decoder.step(token)
         with _routed(reference, decoder.routes) as shortfalls:
-            expected = reference(token.view(1, 1), cache=cache, use_cache=True).logits.flatten()
+            # The cache's keyword differs between releases of transformers, and its place does not.
+            expected = reference(token.view(1, 1), None, None, cache, use_cache=True).logits.flatten()
         states = torch.stack([_error(*pair) for pair in decoder.pair_with(cache)]).max()
         shortfall = (expected.max() - expected[logits.argmax()]) / expected.std()
         steps.append(torch.stack([_error(logits, expected), states, shortfall, torch.stack(shortfalls).max()]))
