@@ -13,6 +13,7 @@ test: .venv/installed
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz --seeds 0:5000
+	$(BIN)/python -m tests.fuzz --seeds 0:1000 --targets sm_100a sm_120a
 	$(BIN)/python -m tests.fuzz --seeds 0:2000 --targets gfx90a gfx942 gfx950 gfx1100 gfx1151 gfx1201
 
 lint: .venv/installed

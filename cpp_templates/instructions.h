@@ -22,6 +22,7 @@
 #include "sim/grid.h"
 #include "sim/matrix.h"
 #include "sim/tma.h"
+#include "sim/tmem.h"
 #elif defined(TL_GFX)
 #include "hip/grid.h"
 #include "hip/matrix.h"
@@ -30,4 +31,5 @@
 #include "cuda/grid.h"
 #include "cuda/matrix.h"
 #include "cuda/tma.h"
+#include "cuda/tmem.h"
 #endif

@@ -16,7 +16,9 @@
 #include "hip/gemm.h"
 #include "hip/waves.h"
 #else
+#include "cuda/gemm_extras.h"
 #include "cuda/gemm_mma.h"
+#include "cuda/gemm_tmem.h"
 #include "cuda/gemm_wgmma.h"
 #include "cuda/warps.h"
 #endif

@@ -17,9 +17,16 @@ from pytile.targets import TARGETS, find_target
 GUARD_BYTES, POISON = 256, 0x7B
 AMD_TARGETS = [name for name, target in TARGETS.items() if target.is_amd]
 NVIDIA_TARGETS = [name for name in TARGETS if name not in AMD_TARGETS]
+BLACKWELL_TARGETS = ["sm_100a", "sm_120a"]
 # Of AMD's chips, one has waves of 64 and MFMA, and the other waves of 32 and WMMA.
-USUAL_TARGETS = [*NVIDIA_TARGETS, "gfx942", "gfx1100"]
-MATRICES = {"chip": USUAL_TARGETS, "every_chip": list(TARGETS), "amd": AMD_TARGETS, "nvidia": NVIDIA_TARGETS}
+USUAL_TARGETS = ["sm_80", "sm_89", "sm_90a", "gfx942", "gfx1100"]
+MATRICES = {
+    "chip": USUAL_TARGETS,
+    "every_chip": list(TARGETS),
+    "amd": AMD_TARGETS,
+    "nvidia": NVIDIA_TARGETS,
+    "blackwell": BLACKWELL_TARGETS,
+}
 CHOSEN = pytest.StashKey[list[str] | None]()
 
 
@@ -35,14 +42,17 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    chosen = metafunc.config.stash[CHOSEN]
-    marks = metafunc.definition.iter_markers("parametrize")
-    given = {name for mark in marks for name in _parameter_names(mark.args[0])}
+    chosen, given = metafunc.config.stash[CHOSEN], given_parameters(metafunc)
     for fixture, targets in MATRICES.items():
         if fixture in metafunc.fixturenames and fixture not in given:
             if chosen:
                 targets = [name for name in chosen if fixture == "chip" or name in targets]
             metafunc.parametrize(fixture, targets, indirect=True)
+
+
+def given_parameters(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    return {name for mark in marks for name in _parameter_names(mark.args[0])}
 
 
 def _parameter_names(names):
@@ -165,6 +175,16 @@ def amd(request):
 @pytest.fixture
 def nvidia(request):
     return Chip(request.param)
+
+
+@pytest.fixture
+def blackwell(request):
+    return Chip(request.param)
+
+
+@pytest.fixture
+def sm_100a():
+    return Chip("sm_100a")
 
 
 @pytest.fixture

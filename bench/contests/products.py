@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from contests.contest import Contest
-from pytile.ops import grouped_matmul, matmul, reference, scaled_matmul
+from pytile.ops import compress_sparse, grouped_matmul, matmul, reference, scaled_matmul, sparse_matmul
 
 # The (N, K) of each weight in a layer of Llama 3 8B.
 LAYER = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
@@ -54,8 +54,29 @@ def grouped(groups, M, N, K):
     )
 
 
+def sparse(M, N, K):
+    def inputs():
+        is_kept = (torch.rand(M, K // 4, 4).argsort() < 2).flatten(1)
+        return [torch.randn(M, K).half() * is_kept, torch.randn(N, K).half().T]
+
+    def cusparselt(a, b):
+        """With the best algorithm that its own search finds."""
+        compressed = torch._cslt_compress(a)
+        return partial(torch._cslt_sparse_mm, compressed, b, alg_id=torch._cslt_sparse_mm_search(compressed, b))
+
+    return Contest(
+        inputs,
+        reference.matmul,
+        2 * M * N * K,
+        "TFLOP/s",
+        pytile=lambda a, b: partial(sparse_matmul, *compress_sparse(a), b),
+        library=cusparselt,
+    )
+
+
 CONTESTS = {
     **{f"matmul_{name}_{M}": linear(M, *shape) for M in (16, 128, 1024, 8192) for name, shape in LAYER.items()},
     "scaled_matmul": scaled(8192, 8192, 8192),
     "grouped_matmul": grouped(8, 16384, 4096, 4096),
+    "sparse_matmul": sparse(8192, 8192, 8192),
 }

@@ -41,6 +41,10 @@ template <class T, Reading How, class At> struct SharedOperand {
   template <int Tiles> TL_INLINE void load_b(u32 *to, int tile, int step) const {
     load<2 * Tiles>(to, step, [=](int m) TL_LAMBDA { return Corner{tile + m / 2, 0, m % 2}; });
   }
+  // For a sparse A, one tile over twice the depth.
+  TL_INLINE void load_deep_b(u32 *to, int tile, int step) const {
+    load<4>(to, 2 * step, [=](int m) TL_LAMBDA { return Corner{tile, 0, m}; });
+  }
 };
 
 template <Reading How, class At, class T> TL_INLINE SharedOperand<T, How, At> shared_operand(At at, T *) { return {at}; }
@@ -57,27 +61,47 @@ template <class T> struct RegisterOperand {
   }
 };
 
-// c (+)= a b over `Rows` tiles of A, `Columns` tiles of B, and `Steps` times 32 bytes of depth.
+// c (+)= a b over `Rows` tiles of A, `Columns` tiles of B, and `Steps` times 32 bytes of A's depth.
 template <int Rows, int Columns, int Steps> struct WarpGemm {
-  template <class C, class T, class B> static TL_INLINE void run(C *c, T *a, B b, bool accumulate) {
-    run(c, RegisterOperand<T>{a}, b, accumulate);
+  template <class C, class T, class B, class Extras = Dense>
+  static TL_INLINE void run(C *c, T *a, B b, bool accumulate, Extras extras = {}) {
+    run(c, RegisterOperand<T>{a}, b, accumulate, extras);
   }
 
-  template <class C, class A, class B> static TL_INLINE void run(C *c, A a, B b, bool accumulate) {
+  template <class C, class A, class B, class Extras = Dense>
+  static TL_INLINE void run(C *c, A a, B b, bool accumulate, Extras extras = {}) {
+    using TA = typename A::Element;
+    using TB = typename B::Element;
 #pragma unroll
     for (int r = 0; r < Rows * Columns * 4; ++r) c[r] = accumulate ? c[r] : C{};
     constexpr int together = Columns % 2 ? 1 : 2;
+    [[maybe_unused]] const int line = lane_index() / 4;
+    [[maybe_unused]] u32 of_rows[Rows], of_column;
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
-      alignas(16) u32 rows[Rows][4], columns[2 * together];
+      alignas(16) u32 rows[Rows][4], columns[4];
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) a.template load_a<Steps>(rows[i], i, step);
+      for (int i = 0; i < Rows; ++i) {
+        a.template load_a<Steps>(rows[i], i, step);
+        if constexpr (Extras::scale_block) of_rows[i] = extras.of_a(i, line + lane_index() % 2 * 8, step);
+        else if constexpr (Extras::is_sparse)
+          if (step % steps_in_word<TA> == 0) of_rows[i] = extras.template word<TA, Steps>(i, step);
+      }
 #pragma unroll
       for (int j = 0; j < Columns; ++j) {
-        if (j % together == 0) b.template load_b<together>(columns, j, step);
+        if constexpr (Extras::is_sparse) b.load_deep_b(columns, j, step);
+        else if (j % together == 0) b.template load_b<together>(columns, j, step);
+        if constexpr (Extras::scale_block) of_column = extras.of_b(j, line, step);
 #pragma unroll
-        for (int i = 0; i < Rows; ++i)
-          mma<C, typename A::Element, typename B::Element>(c + (i * Columns + j) * 4, rows[i], columns + j % together * 2);
+        for (int i = 0; i < Rows; ++i) {
+          C *const sums = c + (i * Columns + j) * 4;
+          const u32 *const column = columns + j % together * 2;
+          if constexpr (Extras::is_sparse)
+            mma_sparse<C, TA, TB>(sums, rows[i], columns, of_rows[i], step % steps_in_word<TA>);
+          else if constexpr (Extras::scale_block)
+            mma_scaled<Extras::scale_block, C, TA, TB>(sums, rows[i], column, of_rows[i], of_column);
+          else mma<C, TA, TB>(sums, rows[i], column);
+        }
       }
     }
   }

@@ -7,13 +7,15 @@ namespace tl {
 template <class T, int Swizzle, int Rows, bool Transposed, int Stride> struct Described {
   using Element = T;
   static constexpr bool transposed = Transposed;
+  static constexpr bool crosses_panels = Transposed && Stride * sizeof(T) > Swizzle;
   static constexpr int panel = Rows * Swizzle;
   u32 start;  // in units of 16 bytes, as are a descriptor's fields
 
   template <int Steps> TL_INLINE u64 at(int tile, int step) const {
     constexpr u64 mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3, between_groups = 8 * Swizzle / 16;
     constexpr u32 between_panels = Transposed ? panel / 16 : 1;
-    const int row = Transposed ? step * 16 : tile * Stride, column = Transposed ? tile * Stride * sizeof(T) : step * 32;
+    const int row = Transposed ? step * int(32 / sizeof(T)) : tile * Stride;
+    const int column = Transposed ? tile * Stride * sizeof(T) : step * 32;
     const u32 offset = (column / Swizzle * panel + row * Swizzle + column % Swizzle) / 16;
     return (mode << 62 | between_groups << 32) | (start + (offset + (between_panels << 16)));
   }
@@ -43,25 +45,39 @@ template <class T, int Count> TL_INLINE void pin(T (&registers)[Count]) {
   for (int i = 0; i < Count * int(sizeof(T)) / 4; ++i) pin_word(reinterpret_cast<Word *>(registers)[i]);
 }
 
-// Starts c (+)= a b over `Rows` tiles of A, `Columns` tiles of B, and `Steps` times 32 bytes of depth, as one group.
+// Starts c (+)= a b over `Rows` tiles of A, `Columns` tiles of B, and `Steps` times 32 bytes of A's depth, as one group.
 template <int Rows, int Columns, int Steps, int N> struct WarpgroupGemm {
-  template <class C, int Count, class T, int Held, class B>
-  static TL_INLINE void start(C (&c)[Count], T (&a)[Held], B b, bool accumulate) {
+  template <class C, int Count, class T, int Held, class B, class Extras = Dense>
+  static TL_INLINE void start(C (&c)[Count], T (&a)[Held], B b, bool accumulate, Extras extras = {}) {
     pin(a);
-    start(c, InRegisters<T>{a}, b, accumulate);
+    start(c, InRegisters<T>{a}, b, accumulate, extras);
   }
 
-  template <class C, int Count, class A, class B, class = typename A::Element>
-  static TL_INLINE void start(C (&c)[Count], A a, B b, bool accumulate) {
+  template <class C, int Count, class A, class B, class Extras = Dense, class TA = typename A::Element>
+  static TL_INLINE void start(C (&c)[Count], A a, B b, bool accumulate, Extras extras = {}) {
+    using TB = typename B::Element;
+    constexpr int span = steps_in_word<TA>;
+    [[maybe_unused]] u32 metadata[(Steps + span - 1) / span * Rows];
+    if constexpr (Extras::is_sparse) {
+#pragma unroll
+      for (int n = 0; n < int(sizeof metadata) / 4; ++n)
+        metadata[n] = extras.template word<TA, Steps>(n % Rows, n / Rows * span);
+      pin(metadata);
+    }
     pin(c);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Steps; ++step)
 #pragma unroll
-      for (int tile = 0; tile < Rows * Columns; ++tile)
-        wgmma<N, C, typename A::Element, typename B::Element, A::transposed, B::transposed>(
-            c + tile * (N / 2), a.template at<Steps>(tile / Columns, step), b.template at<Steps>(tile % Columns, step),
-            accumulate || step > 0);
+      for (int tile = 0; tile < Rows * Columns; ++tile) {
+        const auto rows = a.template at<Steps>(tile / Columns, step);
+        const u64 columns = b.template at<Steps>(tile % Columns, Extras::is_sparse ? 2 * step : step);
+        C *const sums = c + tile * (N / 2);
+        if constexpr (Extras::is_sparse)
+          wgmma_sparse<N, C, TA, TB, A::transposed, B::transposed>(
+              sums, rows, columns, accumulate || step > 0, metadata[step / span * Rows + tile / Columns], step % span);
+        else wgmma<N, C, TA, TB, A::transposed, B::transposed>(sums, rows, columns, accumulate || step > 0);
+      }
     wgmma_commit();
   }
 };

@@ -1,4 +1,4 @@
-// Tensor-core instructions. A generated file defines the `mma` and `wgmma` shapes that it uses (codegen/matrix.h.j2).
+// Tensor-core instructions. A generated file defines the shapes of them that it uses (codegen/matrix.h.j2).
 #pragma once
 
 namespace tl {
@@ -28,12 +28,26 @@ TL_INLINE void stmatrix(void *row, const u32 *from) {
 // Operands of type float are multiplied as TF32.
 template <class C, class A, class B> TL_INLINE void mma(C *c, const u32 *a, const u32 *b);
 
+// The same for 2:4 sparse rows of A, with 4 words of b. Each row has 4 bits of metadata for every pair that it keeps.
+// For 8-bit operands, every lane gives a word of one row. Otherwise the `selector`th pair of every four lanes gives 16
+// bits each of two rows.
+template <class C, class A, class B>
+TL_INLINE void mma_sparse(C *c, const u32 *a, const u32 *b, u32 metadata, int selector);
+// The same with a scale for each `Block` elements, where a u8 is two fp4. Of every four lanes, the first two give the
+// scales of their two rows, and the first gives those of their column.
+template <int Block, class C, class A, class B>
+TL_INLINE void mma_scaled(C *c, const u32 *a, const u32 *b, u32 a_scales, u32 b_scales);
+
 // Starts c = a b (+ c) for a warpgroup's 64 x N tile over 32 bytes of depth. A u64 is a shared-memory descriptor.
 // An operand is `Transposed` when its M or N axis, not its depth, runs along the rows in memory.
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
 TL_INLINE void wgmma(C *c, u64 a, u64 b, bool accumulate);
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
 TL_INLINE void wgmma(C *c, const u32 *a, u64 b, bool accumulate);
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma_sparse(C *c, u64 a, u64 b, bool accumulate, u32 metadata, int selector);
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma_sparse(C *c, const u32 *a, u64 b, bool accumulate, u32 metadata, int selector);
 
 // Runs of an accumulator's registers, as the asm operands of those definitions.
 #define TL_WORDS_2(kind, c, i) kind(c[i]), kind(c[i + 1])

@@ -19,7 +19,12 @@ struct alignas(64) TensorMap {
   TL_BOX_OF_RANK(3, "%0, %1, %2", __VA_ARGS__)                                                                         \
   TL_BOX_OF_RANK(4, "%0, %1, %2, %3", __VA_ARGS__)                                                                     \
   TL_BOX_OF_RANK(5, "%0, %1, %2, %3, %4", __VA_ARGS__)
+#define TL_MULTICAST ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+#if __CUDA_ARCH__ >= 1200  // where a load that might reach another block becomes a call
+#define TL_LOAD ".shared::cta.global.mbarrier::complete_tx::bytes"
+#else
 #define TL_LOAD ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
 
 // Starts the load of one box. Its 1 to 5 coordinates come innermost first; elements outside the tensor are zeros.
 // For loads and stores alike, the box starts a multiple of 16 bytes into a row and of 128 into shared memory.
@@ -30,7 +35,7 @@ TL_INLINE void tma_load(void *to, const TensorMap &map, u64 *barrier, Coordinate
 // Each block of the cluster with a bit in `blocks` gets the box, and its bytes, at these offsets of its shared memory.
 template <class... Coordinates>
 TL_INLINE void tma_multicast(void *to, const TensorMap &map, u64 *barrier, u16 blocks, Coordinates... at) {
-  TL_BOX("cp", TL_LOAD ".multicast::cluster [%6], ", ", [%7], %8", "r"(shared_address(to)),
+  TL_BOX("cp", TL_MULTICAST " [%6], ", ", [%7], %8", "r"(shared_address(to)),
          "r"(shared_address(barrier)), "h"(blocks))
 }
 // Starts the store of one box, at coordinates that are not negative. Elements past the tensor's end are skipped, but
@@ -49,7 +54,7 @@ TL_INLINE void bulk_load(void *to, const void *from, int bytes, u64 *barrier) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 TL_INLINE void bulk_multicast(void *to, const void *from, int bytes, u64 *barrier, u16 blocks) {
-  asm volatile("cp.async.bulk" TL_LOAD ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+  asm volatile("cp.async.bulk" TL_MULTICAST " [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "h"(blocks) : "memory");
 }
 #define TL_BULK_STORE(operation, suffix)                                                                               \
@@ -66,6 +71,7 @@ template <class T> TL_INLINE void bulk_add(T *to, const T *from, int bytes) {
 #undef TL_BOX_OF_RANK
 #undef TL_BOX
 #undef TL_LOAD
+#undef TL_MULTICAST
 #undef TL_BULK_STORE
 
 TL_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/integers.h"
+#include "../common/mma_kinds.h"
 
 namespace tl::sim {
 
@@ -85,12 +86,25 @@ void tma_store_wait(int pending, bool written);
 
 void ldmatrix(u32 *to, const void *row, int count, bool transposed);
 void stmatrix(void *row, const u32 *from);
-void mma(Formats formats, void *c, const u32 *a, const u32 *b);
+// A `selector` of -1 is for a dense A.
+void mma(Formats formats, void *c, const u32 *a, const u32 *b, u32 metadata = 0, int selector = -1);
+void mma_scaled(Formats formats, int block, void *c, const u32 *a, const u32 *b, u32 a_scales, u32 b_scales);
 // Without `a_words`, A is in shared memory.
-void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate);
+void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate, u32 metadata = 0,
+           int selector = -1);
 void wgmma_commit();
 void wgmma_wait(int pending);
 void multiply_in_wave(WaveShape shape, void *c, const void *a, const void *b, u8 a_scale = 0, u8 b_scale = 0);
+
+void tmem_allocate(int *address, int columns);
+void tmem_free(u32 address, int columns);
+void tmem_fence_before_sync();
+void tmem_fence_after_sync();
+void tmem_move(u32 *words, u32 address, int run, int count, bool stores);
+void tmem_wait(bool stores);
+void tmem_spread(u32 to, u64 descriptor);
+void tmem_mma(MmaKind kind, u32 c, bool a_in_tmem, u64 a, u64 b, u32 shape, bool accumulate, u32 a_scales, u32 b_scales);
+void barrier_arrive_after_gemms(u64 *barrier);
 
 #pragma GCC visibility pop
 

@@ -26,6 +26,16 @@ template <class C, class A, class B> TL_INLINE void mma(C *c, const u32 *a, cons
   static_assert(sizeof(A) == sizeof(B));
   sim::mma({sim::format<C>, sim::format<A>, sim::format<B>}, c, a, b);
 }
+template <class C, class A, class B>
+TL_INLINE void mma_sparse(C *c, const u32 *a, const u32 *b, u32 metadata, int selector) {
+  sim::mma({sim::format<C>, sim::format<A>, sim::format<B>}, c, a, b, metadata, selector);
+}
+template <int Block, class C, class A, class B>
+TL_INLINE void mma_scaled(C *c, const u32 *a, const u32 *b, u32 a_scales, u32 b_scales) {
+  constexpr sim::Formats fp8{sim::format<C>, sim::format<A>, sim::format<B>};
+  constexpr sim::Formats fp4{sim::format<C>, sim::Format::e2m1, sim::Format::e2m1};
+  sim::mma_scaled(is_same<A, u8> ? fp4 : fp8, Block, c, a, b, a_scales, b_scales);
+}
 
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
 TL_INLINE void wgmma(C *c, u64 a, u64 b, bool accumulate) {
@@ -34,6 +44,14 @@ TL_INLINE void wgmma(C *c, u64 a, u64 b, bool accumulate) {
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
 TL_INLINE void wgmma(C *c, const u32 *a, u64 b, bool accumulate) {
   sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate);
+}
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma_sparse(C *c, u64 a, u64 b, bool accumulate, u32 metadata, int selector) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, TransposedA, TransposedB>(), c, nullptr, a, b, accumulate, metadata, selector);
+}
+template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
+TL_INLINE void wgmma_sparse(C *c, const u32 *a, u64 b, bool accumulate, u32 metadata, int selector) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate, metadata, selector);
 }
 
 TL_INLINE void wgmma_fence() {}

@@ -47,7 +47,7 @@ Block::Block(Cluster &cluster, int rank, Extents index)
     thread.context = workspace->stacks->start(run_thread, i);
     const u32 own = cluster.agents + i, warpgroup = cluster.agents + 3 * count + i / 128;
     thread.knows.happened = {nothing, {{{own, 1}, {own + count}, {own + 2 * count}, {warpgroup}}}};
-    thread.knows.fenced = {nothing};
+    thread.knows.fenced = thread.tmem.fenced = {nothing};
     queue.push(thread);
     const auto group = [&](u32 size) { return std::span(&thread, std::min(size, count - i)); };
     if (thread.lane == 0) warps.push_back({group(warp_size), first_lanes(group(warp_size).size())});
@@ -69,6 +69,7 @@ void Block::run_thread() {
   if (block.cluster.blocks.size() > 1) block.exits.release(thread.knows);
   leave_barriers(thread);
   leave_cluster(thread);
+  check_tmem_at_exit(thread);
   if (!block.live_warps) check_mbarriers_at_exit(block), finish_stores(block);
   block.switch_from(thread);
 }

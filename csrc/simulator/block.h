@@ -42,8 +42,10 @@ struct Wgmma {
   u64 a, b;
   bool accumulate;
   u32 group;
+  int selector;
   std::array<void *, 128> c = {};
   std::array<const u32 *, 128> a_words = {};
+  std::array<u32, 128> metadata = {};
 };
 struct BusyRegisters {
   const char *begin, *end;
@@ -69,6 +71,14 @@ struct Meeting {
   void *operands;
 };
 
+// A thread's part in tcgen05.
+struct TmemUser {
+  Past fenced;                    // what it knew at its last fence after a barrier
+  Stamp started;                  // what its products and copies so far will have finished by, if there are any
+  std::optional<Event> unfenced;  // its last load or store, until a fence before a barrier
+  bool is_loading = false, is_storing = false;
+};
+
 struct Thread {
   Block *block;
   int index, warp, lane, line = 0;
@@ -82,6 +92,7 @@ struct Thread {
   std::vector<PendingCopy> copies;
   std::vector<u32> copy_commits;  // an arrival after copies also closes a group, but waits count only these
   std::vector<BusyRegisters> busy_registers;
+  TmemUser tmem;
   u32 idle_atomics = 0;
 
   Event event() const { return {knows.now(), line, id}; }
@@ -154,11 +165,18 @@ class RunQueue {
 constexpr i64 shared_margin = 1 << 28;
 constexpr u32 shared_capacity = 256 << 10;
 
+struct TensorMemory {
+  static constexpr u32 lanes = 128, columns = 512;
+  u32 words[lanes][columns];
+  RaceChecker races;
+};
+
 // What an OS thread keeps from one block to the next.
 struct Workspace {
   GuardedMemory shared{shared_capacity, shared_margin};
   std::optional<Stacks> stacks;
   RaceChecker races;
+  std::unique_ptr<TensorMemory> tmem;
 };
 
 struct Block {
@@ -204,6 +222,8 @@ struct Block {
   std::map<ThreadId, Event> last_signals;  // from other blocks
   Signal exits;
   std::vector<PendingBox> stores;
+  u32 tmem_columns = 0;  // it has allocated the last so many
+  int tmem_line = 0;
 
  private:
   static void run_thread();
@@ -219,11 +239,14 @@ Stamp count_load(Thread &thread, Block &block, u64 *barrier, const Box &box);
 void land_load(Block &block, const Box &box);
 // Carries out the thread's cp.async copies so far, and returns the stamp that covers them.
 Stamp land_copies(Thread &thread);
+// Arrives on an mbarrier when some work has finished.
+void arrive_after(Thread &thread, u64 *barrier, Stamp work);
 
 // What the other files do when a thread exits, when a block ends, and when a thread touches its own memory.
 void leave_barriers(Thread &thread);
 void check_mbarriers_at_exit(const Block &block);
 void finish_stores(Block &block);
+void check_tmem_at_exit(const Thread &thread);
 void check_busy_registers(const Thread &thread, const void *pointer, size_t bytes, bool writes);
 
 inline void touch_registers(const Thread &thread, const void *pointer, size_t bytes, bool writes) {

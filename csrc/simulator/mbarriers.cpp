@@ -140,6 +140,12 @@ void barrier_arrive_after_copies(u64 *word) {
   arrive(thread, *thread.block, barrier, copies);
 }
 
+void arrive_after(Thread &thread, u64 *word, Stamp work) {
+  Mbarrier &barrier = find(thread, *thread.block, word);
+  barrier.signal.add(work);
+  arrive(thread, *thread.block, barrier, work);
+}
+
 void barrier_expect(u64 *word, int bytes) {
   Thread &thread = *running;
   Mbarrier &barrier = find(thread, *thread.block, word);

@@ -17,6 +17,36 @@ void touch_row(Thread &thread, const void *row, Action action, const char *what)
   thread.block->record(thread, action, thread.block->locate(row, 16, 16, what), 16);
 }
 
+struct Product {
+  void *c;
+  const u32 *a, *b;
+  u32 of_rows, of_column = 0;  // metadata or scales
+};
+using Columns = float[most_depth][8];
+
+// `prepare(warp, rows, columns)` sees the operands before they are multiplied.
+template <class Prepare> void run_mma(Formats formats, Product mine, int b_words, Prepare prepare) {
+  Thread &thread = *running;
+  touch_registers(thread, mine.c, 4 * size_of(formats.c), true);
+  touch_registers(thread, mine.a, 16, false);
+  touch_registers(thread, mine.b, 4 * b_words, false);
+  meet_whole_warp(thread, "mma.sync", &mine, [&](Warp &warp) {
+    Rows rows;
+    Columns columns;
+    void *accumulators[32];
+    for (int lane = 0; lane < 32; ++lane) {
+      const Product &it = operands_of<Product>(warp.lanes[lane]);
+      accumulators[lane] = it.c;
+      rows.decode_lane(formats.a, lane, it.a);
+      // B's words lie in column lane / 4, 16 bytes of depth apart.
+      for (int i = 0; i < b_words; ++i)
+        decode(formats.b, it.b + i, 4, &columns[(lane % 4 + 4 * i) * elements_in(formats.b, 4)][lane / 4], 8);
+    }
+    prepare(warp, rows, columns);
+    multiply(formats, rows, columns[0], 8, accumulators, true);
+  });
+}
+
 }  // namespace
 
 void ldmatrix(u32 *to, const void *row, int count, bool transposed) {
@@ -51,28 +81,23 @@ void stmatrix(void *row, const u32 *from) {
   });
 }
 
-void mma(Formats formats, void *c, const u32 *a, const u32 *b) {
-  Thread &thread = *running;
-  touch_registers(thread, c, 4 * size_of(formats.c), true);
-  touch_registers(thread, a, 16, false);
-  touch_registers(thread, b, 8, false);
-  struct Operands {
-    void *c;
-    const u32 *a, *b;
-  } mine{c, a, b};
-  meet_whole_warp(thread, "mma.sync", &mine, [&](Warp &warp) {
-    const int per_word = 4 / size_of(formats.b);
-    Rows rows;
-    float columns[depth_bytes][8];
-    void *accumulators[32];
-    for (int lane = 0; lane < 32; ++lane) {
-      const Operands &it = operands_of<Operands>(warp.lanes[lane]);
-      accumulators[lane] = it.c;
-      rows.decode_lane(formats.a, lane, it.a);
-      // B's two words lie in column lane / 4, 16 bytes of depth apart.
-      for (int i = 0; i < 2; ++i) decode(formats.b, it.b + i, 4, &columns[(lane % 4 + 4 * i) * per_word][lane / 4], 8);
-    }
-    multiply(formats, rows, columns[0], 8, accumulators, true);
+void mma(Formats formats, void *c, const u32 *a, const u32 *b, u32 metadata, int selector) {
+  run_mma(formats, {c, a, b, metadata}, selector < 0 ? 2 : 4, [&](Warp &warp, Rows &rows, Columns &) {
+    if (selector < 0) return;
+    u32 words[32];
+    for (int lane = 0; lane < 32; ++lane) words[lane] = operands_of<Product>(warp.lanes[lane]).of_rows;
+    rows.decode_metadata(formats.a, words, selector);
+  });
+}
+
+// With selectors of 0, the first two of every four lanes scale their two rows, and the first their column.
+void mma_scaled(Formats formats, int block, void *c, const u32 *a, const u32 *b, u32 a_scales, u32 b_scales) {
+  run_mma(formats, {c, a, b, a_scales, b_scales}, 2, [&](Warp &warp, Rows &rows, Columns &columns) {
+    const int depth = elements_in(formats.a, depth_bytes);
+    for (int row = 0; row < 16; ++row)
+      apply_scales(rows.at[row], 1, depth, block, operands_of<Product>(warp.lanes[row % 8 * 4 + row / 8]).of_rows);
+    for (int column = 0; column < 8; ++column)
+      apply_scales(&columns[0][column], 8, depth, block, operands_of<Product>(warp.lanes[4 * column]).of_column);
   });
 }
 

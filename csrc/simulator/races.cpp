@@ -11,6 +11,8 @@ struct Wording {
 };
 
 Wording wording(Action action) {
+  constexpr const char *tcgen05_hint =
+      "wait on the mbarrier that it, or a later one of that thread, signals; a plain arrival does not wait for it";
   switch (action) {
     case Action::read:
     case Action::atomic_read: return {"thread ", "reads", "read", "reading"};
@@ -27,6 +29,9 @@ Wording wording(Action action) {
       return {"a TMA store of thread ", "reads", "read", "reading",
               "commit the store and wait for it in the thread that issued it; other threads also need a barrier after "
               "that wait"};
+    case Action::tcgen05_read: return {"a tcgen05 operation of thread ", "reads", "read", "reading", tcgen05_hint};
+    case Action::tcgen05_write: return {"a tcgen05 operation of thread ", "writes", "wrote", "writing", tcgen05_hint};
+    case Action::tmem_free: return {"at the block's end, thread ", "frees", "freed", "freeing"};
     case Action::wgmma: break;
   }
   return {"a WGMMA of warpgroup ", "reads", "read", "reading",
@@ -39,12 +44,16 @@ std::string actor(const Access &access) {
               of_block(access.thread / most_block_threads));
 }
 
-bool is_write(Action it) { return it == Action::write || it == Action::cp_async || it == Action::tma_load; }
+bool is_write(Action it) {
+  using enum Action;
+  return it == write || it == cp_async || it == tma_load || it == tcgen05_write || it == tmem_free;
+}
 bool is_atomic(Action action) { return action == Action::atomic_read || action == Action::atomic_update; }
 
 // TMA and WGMMA reach memory by another path than ordinary writes, and see those only after a proxy fence.
 bool lacks_fence(const Access &write, const Access &read, const Knowledge &knows) {
-  const bool other_path = read.action == Action::tma_store || read.action == Action::wgmma;
+  const Action action = read.action;
+  const bool other_path = action == Action::tma_store || action == Action::wgmma || action == Action::tcgen05_read;
   return other_path && write.action != Action::tma_load && !knows.fenced.includes(write.stamp);
 }
 
@@ -54,8 +63,8 @@ void drop_empty(std::vector<Access> &list) {
 
 }  // namespace
 
-void RaceChecker::reset(const char *shared_memory, u32 size, int block_rank, int lanes) {
-  memory = shared_memory, rank = block_rank, warp_size = lanes;
+void RaceChecker::reset(const char *shared_memory, u32 size, int block_rank, int lanes, u32 lane_bytes) {
+  memory = shared_memory, rank = block_rank, warp_size = lanes, tmem_pitch = lane_bytes;
   cells.resize((size + cell_size - 1) / cell_size);
   for (Cell &cell : cells) cell.writes.clear(), cell.updates.clear(), cell.reads.clear();
   rival_stores.clear();
@@ -165,8 +174,11 @@ void RaceChecker::compare_rival_stores() {
 void RaceChecker::report(const Access &earlier, const Access &later, u32 index, bool lacks_fence) const {
   const Wording first = wording(earlier.action);
   const u32 byte = index * cell_size + std::countr_zero(u16(earlier.bytes & later.bytes));
-  const std::string what = text(actor(later), " ", wording(later.action).does, " byte ", byte, " of shared memory",
-                                buffer_mark(byte), of_block(rank), ", which ", actor(earlier));
+  const std::string place = tmem_pitch
+                                ? text(" lane ", byte / tmem_pitch, ", column ", byte % tmem_pitch / 4, " of tensor memory")
+                                : text(" byte ", byte, " of shared memory", buffer_mark(byte));
+  const std::string what =
+      text(actor(later), " ", wording(later.action).does, place, of_block(rank), ", which ", actor(earlier));
   std::string waits = early_waits(later.thread, is_write(later.action));
   if (earlier.thread != later.thread) waits += early_waits(earlier.thread, is_write(earlier.action));
   const std::string done = text(what, " ", first.did, " at ", line_mark(earlier.line));

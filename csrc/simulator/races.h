@@ -1,4 +1,4 @@
-// The race checker. It remembers who touched each byte of shared memory, and finds pairs that nothing orders,
+// The race checker. It remembers who touched each byte of a memory, and finds pairs that nothing orders,
 // whichever of the two happened to run first.
 #pragma once
 
@@ -7,7 +7,9 @@
 
 namespace tl::sim {
 
-enum class Action : u8 { read, write, atomic_read, atomic_update, cp_async, tma_load, tma_store, wgmma };
+enum class Action : u8 {
+  read, write, atomic_read, atomic_update, cp_async, tma_load, tma_store, wgmma, tcgen05_read, tcgen05_write, tmem_free
+};
 
 struct Access {
   Stamp stamp;  // an asynchronous access bears the time at which it finishes
@@ -19,7 +21,8 @@ struct Access {
 
 class RaceChecker {
  public:
-  void reset(const char *shared_memory, u32 size, int block_rank, int lanes);
+  // `lane_bytes` is for tensor memory.
+  void reset(const char *shared_memory, u32 size, int block_rank, int lanes, u32 lane_bytes = 0);
   // Call it before the memory changes.
   void record(Access access, const Knowledge &knows, u32 offset, u32 size);
   // Someone has waited for this asynchronous work. That only decides how a fault is worded.
@@ -52,6 +55,7 @@ class RaceChecker {
 
   const char *memory;
   int rank, warp_size;
+  u32 tmem_pitch;
   std::vector<Cell> cells;
   std::vector<RivalStores> rival_stores;
   std::vector<u16> bytes_by_agent;

@@ -30,6 +30,7 @@ _AMD_TARGETS = _named(
 )
 _DRIVER = _named(hardware.get_num_sms, hardware.get_device_name, hardware.get_cuda_device_properties)
 _SWIZZLE = _named(utilities.make_mma_swizzle_layout)
+_SPARSITY = _named(utilities.get_e_factor, utilities.get_e_replicate_factor, GROUP_CONFIG=utilities.SPARSE_GROUPS)
 _EXPRESSIONS = _named(
     utilities.const, PrimFunc, PrimExpr=Value, IntImm=T.Cast, FloatImm=T.Cast, Min=T.min, Max=T.max, Var=T.dynamic
 )
@@ -53,6 +54,7 @@ NAMES: dict[str, dict[str, object]] = {
     "tilelang.contrib.nvcc": _named(hardware.get_target_compute_version, hardware.parse_compute_version),
     "tilelang.cuda.intrinsics": _SWIZZLE,
     "tilelang.cuda.intrinsics.layout.mma_layout": _SWIZZLE,
+    "tilelang.cuda.intrinsics.sparse_layout": _SPARSITY,
     "tilelang.cuda.target": _TARGETS,
     "tilelang.engine": _named(KernelParam),
     "tilelang.engine.param": _named(KernelParam),
@@ -61,6 +63,7 @@ NAMES: dict[str, dict[str, object]] = {
     "tilelang.jit": _JIT,
     "tilelang.jit.kernel": _JIT,
     "tilelang.language": _named(PrimFunc),
+    "tilelang.language.dtypes": {"_TORCH_DTYPE_TO_STR": utilities.DTYPE_NAMES},
     "tilelang.language.fp8": _FP8,
     "tilelang.math": _MATH,
     "tilelang.primitives.gemm.base": _named(T.GemmWarpPolicy),

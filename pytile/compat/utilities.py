@@ -9,6 +9,7 @@ import torch
 import pytile.language as T
 from pytile import profiler
 from pytile.compat.hardware import get_current_device
+from pytile.ir.dtypes import DTYPES
 from pytile.jit.params import KernelParam
 from pytile.language.core.values import Value
 from pytile.profiler import TensorSupplyType
@@ -17,6 +18,10 @@ from pytile.profiler.inputs import generate
 from pytile.profiler.timing import Backend, Summary, Work
 
 Function = TypeVar("Function")
+
+DTYPE_NAMES = {getattr(torch, name): str(name) for name in DTYPES}
+# How many elements a sparse matrix keeps, and of how many.
+SPARSE_GROUPS = {T.dtype(it): (1, 2) if it.bits == 32 else (2, 4) for it in DTYPES.values() if it.bits <= 32}
 
 
 def do_bench(
@@ -78,6 +83,15 @@ def torch_assert_close(
 
 def map_torch_type(intype: str) -> torch.dtype:
     return T.dtype(intype).as_torch()
+
+
+def get_e_factor(a_dtype: str, meta_dtype: str) -> int:
+    """The elements of a sparse matrix that one of its metadata covers."""
+    return T.dtype(meta_dtype).bits // 4 * SPARSE_GROUPS[T.dtype(a_dtype)][1]
+
+
+def get_e_replicate_factor(a_dtype: str) -> int:
+    return 2 if T.dtype(a_dtype).bits > 8 else 1
 
 
 def set_log_level(level: int | str) -> None:

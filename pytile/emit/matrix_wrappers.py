@@ -17,6 +17,12 @@ _PTX_TYPES = {
     dtypes.UINT8: "u8",
     dtypes.INT32: "s32",
 }
+# By whether the operands are fp4, and the elements in a block: the kind, the scales in a step, and their type.
+_SCALINGS = {
+    (False, 32): ("mxf8f6f4", 1, "ue8m0"),
+    (True, 32): ("mxf4", 2, "ue8m0"),
+    (True, 16): ("mxf4nvf4", 4, "ue4m3"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +36,18 @@ class _Wrapper:
         """The shape and the types."""
         it = self.instruction
         a, b = ("tf32" if operand == dtypes.FLOAT32 else _PTX_TYPES[operand] for operand in (it.a, it.b))
-        c = _PTX_TYPES[it.c]
-        shape = f"m{it.m}n{it.n}k{it.k}"
+        c, is_packed = _PTX_TYPES[it.c], bool(it.scale_block) and it.a == dtypes.UINT8
+        shape = f"m{it.m}n{it.n}k{it.k * (2 if it.is_sparse or is_packed else 1)}"
+        if it.scale_block:
+            kind, count, scale = _SCALINGS[is_packed, it.scale_block]
+            operands = "e2m1.e2m1" if is_packed else f"{a}.{b}"
+            return f"{shape}.row.col.kind::{kind}.block_scale.scale_vec::{count}X.{c}.{operands}.{c}.{scale}"
         return f"{shape}.{c}.{a}.{b}" if it.family == "wgmma" else f"{shape}.row.col.{c}.{a}.{b}.{c}"
+
+    @property
+    def selectors(self) -> range:
+        """The values that a sparse instruction's last immediate may have."""
+        return range(1 if self.instruction.a.bits == 8 else 2)
 
     @property
     def words(self) -> int:

@@ -22,7 +22,8 @@ BinaryOp = Literal[
     "&", "|", "^", "<<", ">>", "<", "<=", "==", "!=", "and", "or",
 ]  # fmt: skip
 UnaryOp = Literal["-", "~", "not"]
-Scope = Literal["global", "shared", "fragment", "local", "barrier"]  # mbarriers lie in shared memory too
+# mbarriers lie in shared memory too. "tmem" is sm_100a's tensor memory.
+Scope = Literal["global", "shared", "fragment", "local", "barrier", "tmem"]
 
 COMPARISONS = ("<", "<=", "==", "!=")
 
@@ -246,6 +247,10 @@ class View:
         return self == View.whole(self.buffer)
 
     @property
+    def is_whole_matrix(self) -> bool:
+        return self.is_whole and len(self.extents) == 2
+
+    @property
     def axes(self) -> tuple[int, ...]:
         """The axes that the view walks: those whose extent is not the constant 1."""
         return tuple(axis for axis, extent in enumerate(self.extents) if extent != ONE)
@@ -261,6 +266,11 @@ class View:
             start if axis not in steps else steps[axis] if start == ZERO else start + steps[axis]
             for axis, start in enumerate(self.origin)
         )
+
+    def in_matrix(self, row: Expr, column: Expr, transposed: bool = False) -> tuple[Expr, ...]:
+        """The buffer's indices for a position in the last two axes."""
+        rank = len(self.extents)
+        return self.at((column, row) if transposed else (row, column), (rank - 2, rank - 1))
 
 
 ZERO, ONE = Const(0), Const(1)

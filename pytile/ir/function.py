@@ -35,6 +35,7 @@ class Kernel:
     swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # bytes into shared memory
     cluster: tuple[int, int, int] = field(default=(1, 1, 1), kw_only=True)
+    tmem_addresses: Mapping[Buffer, Var] = field(default_factory=dict, kw_only=True)
     persistent: bool = field(default=False, kw_only=True)  # right with fewer blocks than `grid`, so launch what fits
 
     @property

@@ -1,5 +1,6 @@
 """What the compiler decided about a gemm."""
 
+from dataclasses import field
 from typing import Literal
 
 from pytile.ir.dtypes import DType
@@ -10,17 +11,19 @@ from pytile.ir.records import record
 class MatrixInstruction:
     """One shape of tensor-core instruction. NVIDIA's multiply float32 operands as TF32."""
 
-    family: Literal["mma", "wgmma", "mfma", "wmma"]
+    family: Literal["mma", "wgmma", "tcgen05", "mfma", "wmma"]
     m: int
     n: int
-    k: int
+    k: int  # in A's stored elements
     a: DType
     b: DType
     c: DType
-    # The rest is for WGMMA alone. An operand is transposed when M or N, not K, runs along its rows.
-    a_in_registers: bool = False
+    # For WGMMA and tcgen05. An operand is transposed when M or N, not K, runs along its rows.
+    a_in_registers: bool = False  # for tcgen05, in tensor memory
     transposed_a: bool = False
     transposed_b: bool = False
+    is_sparse: bool = field(default=False, kw_only=True)
+    scale_block: int = field(default=0, kw_only=True)  # as in a Gemm
 
     @property
     def threads(self) -> int:

@@ -9,13 +9,13 @@ from dataclasses import field
 from typing import Literal
 
 from pytile.errors import Location
-from pytile.ir.expressions import FALSE, TRUE, Buffer, Expr, Var, View, static
+from pytile.ir.expressions import FALSE, TRUE, Buffer, Expr, Lambda, Var, View, static
 from pytile.ir.matrix import GemmPlan, MatrixInstruction
 from pytile.ir.records import record
 from pytile.layout import Layout
 
 ReduceOp = Literal["sum", "max", "min", "absmax"]
-AsyncUnit = Literal["cp_async", "tma_store", "wgmma"]
+AsyncUnit = Literal["cp_async", "tma_store", "wgmma", "tcgen05"]
 MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
@@ -190,7 +190,8 @@ class Fill(TileOp):
 class Gemm(TileOp):
     """c = a b, plus the old c if `accumulate`, over the last two axes of each view. All extents are constants.
 
-    `a` and `b` are shared or fragments, and `c` is a fragment. With a WGMMA plan it only starts; a Wait completes it.
+    `a` and `b` are shared or fragments, and `c` is a fragment; `a` and `c` may also be in tensor memory. With WGMMA or
+    tcgen05 it only starts; a Wait completes it. A step is 32 bytes of a row of `a`.
     """
 
     a: View
@@ -201,23 +202,53 @@ class Gemm(TileOp):
     accumulate: Expr
     policy: Literal["square", "rows", "columns"] = "square"
     plan: GemmPlan | None = None
-    by_hand: bool = False  # it must be WGMMA, and the author waits for it
+    by_hand: bool = False  # it must be WGMMA or tcgen05, and the author waits for it
+    # If given, `a` holds half of each row, and this gives the nth 16 bits of a row's 2:4 metadata.
+    metadata: Lambda | None = None
+    # If given, these give a word for a row of `a` or a column of `b`, and a step. Its first bytes scale the step's
+    # blocks of `scale_block` elements: e4m3 for 16, and e8m0 for 32. A uint8 operand is then two fp4 to a byte.
+    scales: tuple[Lambda, ...] = ()
+    scale_block: int = 0
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """M, N and K."""
+        """M, N, and K in the stored elements of `a`."""
         return static(self.c.extents[-2]), static(self.c.extents[-1]), static(self.a.extents[-1 - self.transpose_a])
 
     @property
     def is_wgmma(self) -> bool:
         return self.plan is not None and self.plan.instruction.family == "wgmma"
 
+    @property
+    def is_tcgen05(self) -> bool:
+        return self.plan.instruction.family == "tcgen05" if self.plan else self.c.buffer.scope == "tmem"
+
+    @property
+    def is_async(self) -> bool:
+        return self.is_wgmma or self.is_tcgen05
+
     def accesses(self) -> tuple[Access, ...]:
         reads = (self.a, self.b) if self.accumulate == FALSE else (self.a, self.b, self.c)
         return (
-            *(Access(view.buffer, "read", deferred=self.is_wgmma, by_proxy=self.is_wgmma) for view in reads),
-            Access(self.c.buffer, "write", self.c.is_whole, self.is_wgmma, self.is_wgmma),
+            *(Access(view.buffer, "read", deferred=self.is_async, by_proxy=self.is_async) for view in reads),
+            Access(self.c.buffer, "write", self.c.is_whole, self.is_async, self.is_async),
         )
+
+
+@record(eq=False)
+class TmemCopy(TileOp):
+    """Copies between a whole fragment of two axes and a matrix in tensor memory, of one shape and dtype."""
+
+    src: View
+    dst: View
+
+    @property
+    def sides(self) -> tuple[View, View]:
+        """The fragment, and the matrix."""
+        return (self.src, self.dst) if self.dst.buffer.scope == "tmem" else (self.dst, self.src)
+
+    def accesses(self) -> tuple[Access, ...]:
+        return Access(self.src.buffer, "read"), Access(self.dst.buffer, "write", self.dst.is_whole)
 
 
 @record(eq=False)
@@ -351,6 +382,7 @@ class Arrive(Stmt):
     expected_bytes: int = 0
     releases: tuple[Buffer, ...] = ()  # others may overwrite these afterwards
     after_copies: bool = False  # not now, but when the thread's cp.async have landed
+    after_gemms: bool = False  # by warp; the team's first warp when the tcgen05 gemms that it started have ended
     block: Expr | None = None  # on the barrier of this block of the cluster
     paired: bool = False  # on the barriers of both blocks of the cluster
 
@@ -400,6 +432,7 @@ class Invoke(Stmt):
     result: Var | None = None
     foreign: bool = False  # `name` is the author's own, not in tl::
     matrices: tuple[MatrixInstruction, ...] = ()  # the tensor-core instructions that it needs defined
+    by_leader: bool = False  # only the team's first thread makes the call
 
     def accesses(self) -> tuple[Access, ...]:
         return self.touches

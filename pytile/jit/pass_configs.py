@@ -41,6 +41,7 @@ class PassConfigKey(StrEnum):
     PYTILE_DISABLE_FAST_CASTS = "pytile.disable_fast_casts"
     PYTILE_DISABLE_EARLY_INDICES = "pytile.disable_early_indices"
     PYTILE_DISABLE_PREFETCH = "pytile.disable_prefetch"
+    PYTILE_DISABLE_TENSOR_MEMORY = "pytile.disable_tensor_memory"
     # These steer parts of TileLang that pytile does not have. They are accepted, and do nothing.
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"

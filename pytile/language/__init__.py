@@ -21,6 +21,7 @@ from pytile.language.core.dtypes import dtype
 from pytile.language.explicit.barriers import (
     alloc_barrier, alloc_cluster_barrier, barrier_arrive, barrier_wait, cp_async_barrier_noinc, fence_proxy_async,
     mbarrier_arrive, mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, named_barrier_arrive,
+    tcgen05_mma_arrive,
 )
 from pytile.language.explicit.clusters import (
     ClusterKernel, block_rank_in_cluster, cluster_sync, pdl_sync, pdl_trigger, sync_grid,
@@ -28,6 +29,10 @@ from pytile.language.explicit.clusters import (
 from pytile.language.explicit.roles import (
     annotate_consumer_reg_alloc, annotate_producer_reg_dealloc, dec_max_nreg, disable_warp_group_reg_alloc,
     inc_max_nreg, no_set_max_nreg, set_max_nreg, ws,
+)
+from pytile.language.explicit.tmem import (
+    deallocate_tmem, tcgen05_after_thread_sync, tcgen05_before_thread_sync, tcgen05_cp_warpx4, tcgen05_gemm,
+    tcgen05_gemm_blockscaled, tcgen05_sf_warp_transpose,
 )
 from pytile.language.explicit.transfers import (
     async_copy, ptx_commit_group, ptx_cp_async, ptx_wait_group, tma_copy, tma_store_wait, wait_wgmma,
@@ -48,7 +53,7 @@ from pytile.language.scalars.precision import (
 )
 from pytile.language.scalars.vectors import abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
 from pytile.language.storage.allocation import (
-    alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var,
+    alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_tmem, alloc_var,
 )
 from pytile.language.storage.eager import const, empty
 from pytile.language.storage.layout_maps import Fragment, Layout
@@ -85,6 +90,8 @@ from pytile.language.tiles.reducers import alloc_reducer, finalize_reducer, redu
 from pytile.language.tiles.reductions import (
     cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum,
 )
+from pytile.language.tiles.scaled import mma_gemm_blockscaled
+from pytile.language.tiles.sparse import gemm_sp, wgmma_gemm_sp
 
 bool, int4, int8, int16, int32, int64 = map(dtype, ("bool", "int4", "int8", "int16", "int32", "int64"))
 uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "uint32", "uint64"))
@@ -135,7 +142,7 @@ __all__ = [
     "copy", "fill", "clear", "GemmWarpPolicy", "gemm", "reduce_sum", "reduce_max", "reduce_min", "reduce_absmax",
     "reduce_abssum", "cumsum", "cummax", "alloc_reducer", "reducer_init", "reducer_update", "finalize_reducer",
     "im2col", "c2d_im2col", "atomic_add", "atomic_max", "atomic_min", "atomic_addx2", "atomic_addx4", "atomic_load",
-    "atomic_store",
+    "atomic_store", "gemm_sp", "mma_gemm_blockscaled",
     # Scalars
     "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value", "min", "max", "floordiv", "floormod",
     "truncdiv", "truncmod", "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
@@ -161,5 +168,7 @@ __all__ = [
     "mbarrier_expect_tx", "mbarrier_arrive_expect_tx", "cp_async_barrier_noinc", "named_barrier_arrive",
     "fence_proxy_async", "tma_copy", "tma_store_wait", "ptx_cp_async", "async_copy", "ptx_commit_group",
     "ptx_wait_group", "wgmma_gemm", "wait_wgmma", "warpgroup_wait", "warpgroup_fence_operand", "ClusterKernel",
-    "block_rank_in_cluster", "cluster_sync", "sync_grid", "pdl_sync", "pdl_trigger",
+    "block_rank_in_cluster", "cluster_sync", "sync_grid", "pdl_sync", "pdl_trigger", "wgmma_gemm_sp", "alloc_tmem",
+    "deallocate_tmem", "tcgen05_gemm", "tcgen05_gemm_blockscaled", "tcgen05_mma_arrive", "tcgen05_cp_warpx4",
+    "tcgen05_sf_warp_transpose", "tcgen05_before_thread_sync", "tcgen05_after_thread_sync",
 ]

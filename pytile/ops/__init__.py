@@ -8,9 +8,11 @@ from pytile.ops.entries.grouped_matmul import grouped_matmul
 from pytile.ops.entries.mamba import mamba_chunk_scan
 from pytile.ops.entries.matmul import matmul
 from pytile.ops.entries.mla_decode import mla_decode
+from pytile.ops.entries.nvfp4_matmul import nvfp4_matmul
 from pytile.ops.entries.rowwise import cumsum, rms_norm, softmax
 from pytile.ops.entries.scaled_matmul import scaled_matmul
 from pytile.ops.entries.sparse_attention import block_sparse_attention, vertical_slash_attention
+from pytile.ops.entries.sparse_matmul import compress_sparse, sparse_matmul
 from pytile.ops.entries.sparse_mla import sparse_mla
 from pytile.ops.hugging_face import register_with_transformers
 from pytile.ops.registration import custom_op
@@ -19,6 +21,7 @@ __all__ = [
     "attention",
     "block_sparse_attention",
     "block_sparse_decode",
+    "compress_sparse",
     "cumsum",
     "custom_op",
     "decode_attention",
@@ -27,11 +30,13 @@ __all__ = [
     "mamba_chunk_scan",
     "matmul",
     "mla_decode",
+    "nvfp4_matmul",
     "reference",
     "register_with_transformers",
     "rms_norm",
     "scaled_matmul",
     "softmax",
+    "sparse_matmul",
     "sparse_mla",
     "vertical_slash_attention",
 ]

@@ -22,6 +22,7 @@ from pytile.passes.lower.tidy import tidy
 from pytile.passes.operands import localise_fragments, place_operands
 from pytile.passes.order.barriers import place_barriers
 from pytile.passes.order.memory import SharedMemoryError, plan_shared_memory
+from pytile.passes.order.tmem import plan_tmem
 from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
 from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
@@ -36,6 +37,7 @@ from pytile.passes.schedule.roles import split_roles
 from pytile.passes.schedule.stream_out import stream_results_out
 from pytile.passes.schedule.threads import add_threads
 from pytile.passes.schedule.tma import plan_tma
+from pytile.passes.schedule.tmem_gemms import move_to_tmem
 from pytile.passes.teams import form_teams
 from pytile.passes.uniformity import check_convergence
 
@@ -55,6 +57,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     plan_gemms,
     complete_waits,
     clear_by_first_gemm,
+    move_to_tmem,
     deepen_rings,
     arrange_blocks,
     split_roles,
@@ -68,6 +71,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
     await_a_trip_later,
     stream_results_out,
     defer_waits,
+    plan_tmem,
     plan_shared_memory,
     place_barriers,
     skip_idle_masks,

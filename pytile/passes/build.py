@@ -4,7 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytile.ir.dtypes import DType
-from pytile.ir.expressions import TRUE, ZERO, Buffer, Const, Expr, Scope, Var, all_of, as_index, indices, is_memory
+from pytile.ir.expressions import (
+    TRUE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Lambda,
+    Load,
+    Scope,
+    Var,
+    View,
+    all_of,
+    as_index,
+    indices,
+    is_memory,
+)
 from pytile.ir.statements import Block, For, If, Let, Parallel, Stmt
 from pytile.ir.walk import substitute
 from pytile.layout import Digits, Layout
@@ -16,7 +31,7 @@ Position = tuple[Expr, ...]
 
 def temporary(like: Buffer, scope: Scope, shape: Sequence[Expr | int], dtype: DType | None = None) -> Buffer:
     """A buffer that stands in for part of another, and is named after it."""
-    suffix = "shared" if scope == "shared" else "held"
+    suffix = scope if scope in ("shared", "tmem") else "held"
     return Buffer(
         f"{like.name}_{suffix}", indices(*shape), dtype or like.dtype, scope, location=like.location, internal=True
     )
@@ -24,6 +39,14 @@ def temporary(like: Buffer, scope: Scope, shape: Sequence[Expr | int], dtype: DT
 
 def zero(dtype: DType) -> Const:
     return Const(0.0 if dtype.is_float else 0, dtype)
+
+
+def entry(matrix: View, row: Expr, column: Expr, transposed: bool = False) -> Load:
+    return Load(matrix.buffer, matrix.in_matrix(row, column, transposed))
+
+
+def applied(function: Lambda, *arguments: Expr) -> Expr:
+    return substitute(function.result, dict(zip(function.params, arguments, strict=True)))
 
 
 def parallel(

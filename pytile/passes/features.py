@@ -4,13 +4,14 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import TFLOAT32
 from pytile.ir.effects import touched
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Gemm, Invoke, ProxyFence, Stmt, TmaCopy, Wait
+from pytile.ir.statements import Block, Gemm, Invoke, ProxyFence, Stmt, TmaCopy, TmemCopy, Wait
 from pytile.ir.walk import blocks, statements, subexpressions
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.targets import Target, waves
 
 # What to use instead. A feature comes before those that it needs, so that an error names what the author was after.
 _INSTEAD = {
+    "tensor memory": "use T.gemm into a fragment, or the target sm_100a",
     "TMA": "use T.copy, or the target sm_90a",
     "WGMMA": "use T.gemm, or the target sm_90a",
     "mbarriers of this kind": "use T.sync_threads, or the target sm_90a",
@@ -32,12 +33,14 @@ def check_target(kernel: Kernel, setting: Setting) -> Kernel:
 
 def _lacked(stmt: Stmt, target: Target) -> str | None:
     match stmt:
+        case Gemm(is_tcgen05=True) | TmemCopy() | Invoke(by_leader=True):
+            return None if target.has_tensor_memory else "tensor memory"
+        case Gemm(by_hand=True):
+            return None if target.has_wgmma else "WGMMA"
         case _ if target.has_tma:
             return None
         case TmaCopy():
             return "TMA"
-        case Gemm(by_hand=True):
-            return "WGMMA"
         case Invoke("barrier_init"):
             return "mbarriers of this kind"
         case Invoke("pdl_sync" | "pdl_trigger"):
@@ -55,6 +58,14 @@ def _change(stmt: Stmt, place: Place) -> Block | None:
             )
         case Invoke(matrices=(_,)) if place.shares_warps or place.threads % place.target.warp_size:
             raise CompileError("MFMA takes whole waves", "run it in a multiple of 64 threads")
-        case ProxyFence() | Wait("wgmma" | "tma_store") if not place.target.has_tma:
+        case TmemCopy() if not place.is_in_warpgroups:
+            raise CompileError(
+                f"each warp reaches a quarter of tensor memory, so threads {place.team[0]} to {place.team[-1]} cannot "
+                "copy this",
+                "copy it in whole warpgroups, as under `with T.ws(0):`",
+            )
+        case ProxyFence() | Wait("tma_store") if not place.target.has_tma:
             return ()  # there is nothing to order
+        case Wait("wgmma") if not place.target.has_wgmma:
+            return ()
     return None

@@ -8,6 +8,7 @@ class Options:
     bounds_checks: bool = True  # on global memory
     tma: bool = True
     wgmma: bool = True
+    tensor_memory: bool = True  # on sm_100a, give plain gemms to tcgen05
     warp_roles: bool = True  # split pipelined loops into a producer and consumers
     more_threads: bool = True  # add threads to a block whose fragments would spill
     deeper_rings: bool = True  # add stages where a block has shared memory to spare

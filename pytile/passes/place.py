@@ -13,6 +13,7 @@ from pytile.ir.statements import Assume, Block, For, If, Let, Parallel, Split, S
 from pytile.ir.walk import blocks, map_blocks
 from pytile.passes.options import Options
 from pytile.targets import Target
+from pytile.targets.matrices import WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Place(Setting):
     @property
     def is_within_a_warp(self) -> bool:
         return self.team[0] // self.target.warp_size == self.team[-1] // self.target.warp_size
+
+    @property
+    def is_in_warpgroups(self) -> bool:
+        return self.first % WARPGROUP == 0 and self.threads % WARPGROUP == 0
 
     @property
     def is_first(self) -> Expr:

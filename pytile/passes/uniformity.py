@@ -74,7 +74,8 @@ class Uniformity:
 
 def needs_team(stmt: Stmt) -> bool:
     """Whether it counts on every thread of its team, or on the first."""
-    return isinstance(stmt, TileOp) or (isinstance(stmt, TmaCopy) and not stmt.leader_step)
+    has_leader = (isinstance(stmt, TmaCopy) and not stmt.leader_step) or (isinstance(stmt, Invoke) and stmt.by_leader)
+    return has_leader or isinstance(stmt, TileOp)
 
 
 def check_convergence(kernel: Kernel, setting: Setting) -> Kernel:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pytile.errors import CompileError
 
@@ -17,6 +18,8 @@ class Target:
     has_stmatrix: bool = False
     has_tma: bool = False
     has_wgmma: bool = False
+    has_tensor_memory: bool = False  # and the tcgen05 instructions
+    has_scaled_mma: bool = False  # mma.sync with block scales
     warp_size: int = 32
     max_threads: int = 1024
     registers: int = 65536  # of one block
@@ -29,12 +32,16 @@ class Target:
         return self.name
 
 
+_SINCE_HOPPER: dict[str, Any] = {"has_fp8": True, "has_stmatrix": True, "has_tma": True}
+
 TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", (8, 0), 163 * 1024, 108),
         Target("sm_89", (8, 9), 99 * 1024, 128, has_fp8=True),
-        Target("sm_90a", (9, 0), 227 * 1024, 132, has_fp8=True, has_stmatrix=True, has_tma=True, has_wgmma=True),
+        Target("sm_90a", (9, 0), 227 * 1024, 132, **_SINCE_HOPPER, has_wgmma=True),
+        Target("sm_100a", (10, 0), 227 * 1024, 148, **_SINCE_HOPPER, has_tensor_memory=True),
+        Target("sm_120a", (12, 0), 99 * 1024, 188, **_SINCE_HOPPER, has_scaled_mma=True),
         Target("gfx90a", (9, 0), 64 * 1024, 110, warp_size=64, registers=131072),
         Target("gfx942", (9, 4), 64 * 1024, 304, warp_size=64, registers=131072),
         Target("gfx950", (9, 5), 160 * 1024, 256, warp_size=64, registers=131072),

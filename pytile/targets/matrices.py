@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from pytile.ir import dtypes
 from pytile.ir.arithmetic import Facts
 from pytile.ir.dtypes import DType
-from pytile.ir.expressions import Buffer, View
+from pytile.ir.expressions import Buffer, View, static
 from pytile.ir.matrix import GemmPlan, MatrixInstruction
 from pytile.ir.statements import Gemm
 from pytile.layout import Digit, Layout, fragment
@@ -38,11 +39,27 @@ def instruction_for(gemm: Gemm, target: Target) -> MatrixInstruction | None:
     """The one with which a single warp multiplies these dtypes."""
     a, b, c = _dtypes(gemm)
     if target.is_amd:
-        return waves.choose(a, b, gemm.sizes[2], target)
-    is_known = any(a in operands and b in operands and c in results for operands, results in _PRODUCTS)
-    if not is_known or (a in FLOAT8 and not target.has_fp8):
+        return None if gemm.metadata is not None or gemm.scales else waves.choose(a, b, gemm.sizes[2], target)
+    is_known = target.has_scaled_mma if gemm.scales else are_multiplied(gemm)
+    if not is_known or (a in FLOAT8 and (not target.has_fp8 or (gemm.metadata is not None and c.bits == 16))):
         return None
-    return MatrixInstruction("mma", WARP_ROWS, ATOM_COLUMNS, DEPTH_BYTES // a.bytes, a, b, c)
+    return shaped(gemm, "mma", WARP_ROWS, ATOM_COLUMNS)
+
+
+def are_multiplied(gemm: Gemm) -> bool:
+    """Whether NVIDIA has an instruction without block scales for its dtypes."""
+    a, b, c = _dtypes(gemm)
+    return any(a in operands and b in operands and c in results for operands, results in _PRODUCTS)
+
+
+def shaped(gemm: Gemm, family: Literal["mma", "wgmma", "tcgen05"], m: int, n: int) -> MatrixInstruction:
+    """One of NVIDIA's instructions, for the gemm's operands."""
+    a, b, c = _dtypes(gemm)
+    sources = () if family == "mma" else (gemm.a.buffer.scope != "shared", gemm.transpose_a, not gemm.transpose_b)
+    is_sparse = gemm.metadata is not None
+    return MatrixInstruction(
+        family, m, n, DEPTH_BYTES // a.bytes, a, b, c, *sources, is_sparse=is_sparse, scale_block=gemm.scale_block
+    )
 
 
 def obstacle(gemm: Gemm, threads: int, target: Target) -> str | None:
@@ -53,8 +70,14 @@ def obstacle(gemm: Gemm, threads: int, target: Target) -> str | None:
         return f"{threads} threads are not whole warps of {target.warp_size}"
     for name, extent, step in zip("MNK", gemm.sizes, (instruction.m, instruction.n, instruction.k), strict=True):
         if extent % step:
-            return f"{name} = {extent} is not a multiple of {step}"
+            spread = 2 if name == "K" and (gemm.metadata is not None or is_packed(gemm)) else 1
+            return f"{name} = {extent * spread} is not a multiple of {step * spread}"
     return None
+
+
+def is_packed(gemm: Gemm) -> bool:
+    """Whether its operands are two fp4 to a byte."""
+    return bool(gemm.scales) and gemm.a.buffer.dtype == dtypes.UINT8
 
 
 def warp_grids(gemm: Gemm, threads: int, target: Target, chained: bool, by_warpgroup: bool) -> list[WarpGrid]:
@@ -92,28 +115,42 @@ def wgmma_plan(gemm: Gemm, grid: WarpGrid, facts: Facts, registers: int) -> tupl
 
     ptxas holds one instruction to the `registers` that a thread has at entry.
     """
-    a, b, c = _dtypes(gemm)
-    columns, depth = gemm.sizes[1] // grid[1], gemm.sizes[2]
-    widths = (n for n in range(256, 0, -ATOM_COLUMNS) if c.is_float or n <= 32 or n % 16 == 0)
-    n = next(n for n in widths if columns % n == 0 and n * c.bytes // 8 + _BESIDE_ACCUMULATOR <= registers)
-    in_registers = gemm.a.buffer.scope == "fragment"
-    instruction = MatrixInstruction(
-        "wgmma", 64, n, DEPTH_BYTES // a.bytes, a, b, c, in_registers, gemm.transpose_a, not gemm.transpose_b
-    )
-    operands = [(gemm.b, instruction.transposed_b, n), (gemm.a, instruction.transposed_a, instruction.m)]
+    c = gemm.c.buffer.dtype
+    n = next(n for n in widths(gemm, grid[1]) if n * c.bytes // 8 + _BESIDE_ACCUMULATOR <= registers)
+    instruction = shaped(gemm, "wgmma", 64, n)
+    swizzles = widest_swizzles(gemm, instruction, facts)
+    return (GemmPlan(instruction, *grid), swizzles) if swizzles else None
+
+
+def widths(gemm: Gemm, parts: int) -> list[int]:
+    """The N that WGMMA and tcgen05 could have for one of so many parts of the columns, widest first."""
+    is_float, columns = gemm.c.buffer.dtype.is_float, gemm.sizes[1] // parts
+    return [n for n in range(256, 0, -ATOM_COLUMNS) if (is_float or n <= 32 or n % 16 == 0) and columns % n == 0]
+
+
+def widest_swizzles(gemm: Gemm, instruction: MatrixInstruction, facts: Facts) -> dict[Buffer, int] | None:
+    """For each operand that a descriptor reads from shared memory."""
+    operands = [(gemm.b, instruction.transposed_b, instruction.n), (gemm.a, instruction.transposed_a, instruction.m)]
+    transposable = (1, 2) if instruction.family == "tcgen05" else (2,)  # bytes
     swizzles: dict[Buffer, int] = {}
-    for view, transposed, extent in operands[: 1 if in_registers else 2]:
-        if not (width := _widest_swizzle(view, transposed, extent if transposed else depth, facts)):
+    for view, transposed, extent in operands[: 1 if instruction.a_in_registers else 2]:
+        width = _widest_swizzle(view, transposed, extent if transposed else static(view.extents[-1]), facts)
+        if not width or (transposed and view.buffer.dtype.bytes not in transposable):
             return None
         swizzles[view.buffer] = min(width, swizzles.get(view.buffer, width))
-    return GemmPlan(instruction, *grid), swizzles
+    return swizzles
+
+
+def narrowest_swizzle(gemm: Gemm) -> int:
+    """For B. What one instruction reads along K must lie within a panel."""
+    return 2 * DEPTH_BYTES if gemm.metadata is not None and gemm.transpose_b else DEPTH_BYTES
 
 
 def _widest_swizzle(view: View, transposed: bool, run: int, facts: Facts) -> int | None:
     """A descriptor reads `run` elements along the rows. They must start a panel or, along K, lie within one."""
     rows, columns = view.buffer.static_shape[-2:]
     size = view.buffer.dtype.bytes
-    if math.gcd(rows, facts.multiple(view.origin[-2])) % SWIZZLE_ROWS or (transposed and size != 2):
+    if math.gcd(rows, facts.multiple(view.origin[-2])) % SWIZZLE_ROWS:
         return None
     start, run = facts.multiple(view.origin[-1]) * size, run * size
     for width in SWIZZLE_WIDTHS:

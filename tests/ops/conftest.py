@@ -8,13 +8,13 @@ import torch
 from pytile import PerformanceWarning
 from pytile.jit import factory, programs
 from pytile.ops import hardware
-from tests.conftest import CHOSEN, Chip
+from tests.conftest import CHOSEN, Chip, given_parameters
 
 PORTABLE = ["sm_90a", "sm_80", "gfx942"]
 
 
 def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
+    if "device" in metafunc.fixturenames and "device" not in given_parameters(metafunc):
         metafunc.parametrize("device", metafunc.config.stash[CHOSEN] or PORTABLE, indirect=True)
 
 
@@ -28,7 +28,7 @@ def _use(target, monkeypatch):
     monkeypatch.setattr(factory, "compile", compile_and_build)
     monkeypatch.setenv("PYTILE_TARGET", target)
     with torch.device(name := Chip(target).device), warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?!.*has no fp8 tensor cores)", PerformanceWarning)
+        warnings.filterwarnings("error", "(?!.*(has no fp8 tensor cores|has none for it))", PerformanceWarning)
         yield name
 
 

@@ -43,9 +43,14 @@ CALLS = {
     ),
     "matmul": lambda: ((randn(2, 6, 1288), randn(16, 1288).T), {"split_k": 2}),
     "mla_decode": lambda: ((randn(2, 16, 576), randn(2, 300, 576), below(300, 2)), {}),
+    "nvfp4_matmul": lambda: (
+        (*below(256, 2, 9, 64, dtype=torch.uint8), *torch.rand(2, 9, 8).to(torch.float8_e4m3fn)),
+        {},
+    ),
     "rms_norm": lambda: ((randn(2, 5, 256),), {}),
     "scaled_matmul": lambda: ((fp8(9, 336), fp8(200, 336).T, torch.rand(9, 3), torch.rand(3, 2)), {}),
     "softmax": lambda: ((randn(2, 5, 256),), {}),
+    "sparse_matmul": lambda: ((*ops.compress_sparse(randn(24, 128) * (torch.arange(128) % 2)), randn(128, 8)), {}),
     "sparse_mla": lambda: ((randn(2, 2, 12, 112), randn(2, 20, 112), below(22, 2, 2, 9)), {"value_dim": 80}),
     "vertical_slash_attention": lambda: ((*qkv(100, 100), *below(100, 2, 2, 4, 5)), {}),
 }
@@ -83,7 +88,7 @@ def assert_same(results, expected):
 
 def test_each_has_a_reference_with_its_arguments():
     assert list(CALLS) == ops.reference.__all__
-    assert set(ops.__all__) - set(CALLS) == {"custom_op", "reference", "register_with_transformers"}
+    assert set(ops.__all__) - set(CALLS) == {"compress_sparse", "custom_op", "reference", "register_with_transformers"}
     for name in CALLS:
         own, reference = (inspect.signature(getattr(it, name)).parameters.values() for it in (ops, ops.reference))
         assert [(it.name, it.kind, it.default) for it in own] == [(it.name, it.kind, it.default) for it in reference]
@@ -128,9 +133,14 @@ def test_a_cuda_graph_follows_new_data(on_hopper, name):
 
 @each_operator
 def test_forward_mode_is_refused(name):
-    (first, *rest), options = CALLS[name]()
+    tensors, options = CALLS[name]()
+    at, primal = next((at, it) for at, it in enumerate(tensors) if it.is_floating_point())
+
+    def call(dual):
+        return getattr(ops, name)(*tensors[:at], dual, *tensors[at + 1 :], **options)
+
     with pytest.raises(ArgumentError, match="no forward-mode derivative"):
-        torch.func.jvp(lambda it: getattr(ops, name)(it, *rest, **options), (first,), (first.clone(),))
+        torch.func.jvp(call, (primal,), (primal.clone(),))
 
 
 @each_operator

@@ -14,11 +14,11 @@ from typing import Any, Literal, Protocol
 from pytile.errors import CompileError, Location
 from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import own_accesses, touched
-from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Var, is_memory
+from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Lambda, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
 from pytile.ir.records import record
-from pytile.ir.statements import Assume, Atomic, Block, Fill, Invoke, Let, Parallel, Stmt, Store, TileOp
-from pytile.ir.walk import loads, variables
+from pytile.ir.statements import Assume, Atomic, Block, Fill, Gemm, Invoke, Let, Parallel, Stmt, Store, TileOp, TmemCopy
+from pytile.ir.walk import loads, operands, variables
 from pytile.language.core.indexing import check_indices
 from pytile.language.core.promotion import negation
 from pytile.language.core.ranges import admitted
@@ -203,12 +203,19 @@ class Trace:
                 "an operation that all threads do together cannot be inside T.Parallel",
                 "move it out of the loop, or make the loop T.serial",
             )
-        self._check_variables(variables(stmt), scopes)
+        parameters = {var for it in operands(stmt) if isinstance(it, Lambda) for var in it.params}
+        self._check_variables(variables(stmt) - parameters, scopes)
+        takes_tmem = isinstance(stmt, Gemm | TmemCopy) or (isinstance(stmt, Invoke) and stmt.by_leader)
         for buffer in (access.buffer for access in own_accesses(stmt)):
             if not (buffer in kernel.buffers or buffer in (*self.tensors, *self.workspaces) or is_memory(buffer)):
                 raise CompileError(
                     f"`{buffer.name}` belongs to another kernel",
                     "kernels share only global memory: pass the data through T.alloc_global",
+                )
+            if buffer.scope == "tmem" and not takes_tmem:
+                raise CompileError(
+                    f"`{buffer.name}` is in tensor memory, whose elements cannot be used one by one",
+                    "T.copy it to or from a fragment",
                 )
         if not self.scope.is_dead:
             is_certain = all(scope.is_certain for scope in scopes)

@@ -123,6 +123,19 @@ def cp_async_barrier_noinc(barrier: Barrier) -> None:
     emit_per_thread(Arrive(barrier_view(barrier), after_copies=True))
 
 
+def tcgen05_mma_arrive(mbar: Barrier, arrive_2cta: bool = False) -> None:
+    """One arrival, when the tcgen05 gemms and copies that this range of threads has started have ended."""
+    refuse_block_pairs(arrive_2cta)
+    barrier = barrier_view(mbar)
+    address, touches = Address(barrier.buffer, barrier.origin), (Access(barrier.buffer, "atomic"),)
+    emit_per_thread(Invoke("barrier_arrive_after_gemms", (address,), touches=touches, by_leader=True))
+
+
+def refuse_block_pairs(is_asked_for: bool) -> None:
+    if is_asked_for:
+        raise CompileError("tcgen05 across two blocks is not supported", "give each block a whole gemm of its own")
+
+
 def named_barrier_arrive(barrier_id: Index, thread_count: int) -> None:
     """Counts towards a T.sync_threads(barrier_id, thread_count) of other threads, without waiting for them."""
     sync_threads(barrier_id, static_int(thread_count, "`thread_count`"))

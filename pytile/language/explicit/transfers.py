@@ -168,7 +168,8 @@ def wgmma_gemm(
     annotations: Hints = None,
 ) -> None:
     """Starts a T.gemm as one group of WGMMA. Until T.wait_wgmma, only another such call may use `C`."""
-    current().emit(replace(product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum), by_hand=True))
+    product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, ("fragment",))
+    current().emit(replace(product, by_hand=True))
 
 
 def wait_wgmma(id: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import UINT8
+from pytile.ir.dtypes import UINT8, DType
 from pytile.ir.expressions import Buffer, Scope, View, as_index
 from pytile.ir.statements import Store
 from pytile.language.core.arrays import Array, Ref
@@ -17,6 +17,7 @@ _SCOPES: dict[str, Scope] = {
     "global": "global",
     "shared": "shared",
     "shared.dyn": "shared",
+    "shared.tmem": "tmem",
     "local.fragment": "fragment",
     "local": "local",
     "local.var": "local",
@@ -36,6 +37,8 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
             raise CompileError(
                 f"a {place} buffer cannot have the empty shape {counts}", "allocate it under a static `if`"
             )
+        if place == "tmem":
+            _check_tmem(counts, ir_dtype(dtype))
         sizes = tuple(map(as_index, counts))
         if ir_dtype(dtype).is_packed and place != "fragment" and counts and counts[-1] % 2 == 0:
             stored = scratch("nibbles", list(map(plain, in_bytes(sizes, None)[0])), UINT8, scope)
@@ -50,6 +53,14 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
     return Array(View.whole(buffer))
 
 
+def _check_tmem(shape: tuple[int, ...], dtype: DType) -> None:
+    if len(shape) < 2 or shape[-2] % 64 or dtype.width not in (8, 16, 32) or shape[-1] * dtype.bytes % 4:
+        raise CompileError(
+            f"tensor memory cannot hold {shape} of {dtype}",
+            "its last two axes are a multiple of 64 rows, of whole 32-bit words, in a dtype of 8, 16 or 32 bits",
+        )
+
+
 def alloc_shared(shape: Shape, dtype: DTypeLike, scope: str = "shared.dyn") -> Array:
     """An array in shared memory, one for each block."""
     return alloc_buffer(shape, dtype, scope)
@@ -58,6 +69,11 @@ def alloc_shared(shape: Shape, dtype: DTypeLike, scope: str = "shared.dyn") -> A
 def alloc_fragment(shape: Shape, dtype: DTypeLike, scope: str = "local.fragment") -> Array:
     """An array for each block, spread over its threads' registers."""
     return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_tmem(shape: Shape, dtype: DTypeLike) -> Array:
+    """A matrix in sm_100a's tensor memory, or with leading axes several. Only gemms, T.copy and T.fill can use it."""
+    return alloc_buffer(shape, dtype, "shared.tmem")
 
 
 def alloc_local(shape: Shape, dtype: DTypeLike, scope: str = "local") -> Array:

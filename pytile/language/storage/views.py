@@ -31,6 +31,8 @@ def view(src: Array, shape: Shape | None = None, dtype: DTypeLike | None = None)
     trace, buffer = current(), _as_buffer(as_array(src, "the source of a view"))
     element = buffer.dtype if dtype is None else ir_dtype(dtype)
     sizes = buffer.shape if shape is None else extents(shape)
+    if buffer.scope == "tmem":
+        raise CompileError(f"`{src.name}` is in tensor memory, so it has no other view", "view a copy in a fragment")
     if buffer.scope != "global":
         sizes = extents([static_int(plain(size), f"the shape of a view of a {buffer.scope} buffer") for size in sizes])
     if (sizes, element) == (buffer.shape, buffer.dtype):
@@ -121,6 +123,8 @@ def _bits(shape: Position, dtype: DType) -> Expr:
 def _viewed(buffer: Buffer, shape: Position, dtype: DType) -> Buffer:
     if isinstance(buffer, Recast):
         return _viewed(buffer.under, shape, dtype)
+    if buffer.scope == "shared" and (shape, dtype) == (buffer.shape, buffer.dtype):
+        return buffer  # an alias would keep it row-major
     keeps_strides = shape == buffer.shape and dtype.width == buffer.dtype.width
     strides = buffer.strides if keeps_strides else None
     if not keeps_strides and buffer.strides is not None:

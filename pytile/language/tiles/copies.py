@@ -22,7 +22,7 @@ from pytile.language.tiles.moves import (
 
 Operand = Array | Element
 
-_PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
+_PRIVACY = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2}
 
 
 def copy(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Literal
 
@@ -10,12 +12,15 @@ from pytile.ir import dtypes
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from pytile.ir.expressions import static
 from pytile.ir.statements import Gemm
+from pytile.language.control.loops import Hints
 from pytile.language.core.arrays import Array, as_array, static_shape
 from pytile.language.core.promotion import negation
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, condition
+from pytile.language.explicit.barriers import Barrier, tcgen05_mma_arrive
 from pytile.language.tiles.copies import copy
 from pytile.language.tiles.staging import ordinary
+from pytile.language.tiles.tmem_moves import check_matrix
 
 
 class GemmWarpPolicy(IntEnum):
@@ -46,15 +51,29 @@ def gemm(
     clear_accum: Scalar = False,
     k_pack: int = 1,
     wg_wait: int = 0,
+    *,
+    mbar: Barrier | None = None,
+    annotations: Hints = None,
 ) -> None:
     """Adds `A @ B` to the fragment `C`, or overwrites it where `clear_accum` holds.
 
     `A` and `B` are shared buffers or fragments. A transpose flag says that one is stored the other way round.
     `k_pack` and `wg_wait` are hints: the product is always complete when a later statement reads it.
+    `C` may also be in tensor memory, and then `A` too; `mbar` then gets one arrival.
     """
-    result = ordinary(as_array(C, "T.gemm's C"))
     operands = _widened(as_array(A, "T.gemm's A"), as_array(B, "T.gemm's B"))
-    current().emit(product_of(*operands, result, transpose_A, transpose_B, policy, clear_accum))
+    with accumulator(C) as result:
+        product = product_of(*operands, result, transpose_A, transpose_B, policy, clear_accum)
+        current().emit(product)
+    if mbar is not None and product.is_tcgen05:
+        tcgen05_mma_arrive(mbar)
+
+
+@contextmanager
+def accumulator(C: Array) -> Iterator[Array]:
+    """An ordinary buffer in its stead."""
+    result = ordinary(as_array(C, "T.gemm's C"))
+    yield result
     if result is not C:
         copy(result, C)
 
@@ -65,26 +84,40 @@ def _widened(A: Array, B: Array) -> tuple[Array, Array]:
 
 
 def product_of(
-    A: Array, B: Array, C: Array, transpose_A: bool, transpose_B: bool, policy: GemmWarpPolicy, clear_accum: Scalar
+    A: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool,
+    transpose_B: bool,
+    policy: GemmWarpPolicy,
+    clear_accum: Scalar,
+    results: tuple[str, ...] = ("fragment", "tmem"),
+    is_sparse: bool = False,
+    is_scaled: bool = False,
 ) -> Gemm:
-    """The checked statement."""
-    m, k = _matrix(A, "A", ("shared", "fragment"))[:: -1 if transpose_A else 1]
-    depth, n = _matrix(B, "B", ("shared", "fragment"))[:: -1 if transpose_B else 1]
-    rows, columns = _matrix(C, "C", ("fragment",))
+    """The checked statement, for a `C` in one of the `results` scopes. Whoever adds scales checks the dtypes."""
+    rows, columns = matrix_shape(C, "C", results)
+    in_tmem = C.buffer.scope == "tmem"
+    m, k = matrix_shape(A, "A", ("shared", "tmem" if in_tmem else "fragment"))[:: -1 if transpose_A else 1]
+    depth, n = matrix_shape(B, "B", ("shared",) if in_tmem else ("shared", "fragment"))[:: -1 if transpose_B else 1]
+    if transpose_A and A.buffer.scope == "tmem":
+        raise CompileError(f"`{A.name}` is in tensor memory, so it cannot be transposed", "keep it in shared memory")
+    k *= 2 if is_sparse else 1
     if k != depth or (m, n) != (rows, columns):
         raise CompileError(
-            f"T.gemm cannot multiply {m} x {k} by {depth} x {n} into {rows} x {columns}",
+            f"T.gemm cannot multiply {'a sparse ' * is_sparse}{m} x {k} by {depth} x {n} into {rows} x {columns}",
             "A is M x K, B is K x N and C is M x N; for a B stored as N x K, pass transpose_B=True",
         )
     if C.buffer in (A.buffer, B.buffer):
         raise CompileError(f"`{C.name}` is both an operand and the result of T.gemm", "copy it to another buffer first")
-    _check_dtypes(A.buffer.dtype, B.buffer.dtype, C.buffer.dtype)
+    if not is_scaled:
+        _check_dtypes(A.buffer.dtype, B.buffer.dtype, C.buffer.dtype)
     accumulate = current().pin(negation(condition(clear_accum)), "accumulate")
     split = _SPLITS[GemmWarpPolicy(policy)]
     return Gemm(A.view, B.view, C.view, bool(transpose_A), bool(transpose_B), accumulate, split)
 
 
-def _matrix(operand: Array, name: str, scopes: tuple[str, ...]) -> tuple[int, ...]:
+def matrix_shape(operand: Array, name: str, scopes: tuple[str, ...]) -> tuple[int, ...]:
     role = f"T.gemm's {name}"
     shape = static_shape(as_array(operand, role), role)
     if operand.buffer.scope not in scopes:
@@ -98,6 +131,8 @@ def _matrix(operand: Array, name: str, scopes: tuple[str, ...]) -> tuple[int, ..
             f"{role} has shape {shape}, but must be a matrix in the last two axes of `{operand.name}`",
             "fix each leading axis with an index, as in `A[stage, :, :]`",
         )
+    if operand.buffer.scope == "tmem":
+        check_matrix(operand.view)
     return extents[-2:]
 
 

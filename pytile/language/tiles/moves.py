@@ -30,6 +30,7 @@ from pytile.language.core.promotion import convert, negation, operate, select
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value
 from pytile.language.storage.allocation import alloc_var
+from pytile.language.tiles.tmem_moves import copy_tmem, fragment_like
 
 _LONGEST_UNROLLED = 256  # a local array stays in registers only if the loops over it are unrolled
 _WIDEST_ACCESS = 16  # bytes
@@ -54,9 +55,12 @@ def copy_in_each_thread(source: View, target: View) -> None:
 
 
 def fill_together(target: View, value: Expr) -> None:
-    if not isinstance(target.buffer, Lens):
+    if target.buffer.scope == "tmem":
+        fill_together(held := fragment_like(target), value)
+        copy_together(held, target)
+    elif not isinstance(target.buffer, Lens):
         current().emit(Fill(target, value))
-    elif units := _units(target):
+    elif units := units_of(target):
         count = units.buffer.dtype.width // value.dtype.width
         fill_together(units, joined([value] * count, units.buffer.dtype))
     else:
@@ -64,13 +68,16 @@ def fill_together(target: View, value: Expr) -> None:
 
 
 def copy_together(source: View, target: View, allow_tma: bool = True) -> None:
+    if "tmem" in (source.buffer.scope, target.buffer.scope):
+        copy_tmem(source, target, copy_together)
+        return
     if safe_value(source.buffer) is not None:
         _by_alignment(_copy_elements, source, target)
         return
     if not isinstance(source.buffer, Lens) and not isinstance(target.buffer, Lens):
         current().emit(Copy(source, target, allow_tma))
         return
-    read, written = _units(source), _units(target)
+    read, written = units_of(source), units_of(target)
     are_alike = read and written and (read.buffer.dtype, len(read.shape)) == (written.buffer.dtype, len(written.shape))
     if read and written and are_alike and source.buffer.dtype == target.buffer.dtype:
         copy_together(read, written, allow_tma)
@@ -91,7 +98,7 @@ def guarded_load(buffer: Buffer, at: Position, inside: Expr, dtype: DType) -> Ex
     return select(inside, convert(value, dtype), convert(0, dtype))
 
 
-def _units(view: View) -> View | None:
+def units_of(view: View) -> View | None:
     """The box below a packed one, if that holds nothing else."""
     buffer, facts = view.buffer, current().facts
     if not isinstance(buffer, Recast) or buffer.parts < 2:
@@ -103,7 +110,7 @@ def _units(view: View) -> View | None:
 
 
 def _copy_elements(source: View, target: View) -> None:
-    if not (units := _units(target)):
+    if not (units := units_of(target)):
         store_each(target, lambda position: _element(source, target, position))
         return
     unit, width = units.buffer.dtype, target.buffer.dtype.width

@@ -15,7 +15,15 @@ def ordinary(array: Array, dtype: DType | None = None) -> Array:
     dtype = dtype or buffer.dtype
     if buffer.scope not in ("shared", "fragment") or (dtype == buffer.dtype and not isinstance(buffer, Lens)):
         return array
-    scope = "shared" if buffer.scope == "shared" else "local.fragment"
+    return copied(array, dtype, "shared" if buffer.scope == "shared" else "local.fragment")
+
+
+def in_memory(array: Array) -> Array:
+    """The array itself if any thread can read any of it, else a copy in shared memory."""
+    return copied(array, array.buffer.dtype, "shared") if array.buffer.scope == "fragment" else array
+
+
+def copied(array: Array, dtype: DType, scope: str) -> Array:
     held = scratch(f"{array.name}_held", static_shape(array, "this operand"), dtype, scope)
     copy(array, held)
     return held

@@ -52,7 +52,8 @@ def _matmul(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = F
     if 0 in problem:
         return out.zero_()
     (a, transpose_a), (b, transpose_b) = as_stored(a), as_stored(b)
-    menu = _WGMMA_TILES if choose_target().has_wgmma else _PORTABLE_TILES
+    target = choose_target()
+    menu = _WGMMA_TILES if target.has_wgmma or target.has_tensor_memory else _PORTABLE_TILES
     tiles, workers = choose_plan(problem, menu, processors(a.device), split_k, stream_k)
     kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)(a, b, out, workers)
     return out

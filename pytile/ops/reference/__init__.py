@@ -9,7 +9,14 @@ from pytile.ops.reference.attending import (
 )
 from pytile.ops.reference.latent import mla_decode, sparse_mla
 from pytile.ops.reference.mamba import mamba_chunk_scan
-from pytile.ops.reference.products import dequant_matmul, grouped_matmul, matmul, scaled_matmul
+from pytile.ops.reference.products import (
+    dequant_matmul,
+    grouped_matmul,
+    matmul,
+    nvfp4_matmul,
+    scaled_matmul,
+    sparse_matmul,
+)
 from pytile.ops.reference.rows import cumsum, rms_norm, softmax
 
 __all__ = [
@@ -23,9 +30,11 @@ __all__ = [
     "mamba_chunk_scan",
     "matmul",
     "mla_decode",
+    "nvfp4_matmul",
     "rms_norm",
     "scaled_matmul",
     "softmax",
+    "sparse_matmul",
     "sparse_mla",
     "vertical_slash_attention",
 ]

@@ -29,13 +29,37 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
-def dequant_matmul(a: Tensor, weight: Tensor, scales: Tensor | None = None, *, format: str) -> Tensor:
-    pairs = weight.view(torch.uint8).int()
-    codes = torch.stack((pairs & 15, pairs >> 4), -1).flatten(1)
+def sparse_matmul(values: Tensor, metadata: Tensor, b: Tensor) -> Tensor:
+    n = torch.arange(values.shape[1], device=b.device)
+    places = n // 2 * 4 + (metadata[:, n // 32] >> n % 32 * 2 & 3)
+    return values.new_zeros((len(values), len(b))).scatter(1, places, values).float() @ b.float()
+
+
+def nvfp4_matmul(
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    *,
+    gain: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    a, b = (
+        _unpacked(it, "fp4") * scales.float().repeat_interleave(16, -1) for it, scales in ((a, a_scales), (b, b_scales))
+    )
+    return a @ b.T * (1 if gain is None else gain.reshape(()))
+
+
+def _unpacked(packed: Tensor, format: str) -> Tensor:
+    pairs = packed.view(torch.uint8).int()
+    codes = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
     if format == "int4":
-        values = codes.float() - 8
-    else:
-        values = torch.tensor(_FP4_SIZES, device=a.device)[codes & 7] * torch.where(codes < 8, 1, -1)
+        return codes.float() - 8
+    return torch.tensor(_FP4_SIZES, device=packed.device)[codes & 7] * torch.where(codes < 8, 1, -1)
+
+
+def dequant_matmul(a: Tensor, weight: Tensor, scales: Tensor | None = None, *, format: str) -> Tensor:
+    values = _unpacked(weight, format)
     if scales is not None:
         factors = (scales.view(torch.float8_e8m0fnu) if format == "mxfp4" else scales).float()
         values *= factors.repeat_interleave(values.shape[1] // scales.shape[1], 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import Buffer, static
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Gemm, Parallel, Reduce, Stmt
+from pytile.ir.statements import Block, Gemm, Parallel, Reduce, Stmt, TmemCopy
 from pytile.ir.walk import variables
 from pytile.layout import Layout
 from pytile.layout.fragment import coalesced, replicated
@@ -16,6 +16,7 @@ from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.passes.tables import Use, uses
 from pytile.passes.uniformity import is_scalar
 from pytile.targets.matrices import accumulator_layout, operand_layout
+from pytile.targets.tcgen05 import moved_layout
 
 
 def infer_layouts(kernel: Kernel, setting: Setting) -> Kernel:
@@ -90,7 +91,9 @@ class _Inference:
             for buffer in (access.buffer for access in own_accesses(stmt) if access.buffer.scope == "fragment"):
                 self._teams.setdefault(buffer, place.threads)
             match stmt:
-                case Gemm(a=a, c=c):
+                case TmemCopy(sides=(fragment, _)):
+                    self.fragments.setdefault(fragment.buffer, moved_layout(fragment.buffer, place.threads))
+                case Gemm(a=a, c=c, is_tcgen05=False):
                     self.fragments.setdefault(c.buffer, accumulator_layout(stmt, place.threads))
                     if a.buffer.scope == "fragment":
                         self.fragments.setdefault(a.buffer, operand_layout(stmt, place.threads))

@@ -6,7 +6,7 @@ from pytile.errors import CompileError, warn_slow
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import Buffer, Load, Var, View
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Parallel, Reduce, Stmt, Store
+from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Parallel, Reduce, Stmt, Store, TmemCopy
 from pytile.ir.walk import bound_by, is_collective, jumps, loads, map_blocks, redirect, statements, variables
 from pytile.layout import Layout
 from pytile.passes.build import parallel, temporary
@@ -14,10 +14,11 @@ from pytile.passes.layouts.inference import Site, reduced_layout
 from pytile.passes.layouts.ownership import Walk
 from pytile.passes.operands import through_result
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
-from pytile.passes.schedule.gemms import natural_swizzle
+from pytile.passes.schedule.swizzles import natural_swizzle
 from pytile.passes.tables import Use, uses
 from pytile.passes.uniformity import Uniformity, is_scalar
 from pytile.targets.matrices import accumulator_layout, operand_layout
+from pytile.targets.tcgen05 import moved_layout
 
 
 def repair_layouts(kernel: Kernel, setting: Setting) -> Kernel:
@@ -33,14 +34,17 @@ class _Repair:
     def __init__(self, kernel: Kernel) -> None:
         self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
         self._uniformity = Uniformity(kernel)
-        self._accumulators = {stmt.c.buffer for stmt in statements(kernel.body) if isinstance(stmt, Gemm)}
+        results = (stmt for stmt in statements(kernel.body) if isinstance(stmt, Gemm | TmemCopy))
+        self._accumulators = {(stmt.c if isinstance(stmt, Gemm) else stmt.dst).buffer for stmt in results}
 
     def change(self, stmt: Stmt, place: Place) -> Block | None:
         match stmt:
             case Parallel():
                 return self._loop(stmt, place)
             case Gemm():
-                return self._gemm(stmt, place)
+                return (stmt,) if stmt.is_tcgen05 else self._gemm(stmt, place)
+            case TmemCopy():
+                return self._tmem_copy(stmt, place)
             case Reduce():
                 return self._reduce(stmt, place)
             case If(condition) if loads(condition) and self._is_open(stmt):
@@ -72,6 +76,16 @@ class _Repair:
         in_registers = gemm.a.buffer.scope == "fragment"
         a = as_needed(gemm.a, operand_layout(gemm, place.threads), written=False) if in_registers else gemm.a
         return *self._checked(before, gemm, place), replace(gemm, a=a, c=c), *self._checked(after, gemm, place)
+
+    def _tmem_copy(self, copy: TmemCopy, place: Place) -> Block:
+        fragment = copy.sides[0].buffer
+        if (layout := moved_layout(fragment, place.threads)) == self.layouts[fragment]:
+            return (copy,)
+        held = temporary(fragment, "fragment", fragment.shape)
+        self.layouts[held], moved = layout, redirect(copy, {fragment: (held, ())})
+        if fragment is copy.src.buffer:
+            return *self._checked([copy_loop(fragment, held, layout)], copy, place), moved
+        return moved, *self._checked([copy_loop(held, fragment, self.layouts[fragment])], copy, place)
 
     def _reduce(self, reduce: Reduce, place: Place) -> Block:
         layout = reduced_layout(reduce, self.layouts[reduce.src])

@@ -43,10 +43,12 @@ from pytile.ir.statements import (
     Sync,
     TensorMap,
     TmaCopy,
+    TmemCopy,
     Wait,
 )
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
 from pytile.passes.build import flag, inside, unrolled, when, zero
+from pytile.passes.lower import tmem
 from pytile.passes.lower.gemms import gemm_call
 from pytile.passes.order.memory import SharedMemoryError
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
@@ -96,6 +98,12 @@ class _Lowering:
 
     def change(self, stmt: Stmt, place: Place) -> Block | None:
         match stmt:
+            case Gemm(is_tcgen05=True):
+                return when(place.facts.simplify(place.is_first), tmem.gemm_call(stmt, self._kernel, place))
+            case TmemCopy():
+                return (tmem.copy_call(stmt, self._kernel, place),)
+            case Invoke(by_leader=True):
+                return when(place.facts.simplify(place.is_first), tmem.with_addresses(stmt, self._kernel))
             case Gemm():
                 return (gemm_call(stmt, place, self._kernel.swizzles, self.warpgroup),)
             case Scan():
@@ -112,6 +120,8 @@ class _Lowering:
                 return (Invoke("cp_async", (_start(dst), _start(src), present), (size,)),)
             case Wait():
                 return _wait(stmt)
+            case Arrive(barrier, after_gemms=True):
+                return (Invoke("barrier_arrive_by_warp_after_gemms", (_start(barrier), place.is_first)),)
             case Arrive():
                 return (_arrive(stmt),)
             case AwaitPhase(barrier, parity):
@@ -215,5 +225,7 @@ def _wait(wait: Wait) -> Block:
             return (Invoke("wgmma_await", tuple(Address(buffer, ()) for buffer in held), (wait.pending,)),)
         case "tma_store":
             return (Invoke("tma_store_wait", template=(wait.pending, flag(wait.written))),)
+        case "tcgen05":
+            return ()  # the mbarrier before it has done the waiting
         case "cp_async":
             return (Invoke("cp_async_wait", template=(wait.pending,)),)

@@ -8,7 +8,7 @@ from pytile.ir.matrix import GemmPlan
 from pytile.ir.statements import Gemm, Invoke
 from pytile.layout import Swizzle
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
-from pytile.passes.build import flag
+from pytile.passes.build import applied, flag
 from pytile.passes.place import Place
 from pytile.targets import waves
 from pytile.targets.matrices import WARP, WARP_ROWS, WARPGROUP
@@ -32,23 +32,21 @@ def _by_warpgroups(gemm: Gemm, plan: GemmPlan, place: Place, swizzles: Swizzles,
     facts = place.facts.ranging(warpgroup, first, first + place.threads // WARPGROUP - 1)
     group, columns = warpgroup - first, n // column_groups
 
-    def described(view: View, transposed: bool, start: Expr, step: int) -> Expr:
-        start = facts.simplify(start)
-        origin = _entry(view, ZERO, start) if transposed else _entry(view, start, ZERO)
-        template = (swizzles[view.buffer].width, view.buffer.static_shape[-2], flag(transposed), step)
-        return Call("described", (origin,), template=template)
+    top, left = map(facts.simplify, (group % row_groups * 64, group // row_groups % column_groups * columns))
 
     a: Expr = Address(gemm.a.buffer, ())
     if not instruction.a_in_registers:
-        a = described(gemm.a, instruction.transposed_a, group % row_groups * 64, row_groups * 64)
-    args = (
-        Address(gemm.c.buffer, ()),
-        a,
-        described(gemm.b, instruction.transposed_b, group // row_groups % column_groups * columns, instruction.n),
-        gemm.accumulate,
-    )
+        a = described(gemm.a, instruction.transposed_a, top, row_groups * 64, swizzles)
+    b = described(gemm.b, instruction.transposed_b, left, instruction.n, swizzles)
+    args = (Address(gemm.c.buffer, ()), a, b, gemm.accumulate, *_extras(gemm, plan, place))
     template = (m // (64 * row_groups), columns // instruction.n, k // instruction.k, instruction.n)
     return Invoke("WarpgroupGemm", args, template, "start", matrices=(instruction,))
+
+
+def described(view: View, transposed: bool, start: Expr, step: int, swizzles: Swizzles) -> Expr:
+    """An operand that descriptors read, in tiles that begin at line `start` and lie `step` lines apart."""
+    template = (swizzles[view.buffer].width, view.buffer.static_shape[-2], flag(transposed), step)
+    return Call("described", (_entry(view, start, ZERO, transposed),), template=template)
 
 
 def _by_warps(gemm: Gemm, plan: GemmPlan, place: Place, swizzles: Swizzles) -> Invoke:
@@ -82,22 +80,38 @@ def _tiles_of_a_warp(gemm: Gemm, plan: GemmPlan) -> tuple[int, int]:
 
 
 def _arguments(gemm: Gemm, plan: GemmPlan, place: Place, swizzles: Swizzles, reading: Reading) -> tuple[Expr, ...]:
-    warp, columns = place.member // place.target.warp_size, gemm.sizes[1] // plan.column_warps
     tile, line, depth = Var("tile"), Var("line"), Var("k")
 
     def operand(view: View, transposed: bool, across: Expr) -> Expr:
         if view.buffer.scope == "fragment":
             return Address(view.buffer, ())
         aligned = alignment(view.buffer, _entry(view, line, ZERO).indices, view.buffer in swizzles, place)
-        entry = _entry(view, depth, across) if transposed else _entry(view, across, depth)
+        entry = _entry(view, across, depth, transposed)
         return Call(reading(view, transposed, aligned), (Lambda((tile, line, depth), entry),))
 
-    row = (tile * plan.row_warps + warp % plan.row_warps) * WARP_ROWS + line
-    column = warp // plan.row_warps % plan.column_warps * columns + tile * plan.instruction.n + line
+    row, column = _lines(gemm, plan, place, tile, line)
     a, b = operand(gemm.a, gemm.transpose_a, row), operand(gemm.b, not gemm.transpose_b, column)
-    return Address(gemm.c.buffer, ()), a, b, gemm.accumulate
+    return Address(gemm.c.buffer, ()), a, b, gemm.accumulate, *_extras(gemm, plan, place)
 
 
-def _entry(view: View, row: Expr, column: Expr) -> Address:
-    rank = len(view.extents)
-    return Address(view.buffer, view.at((row, column), (rank - 2, rank - 1)))
+def _lines(gemm: Gemm, plan: GemmPlan, place: Place, tile: Expr, line: Expr) -> tuple[Expr, Expr]:
+    """The row of A, and the column of B, that is this line of one of a warp's tiles."""
+    warp, columns = place.member // place.target.warp_size, gemm.sizes[1] // plan.column_warps
+    row = (tile * plan.row_warps + warp % plan.row_warps) * WARP_ROWS + line
+    return row, warp // plan.row_warps % plan.column_warps * columns + tile * plan.instruction.n + line
+
+
+def _extras(gemm: Gemm, plan: GemmPlan, place: Place) -> tuple[Expr, ...]:
+    """The metadata or the block scales, if there are any."""
+    tile, line, number = Var("tile"), Var("line"), Var("n")
+    sources = zip(
+        gemm.scales if gemm.metadata is None else (gemm.metadata,), _lines(gemm, plan, place, tile, line), strict=False
+    )
+    readers = tuple(Lambda((tile, line, number), applied(source, across, number)) for source, across in sources)
+    if gemm.scales:
+        return (Call("scaled", readers, template=(gemm.scale_block,)),)
+    return (Call("sparse", readers),) if readers else ()
+
+
+def _entry(view: View, row: Expr, column: Expr, transposed: bool = False) -> Address:
+    return Address(view.buffer, view.in_matrix(row, column, transposed))

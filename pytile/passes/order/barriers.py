@@ -49,7 +49,7 @@ def place_barriers(kernel: Kernel, setting: Setting) -> Kernel:
 
 def _own_touches(stmt: Stmt, team: range, by_tile: bool = False, deferred: bool = False) -> Iterator[_Touch]:
     for access in own_accesses(stmt) if not isinstance(stmt, Parallel) else ():
-        if access.buffer.scope in ("shared", "global"):
+        if access.buffer.scope in ("shared", "global", "tmem"):
             late = access.deferred or (deferred and (access.writes or access.buffer.scope == "global"))
             is_wait = isinstance(stmt, Wait)
             yield _Touch(replace(access, deferred=late, whole=False), team, by_tile or is_wait, ended=is_wait)

@@ -60,7 +60,8 @@ def _lifetimes(body: Block) -> dict[Buffer, range]:
     # Only the author knows when these end.
     by_hand = signals_by_hand(body)
     for stmt in statements(body):
-        if getattr(stmt, "by_hand", False) or isinstance(stmt, AsyncCopy) or (by_hand and isinstance(stmt, Split)):
+        runs_on = getattr(stmt, "by_hand", False) or getattr(stmt, "by_leader", False) or isinstance(stmt, AsyncCopy)
+        if runs_on or (by_hand and isinstance(stmt, Split)):
             for buffer in (it for it in touched(stmt) if not it.internal or isinstance(stmt, Split)):
                 times[buffer] += [0, next(clock)]
     return {it: range(min(seen), max(seen) + 1) for it, seen in times.items() if it.scope in ("shared", "barrier")}

@@ -1,4 +1,4 @@
-"""Lets loads, TMA stores and WGMMA run on until the first statement that depends on them."""
+"""Lets loads, TMA stores, WGMMA and tcgen05 run on until the first statement that depends on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +26,9 @@ from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import signals
 from pytile.passes.schedule.staging import loaded_tile
 from pytile.targets import Target
+
+# Any wait on these ends all their work, and is idle if there is none. So their work may run on into a loop's next trip.
+_UNCOUNTED = ("tma_store", "tcgen05")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +59,19 @@ class _Deferral:
 
     def _add_all(self, block: Block) -> None:
         for stmt in block:
-            if isinstance(stmt, Arrive) and stmt.releases and any(_must_land(group, stmt) for group in self._flying):
-                self._held.append(stmt)
+            if isinstance(stmt, Arrive) and stmt.releases:
+                self._release(stmt)
             else:
                 self._add(stmt)
+
+    def _release(self, release: Arrive) -> None:
+        """tcgen05 can free the tiles that it alone reads."""
+        units = {group.unit for group in self._flying if _must_land(group, release)}
+        uses = (access for access in accesses(*self._result) if access.buffer in release.releases)
+        if units == {"tcgen05"} and all(access.by_proxy for access in uses):
+            self._result.append(replace(release, after_gemms=True))
+        else:
+            (self._held if units else self._result).append(release)
 
     def _add(self, stmt: Stmt) -> None:
         if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending:
@@ -68,8 +80,8 @@ class _Deferral:
             self._flying = [group for group in self._flying if group not in ended]
         self._land([group for group in self._flying if _must_land(group, stmt)], stmt)
         match stmt:
-            case Gemm(is_wgmma=True, by_hand=False):
-                self._start("wgmma", stmt)
+            case Gemm(is_async=True, by_hand=False):
+                self._start("wgmma" if stmt.is_wgmma else "tcgen05", stmt)
             case TmaCopy(barrier=None, by_hand=False):
                 self._start("tma_store", stmt)
             case Parallel(deferred=False) if loaded_tile(stmt) and not self._target.is_amd:
@@ -84,15 +96,14 @@ class _Deferral:
                 self._result.append(map_blocks(stmt, lambda inner: _Deferral(self._target, in_loop).finish(inner)))
 
     def _loop(self, loop: For) -> None:
-        """A TMA store may run on into the next trip, and past the loop. Where none is in flight, its wait is idle."""
         in_loop = self._in_loop or not loop.independent
         carried: list[_Group] = []
         for _ in range(2):
             trip = _Deferral(self._target, in_loop, carried)
             trip._add_all(loop.body)
-            stores = [it for it in trip._flying if it.unit == "tma_store"]
-            stores = [it for it in stores if not any(_must_land(it, release) for release in trip._held)]
-            trip._land([it for it in trip._flying if it not in stores], None)
+            running_on = [it for it in trip._flying if it.unit in _UNCOUNTED]
+            running_on = [it for it in running_on if not any(_must_land(it, release) for release in trip._held)]
+            trip._land([it for it in trip._flying if it not in running_on], None)
             if not (carried := trip._flying):
                 break
         self._result.append(replace(loop, body=tuple(trip._result)))
@@ -109,8 +120,7 @@ class _Deferral:
     def _land(self, needed: list[_Group], before: Stmt | None) -> None:
         for unit, last in {group.unit: group for group in needed}.items():
             queue = [group for group in self._flying if group.unit == unit]
-            # Stores that a loop left in flight may never have started, so they cannot be counted.
-            landed = queue if unit == "tma_store" else queue[: queue.index(last) + 1]
+            landed = queue if unit in _UNCOUNTED else queue[: queue.index(last) + 1]
             completes = tuple(dict.fromkeys(access for group in landed for access in group.accesses))
             written = unit == "tma_store" and any(access.writes for access in completes)
             location = (before or last.origin).location
@@ -130,8 +140,8 @@ def _must_land(group: _Group, stmt: Stmt) -> bool:
     later = accesses(stmt)
     later += [Access(buffer, "write") for it in statements((stmt,)) if isinstance(it, Arrive) for buffer in it.releases]
     match group.origin, stmt:
-        case Gemm(plan=first) as earlier, Gemm(plan=second, is_wgmma=True) if first and second and earlier.c == stmt.c:
-            # WGMMAs of one shape queue up on an accumulator by themselves.
+        case Gemm(plan=first) as earlier, Gemm(plan=second, is_async=True) if first and second and earlier.c == stmt.c:
+            # Instructions of one shape queue up on an accumulator by themselves.
             if first.instruction.k == second.instruction.k and first.instruction.n == second.instruction.n:
                 later = [access for access in later if access.buffer is not stmt.c.buffer]
     return conflict(group.accesses, later)

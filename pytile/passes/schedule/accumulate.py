@@ -46,7 +46,7 @@ def _unread_zeros(block: list[Stmt]) -> list[Fill]:
 
 def _starting_afresh(loop: For, accumulator: Buffer) -> For | None:
     gemm = next((stmt for stmt in loop.body if accumulator in touched(stmt)), None)
-    if not (isinstance(gemm, Gemm) and gemm.is_wgmma and gemm.c.buffer is accumulator and gemm.accumulate == TRUE):
+    if not (isinstance(gemm, Gemm) and gemm.is_async and gemm.c.buffer is accumulator and gemm.accumulate == TRUE):
         return None
     return replace(loop, body=tuple(replace(gemm, accumulate=loop.var > 0) if it is gemm else it for it in loop.body))
 

@@ -92,9 +92,8 @@ def _growing_axis(kernel: Kernel, setting: Setting, uneven: set[int]) -> int | N
 def _pairs_pay(kernel: Kernel, setting: Setting, axis: int, shared_bytes: int) -> bool:
     """Both blocks of a pair must exist. They wait for each other, which only large tiles and several waves repay."""
     is_even = setting.facts.multiple(kernel.grid[axis]) % PAIR == 0
-    return (
-        setting.options.multicast and is_even and not fits_one_wave(kernel, setting) and shared_bytes >= _WORTH_SHARING
-    )
+    is_wanted = setting.options.multicast and setting.target.has_wgmma  # it is slow on sm_120a, and untried on sm_100a
+    return is_wanted and is_even and not fits_one_wave(kernel, setting) and shared_bytes >= _WORTH_SHARING
 
 
 def _in_pairs(kernel: Kernel, setting: Setting, copies: list[Copy]) -> Kernel:

@@ -42,7 +42,7 @@ def unit_started_by(stmt: Stmt) -> AsyncUnit | None:
     """For an operation that the author will wait for."""
     match stmt:
         case Gemm(by_hand=True):
-            return "wgmma"
+            return "tcgen05" if stmt.is_tcgen05 else "wgmma"
         case TmaCopy(by_hand=True, barrier=None):
             return "tma_store"
         case AsyncCopy() | Copy(by_hand=True) | Parallel(by_hand=True):
@@ -150,7 +150,7 @@ def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
     at_entry = registers_at_entry(kernel.threads, setting.target.registers)
     counts = dict.fromkeys(range(0, kernel.threads, WARPGROUP), at_entry)
     for move, place in moves:
-        if place.first % WARPGROUP or place.threads % WARPGROUP:
+        if not place.is_in_warpgroups:
             hint = "put it directly under `with T.ws(...):`, or a range of a multiple of 128 threads"
             raise CompileError("only whole warpgroups can move registers", hint, move.location)
         counts.update(dict.fromkeys(place.team[::WARPGROUP], move.count))
@@ -163,7 +163,7 @@ def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
             "ask for fewer, or have another warpgroup give up more",
             most[0].location,
         )
-    is_needed = setting.target.has_wgmma and most is not None and most[0].count > at_entry
+    is_needed = setting.target.has_tma and most is not None and most[0].count > at_entry
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, MoveRegisters):

@@ -80,4 +80,4 @@ def _only_multiplies(loop: Stmt) -> bool:
     if not isinstance(loop, For) or not loop.stages or jumps(*loop.body):
         return False
     work = [stmt for stmt in statements(loop.body) if isinstance(stmt, TileOp)]
-    return bool(work) and all(isinstance(stmt, Gemm) and stmt.is_wgmma and stmt in loop.body for stmt in work)
+    return bool(work) and all(isinstance(stmt, Gemm) and stmt.is_async and stmt in loop.body for stmt in work)

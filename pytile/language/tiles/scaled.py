@@ -1,0 +1,141 @@
+"""Products of fp8 or fp4 matrices that have a scale for each block of elements along K."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir import dtypes
+from pytile.ir.dtypes import FLOAT4_E2M1, INT32, UINT32
+from pytile.ir.expressions import Expr, Lambda, Var, View, cast
+from pytile.ir.statements import Gemm
+from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.lenses import Lens, bits_of, load
+from pytile.language.core.promotion import operate
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Scalar, index, static_int
+from pytile.language.storage.pointers import require
+from pytile.language.tiles.matmul import GemmWarpPolicy, accumulator, matrix_shape, product_of
+from pytile.language.tiles.moves import units_of
+from pytile.language.tiles.staging import copied, in_memory, ordinary
+
+# From a scale array, its number of lines, one line, and the number of a scale along K, to a word that starts with it.
+Reading = Callable[[Array, int, Expr, Expr], Expr]
+
+_FLOAT8 = (dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2)
+_STEP_BYTES = 32
+
+
+def mma_gemm_blockscaled(
+    A: Array,
+    B: Array,
+    C: Array,
+    SFA: Array,
+    SFB: Array,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    *,
+    k_start: Index,
+    sf_a_granularity_k: int,
+    sf_b_granularity_k: int,
+    sf_layout: str | None = None,
+) -> None:
+    """T.gemm of fp4 or fp8 tiles in shared memory, each row of A and column of B times a scale for every so many of K.
+
+    fp4 takes e4m3 scales for each 16 (NVFP4) or e8m0 for each 32 (MXFP4), and fp8 e8m0 for each multiple of 32 (MXFP8).
+    Four scales make a 32-bit word. With the layout "rowmajor", `SFA` and `SFB` have a row of words for each line, and
+    the tiles start `k_start` elements along it. With "blockscaled_chunk_kmajor" they hold just the tiles' own words.
+    """
+    if sf_layout not in (None, "rowmajor", "blockscaled_chunk_kmajor"):
+        raise CompileError(f"there is no sf_layout {sf_layout!r}", 'choose "rowmajor" or "blockscaled_chunk_kmajor"')
+    is_chunked = sf_layout == "blockscaled_chunk_kmajor"
+    scales = [in_memory(as_array(it, "an array of scales")) for it in (SFA, SFB)]
+    with accumulator(C) as result:
+        product = product_with_scales(A, B, result, transpose_A, transpose_B, policy, clear_accum, "fragment")
+        granularities = sf_a_granularity_k, sf_b_granularity_k
+        reading = _from_chunks if is_chunked else _from_rows
+        current().emit(with_scales(product, scales, granularities, 0 if is_chunked else k_start, reading))
+
+
+def product_with_scales(
+    A: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool,
+    transpose_B: bool,
+    policy: GemmWarpPolicy,
+    clear_accum: Scalar,
+    result_scope: str,
+) -> Gemm:
+    """The checked statement, which still lacks its scales. fp4 operands become their bytes."""
+    for name, operand in (("A", A), ("B", B)):
+        matrix_shape(operand, name, ("shared",))
+    a, b = A.buffer.dtype, B.buffer.dtype
+    if not (a == b == FLOAT4_E2M1 or (a in _FLOAT8 and b in _FLOAT8)) or C.buffer.dtype != dtypes.FLOAT32:
+        raise CompileError(
+            f"a block-scaled gemm cannot multiply {a} by {b} into {C.buffer.dtype}",
+            "make both operands float4_e2m1fn, or both fp8, and C float32",
+        )
+    if a == FLOAT4_E2M1 and (transpose_A or not transpose_B):
+        raise CompileError("fp4 operands must have K along their rows", "store B as N x K, and pass transpose_B=True")
+    if a != FLOAT4_E2M1:
+        A, B = ordinary(A), ordinary(B)
+    product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, (result_scope,), is_scaled=True)
+    if product.sizes[2] % (step := _STEP_BYTES * 8 // a.bits):
+        raise CompileError(f"K = {product.sizes[2]} is not a multiple of {step}", "pad the tiles with zeros")
+    return replace(product, a=_bytes(A), b=_bytes(B)) if a == FLOAT4_E2M1 else product
+
+
+def _bytes(operand: Array) -> View:
+    units = units_of(operand.view)
+    if units and units.buffer.dtype == dtypes.UINT8 and not isinstance(units.buffer, Lens):
+        return units
+    return _bytes(copied(operand, FLOAT4_E2M1, "shared"))
+
+
+def with_scales(
+    product: Gemm, scales: Sequence[Array], granularities: Sequence[int], k_start: Index, reading: Reading
+) -> Gemm:
+    is_fp4 = product.a.buffer.dtype == dtypes.UINT8
+    spans = [static_int(it, "the granularity of scales") for it in granularities]
+    depth, start = (
+        _STEP_BYTES * (2 if is_fp4 else 1),
+        current().pin(cast(index(k_start, "`k_start`"), INT32), "k_start"),
+    )
+    if not (spans in ([16, 16], [32, 32]) if is_fp4 else all(span > 0 and span % depth == 0 for span in spans)):
+        raise CompileError(
+            f"these operands cannot have one scale for each {spans[0]} and {spans[1]} elements",
+            "fp4 takes 16 on both sides or 32 on both, and fp8 any multiples of 32",
+        )
+    require(operate("==", start % depth, 0), f"`k_start` must be a multiple of {depth}")
+    line, step = Var("line"), Var("step")
+
+    def reader(array: Array, lines: int, span: int) -> Lambda:
+        if array.buffer.dtype not in (INT32, UINT32):
+            raise CompileError(f"`{array.name}` holds {array.buffer.dtype}", "pack each four scales in a uint32")
+        return Lambda((line, step), reading(array, lines, line, (start + step * depth) // span))
+
+    readers = tuple(map(reader, scales, product.sizes, spans))
+    return replace(product, scales=readers, scale_block=spans[0] if is_fp4 else depth)
+
+
+def _from_rows(array: Array, lines: int, line: Expr, number: Expr) -> Expr:
+    if (rows := matrix_shape(array, "scales", ("shared", "global"))[0]) != lines:
+        raise CompileError(f"`{array.name}` has scales for {rows} lines, not {lines}", "give it a row for each")
+    return _from_byte(load(array.view.buffer, array.view.in_matrix(line, number // 4)), number)
+
+
+def _from_chunks(array: Array, lines: int, line: Expr, number: Expr) -> Expr:
+    """A word of every line, with those 32 apart side by side, and then the next."""
+    rows, columns = matrix_shape(array, "scales", ("shared", "global"))
+    if lines % 32 or rows != lines:
+        raise CompileError(
+            f"`{array.name}` has {rows} rows, and the tile {lines} lines", "make both the same multiple of 32"
+        )
+    place = number // 4 * lines + line % 32 * (lines // 32) + line // 32
+    return _from_byte(load(array.view.buffer, array.view.in_matrix(place // columns, place % columns)), number)
+
+
+def _from_byte(word: Expr, number: Expr) -> Expr:
+    return operate(">>", bits_of(word, UINT32), cast(number % 4 * 8, UINT32))

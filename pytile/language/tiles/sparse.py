@@ -1,0 +1,93 @@
+"""Products with a 2:4 sparse A."""
+
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import UINT16
+from pytile.ir.expressions import Expr, Lambda, Var, cast
+from pytile.ir.statements import Gemm
+from pytile.language.control.loops import Hints
+from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.lenses import bits_of, joined, load
+from pytile.language.core.promotion import operate
+from pytile.language.core.trace import current
+from pytile.language.core.values import Scalar
+from pytile.language.tiles.matmul import GemmWarpPolicy, accumulator, matrix_shape, product_of
+from pytile.language.tiles.staging import in_memory, ordinary
+
+
+def gemm_sp(
+    A_sparse: Array,
+    E: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    annotations: Hints = None,
+) -> None:
+    """T.gemm for an A that keeps two of every four elements of each row, or in float32 one of every two.
+
+    `A_sparse` holds those, and the integers of `E` four bits for each group, the lowest first: two rising places of
+    two bits each. In float32 they are 0b0100 for the first element and 0b1110 for the second.
+    """
+    a, b = ordinary(as_array(A_sparse, "T.gemm_sp's A")), ordinary(as_array(B, "T.gemm_sp's B"))
+    with accumulator(C) as result:
+        current().emit(_product(a, E, b, result, transpose_A, transpose_E, transpose_B, policy, clear_accum))
+
+
+def wgmma_gemm_sp(
+    A_sparse: Array,
+    E: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    annotations: Hints = None,
+) -> None:
+    """Starts a T.gemm_sp as one group of WGMMA, which T.wait_wgmma completes."""
+    product = _product(A_sparse, E, B, C, transpose_A, transpose_E, transpose_B, policy, clear_accum)
+    current().emit(replace(product, by_hand=True))
+
+
+def _product(
+    A: Array,
+    E: Array,
+    B: Array,
+    C: Array,
+    transpose_A: bool,
+    transpose_E: bool,
+    transpose_B: bool,
+    policy: GemmWarpPolicy,
+    clear_accum: Scalar,
+) -> Gemm:
+    product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, ("fragment",), is_sparse=True)
+    E = in_memory(as_array(E, "T.gemm_sp's E"))
+    (m, _, k), dtype = product.sizes, E.buffer.dtype
+    rows, columns = matrix_shape(E, "E", ("shared", "global"))[:: -1 if transpose_E else 1]
+    bits = k * (4 if A.buffer.dtype.bits == 32 else 2)
+    if not dtype.is_integer or dtype.bits < 8 or (rows, columns * dtype.bits) != (m, bits) or bits % 16:
+        raise CompileError(
+            f"{rows} x {columns} of {dtype} is not the metadata of this A, whose {m} rows need {bits} bits each",
+            "give it integers with four bits for each group, and each row a multiple of 16 bits",
+        )
+    row, number = Var("row"), Var("n")
+
+    def word(column: Expr) -> Expr:
+        return load(E.view.buffer, E.view.in_matrix(row, column, transpose_E))
+
+    if dtype.bits == 8:
+        return replace(
+            product, metadata=Lambda((row, number), joined([word(number * 2), word(number * 2 + 1)], UINT16))
+        )
+    count = dtype.bits // 16
+    whole = bits_of(word(number // count), dtype)
+    half = operate(">>", whole, cast(number % count * 16, whole.dtype))
+    return replace(product, metadata=Lambda((row, number), cast(half, UINT16)))

@@ -1,0 +1,74 @@
+"""Allocates a block's tensor memory for as long as it runs, and gives its waits for tcgen05 an mbarrier."""
+
+from dataclasses import replace
+
+from pytile.errors import CompileError
+from pytile.ir import tmem
+from pytile.ir.dtypes import INT32, UINT64
+from pytile.ir.effects import touched
+from pytile.ir.expressions import ZERO, Address, Buffer, Load, Var, View, as_index, binary, indices
+from pytile.ir.function import Kernel
+from pytile.ir.statements import Access, Arrive, AwaitPhase, Block, If, Invoke, Let, Stmt, Store, Sync, Wait
+from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.targets.matrices import WARP
+
+_ALIGNMENT, _FEWEST = 16, 32  # columns of one array, and of an allocation
+
+
+def _columns(kernel: Kernel) -> dict[Buffer, int]:
+    arrays = (buffer for buffer in touched(*kernel.body) if buffer.scope == "tmem")
+    return {it: -(-tmem.columns_of(it) // _ALIGNMENT) * _ALIGNMENT for it in arrays}
+
+
+def columns_used(kernel: Kernel) -> int:
+    return sum(_columns(kernel).values())
+
+
+def plan_tmem(kernel: Kernel, setting: Setting) -> Kernel:
+    if not setting.target.has_tensor_memory or not (columns := _columns(kernel)):
+        return kernel
+    if (used := sum(columns.values())) > tmem.COLUMNS:
+        rows = (f"    {count:>5}  {buffer.name}" for buffer, count in columns.items())
+        raise CompileError(
+            f"the kernel needs {used} columns of tensor memory, and {setting.target} has {tmem.COLUMNS}",
+            "\n".join(["use smaller tiles or fewer stages. The columns of each array:", *rows]),
+            kernel.location,
+        )
+    setup, body = _with_barriers(kernel, setting)
+    slot, base = Buffer("tmem_slot", indices(1), INT32, "shared", internal=True), Var("tmem")
+    size, is_first_warp = (max(_FEWEST, 1 << (used - 1).bit_length()),), kernel.thread < WARP
+    addresses, lets, offset = {}, [], 0
+    for buffer in sorted(columns, key=lambda it: -columns[it]):
+        addresses[buffer] = Var(buffer.name)
+        lets.append(Let(addresses[buffer], base + offset))
+        offset += columns[buffer]
+    allocate = Invoke("allocate_tmem", (Address(slot, (ZERO,)),), size, touches=(Access(slot, "write"),))
+    start = *setup, If(is_first_warp, (allocate,)), Sync(), Let(base, Load(slot, (ZERO,))), *lets
+    end = Sync(), If(is_first_warp, (Invoke("free_tmem", (base,), size),))
+    body = tuple(replace(stmt, location=stmt.location or kernel.location) for stmt in (*start, *body, *end))
+    return replace(kernel, body=body, tmem_addresses=addresses)
+
+
+def _with_barriers(kernel: Kernel, setting: Setting) -> tuple[Block, Block]:
+    """What sets them up, and the new body. Every warp arrives, so that none can be left a whole phase behind."""
+    phases: dict[range, tuple[Buffer, Buffer]] = {}
+
+    def change(wait: Stmt, place: Place) -> Block | None:
+        if not isinstance(wait, Wait) or wait.unit != "tcgen05":
+            return None
+        fresh = Buffer("gemms_done", indices(1), UINT64, "barrier", internal=True), Buffer("phase", (), INT32, "local")
+        done, phase = phases.setdefault(place.team, fresh)
+        return (
+            Arrive(View.whole(done), by_warp=True, after_gemms=True),
+            AwaitPhase(View.whole(done), Load(phase, ())),
+            Store(phase, (), binary("^", Load(phase, ()), 1)),
+            wait,
+        )
+
+    body = rewrite_kernel(kernel, setting, change).body
+    inits = tuple(
+        Invoke("barrier_init", (Address(done, (ZERO,)), as_index(len(team) // WARP)), touches=(Access(done, "write"),))
+        for team, (done, _) in phases.items()
+    )
+    setup = If(binary("==", kernel.thread, 0), (*inits, Invoke("barrier_init_fence")) if inits else ())
+    return (setup, *(Store(phase, (), ZERO) for _, phase in phases.values())), body

@@ -1,0 +1,145 @@
+"""Gives gemms to sm_100a's tcgen05: the author's own in tensor memory, and plain ones, whose fragments move there.
+
+    for k: gemm(a, b, acc)     becomes     acc -> tmem;  for k: gemm(a, b, tmem);  tmem -> acc
+
+A fragment that the loop also uses in another way moves around each gemm.
+"""
+
+from dataclasses import replace
+from functools import cache, partial
+
+from pytile.errors import CompileError
+from pytile.ir import tmem
+from pytile.ir.dtypes import UINT32
+from pytile.ir.effects import own_accesses, touched
+from pytile.ir.expressions import FALSE, Buffer, Lambda, View, binary, cast
+from pytile.ir.function import Kernel
+from pytile.ir.matrix import GemmPlan
+from pytile.ir.statements import Block, For, Gemm, Loop, Split, Stmt, Store, TmemCopy
+from pytile.ir.walk import jumps, statements
+from pytile.passes.build import Position, applied, parallel, temporary
+from pytile.passes.order.tmem import columns_used
+from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, visit
+from pytile.passes.schedule.staging import meets_other_blocks
+from pytile.passes.schedule.swizzles import Swizzling, Widths
+from pytile.targets import matrices, tcgen05
+
+
+def plan_tcgen05(kernel: Kernel, setting: Setting, swizzling: Swizzling) -> Kernel:
+    """Plain gemms go together or not at all, as their results feed each other only within one kind of layout."""
+    if not setting.target.has_tensor_memory:
+        return kernel
+    gemms = {it: place for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, Gemm)}
+    is_automatic = _is_wanted(kernel, setting) and all(
+        _can_move(*it) and _widths(*it, swizzling) for it in gemms.items()
+    )
+    chosen = [gemm for gemm in gemms if is_automatic or gemm.is_tcgen05]
+
+    def planned(gemm: Stmt, place: Place) -> Block | None:
+        if not isinstance(gemm, Gemm) or gemm not in chosen:
+            return None
+        if not _widths(gemm, place, swizzling):
+            cause = _obstacle(gemm, place) or swizzling.obstacle(gemm)
+            raise CompileError(f"this gemm cannot be tcgen05: {cause}", "change that, or use T.gemm into a fragment")
+        return (replace(gemm, plan=GemmPlan(tcgen05.instruction_for(gemm), 1, 1)),)
+
+    result = rewrite_kernel(kernel, setting, planned)
+    if is_automatic and columns_used(move_to_tmem(result, setting)) > tmem.COLUMNS:
+        return kernel
+    for gemm in chosen:
+        swizzling.limit(_widths(gemm, gemms[gemm], swizzling) or {})
+    return result
+
+
+def _is_wanted(kernel: Kernel, setting: Setting) -> bool:
+    """A block may wait for its tensor memory until another exits, so none may wait for another block."""
+    everything = list(statements(kernel.body))
+    loops = tuple(stmt for stmt in everything if isinstance(stmt, For) and stmt.stages)
+    is_alone = kernel.cluster == (1, 1, 1) and not any(map(meets_other_blocks, everything))
+    pays = any(isinstance(it, Gemm) for it in statements(loops)) or any(getattr(it, "scales", ()) for it in everything)
+    return setting.options.tensor_memory and is_alone and pays and not columns_used(kernel)
+
+
+def _can_move(gemm: Gemm, place: Place) -> bool:
+    has_a = gemm.a.buffer.scope == "shared" or (gemm.a.is_whole_matrix and not gemm.transpose_a)
+    return place.is_in_warpgroups and has_a and gemm.b.buffer.scope == "shared" and gemm.c.is_whole_matrix
+
+
+def _obstacle(gemm: Gemm, place: Place) -> str | None:
+    return "its threads are not whole warps" if place.shares_warps and not gemm.by_hand else tcgen05.obstacle(gemm)
+
+
+def _widths(gemm: Gemm, place: Place, swizzling: Swizzling) -> Widths | None:
+    most = (
+        None if _obstacle(gemm, place) else matrices.widest_swizzles(gemm, tcgen05.instruction_for(gemm), place.facts)
+    )
+    return most if most and swizzling.allows(most) else None
+
+
+def move_to_tmem(kernel: Kernel, setting: Setting) -> Kernel:
+    @cache
+    def home(fragment: Buffer) -> View:
+        return View.whole(temporary(fragment, "tmem", fragment.shape))
+
+    def there(fragment: Buffer) -> Stmt:
+        return TmemCopy(View.whole(fragment), home(fragment))
+
+    def back(fragment: Buffer) -> Stmt:
+        return TmemCopy(home(fragment), View.whole(fragment))
+
+    def change(stmt: Stmt, place: Place, resident: tuple[Buffer, ...]) -> Block | None:
+        if isinstance(stmt, For | Loop) and (kept := [it for it in _only_accumulated(stmt) if it not in resident]):
+            loop = rewrite_inside(stmt, place, partial(change, resident=(*resident, *kept)))
+            return *(there(it) for it in kept if not _starts_afresh(stmt, it, place)), loop, *map(back, kept)
+        if not _is_moved(stmt):
+            return None
+        assert isinstance(stmt, Gemm)
+        a, c = stmt.a.buffer, stmt.c.buffer
+        before = [there(c)] if c not in resident and stmt.accumulate != FALSE else []
+        before += [there(a)] if a.scope == "fragment" else []
+        scales = [_scales_in_tmem(stmt, *side) for side in zip(stmt.scales, stmt.sizes, strict=False)]
+        gemm = replace(stmt, a=home(a) if a.scope == "fragment" else stmt.a, c=home(c))
+        gemm = replace(gemm, scales=tuple(moved for moved, _ in scales))
+        return *before, *(it for _, steps in scales for it in steps), gemm, *([] if c in resident else [back(c)])
+
+    is_used = any(map(_is_moved, statements(kernel.body)))
+    return rewrite_kernel(kernel, setting, partial(change, resident=())) if is_used else kernel
+
+
+def _is_moved(stmt: Stmt) -> bool:
+    return isinstance(stmt, Gemm) and stmt.is_tcgen05 and stmt.c.buffer.scope == "fragment"
+
+
+def _only_accumulated(loop: For | Loop) -> list[Buffer]:
+    """The fragments that the loop's own team adds products to, and uses in no other way."""
+    inner = list(statements(loop.body))
+    sums: dict[Stmt, Buffer] = {stmt: stmt.c.buffer for stmt in inner if isinstance(stmt, Gemm) and _is_moved(stmt)}
+    others = {it.buffer for stmt in inner for it in own_accesses(stmt) if it.buffer is not sums.get(stmt)}
+    others.update(touched(*(stmt for stmt in inner if isinstance(stmt, Split))))
+    return [it for it in dict.fromkeys(sums.values()) if it not in others]
+
+
+def _starts_afresh(loop: For | Loop, accumulator: Buffer, place: Place) -> bool:
+    first = next(stmt for stmt in loop.body if accumulator in touched(stmt))
+    if not isinstance(loop, For) or jumps(*loop.body) or not place.facts.proves(loop.extent > 0):
+        return False
+    return isinstance(first, Gemm) and first.accumulate in (FALSE, loop.var > 0)
+
+
+def _scales_in_tmem(gemm: Gemm, scales: Lambda, lines: int) -> tuple[Lambda, Block]:
+    """A word for each step, stored from registers."""
+    steps, columns = gemm.sizes[2] // matrices.DEPTH_BYTES, tmem.scale_columns(lines)
+    words = tmem.STEP_BYTES // 4
+    held = temporary(gemm.c.buffer, "fragment", (tmem.LANES, -(-steps * columns // words) * words), UINT32)
+    tile = View.whole(temporary(held, "tmem", held.shape))
+
+    def gather(position: Position) -> Block:
+        lane, column = position
+        line = binary("min", column % columns * tmem.QUARTER + lane % tmem.QUARTER, lines - 1)
+        return (
+            Store(held, position, cast(applied(scales, line, binary("min", column // columns, steps - 1)), UINT32)),
+        )
+
+    line, step = scales.params
+    moved = replace(scales, result=tmem.scales_from(tile, lines, line, step * 4))
+    return moved, (parallel(held.shape, gather, overwrites=held), TmemCopy(View.whole(held), tile))
