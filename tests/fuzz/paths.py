@@ -23,6 +23,7 @@ _BY_MARK = {
     "streamed stores": "store_panel",
     "TMA stores": "tma_store",
     "WGMMA": "WarpgroupGemm",
+    "tensor memory": "allocate_tmem",
     "mma.sync": "WarpGemm",
     "MFMA or WMMA": "WaveGemm",
     "stmatrix": "store_matrices",

@@ -293,3 +293,19 @@ def test_a_kernel_in_ipython(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     lines = subprocess.check_output([sys.executable, "-c", IN_IPYTHON], text=True).splitlines()
     assert {"gave [1, 2]", "gave [2, 3]", "refused Y[i] = X[i] + X"} <= set(lines)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8"])
+def test_a_compaction_may_keep_what_lies_past_its_full_array(chip, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), "int32"), Places: T.Tensor((32, 2), "int32")):
+        with T.Kernel(1, threads=32):
+            row, places, found = T.get_thread_binding(), T.alloc_local(2, dtype), T.alloc_var("int32")
+            for i in T.unroll(4):
+                places[found] = T.if_then_else(X[row, i] != 0, i, places[found])
+                found += X[row, i] != 0
+            T.copy(places, Places[row, :])
+
+    x, places = (torch.rand(32, 4).argsort() < 2).int(), torch.full((32, 2), -1, dtype=torch.int32)
+    chip.run(main, x, places)
+    assert places.tolist() == x.nonzero()[:, 1].view(32, 2).tolist()

@@ -13,9 +13,11 @@ from pytile.ir.expressions import (
     TRUE,
     Address,
     Buffer,
+    Cast,
     Const,
     Expr,
     Load,
+    Select,
     all_of,
     cast,
     memory_of,
@@ -160,8 +162,19 @@ def store(buffer: Buffer, at: Position, value: Expr) -> None:
     with guarded(guard):
         if isinstance(buffer, Recast):
             _store_recast(buffer, at, value)
+        elif buffer.scope == "local" and (choice := _choice_to_keep(Load(buffer, at), value)) is not None:
+            # A compaction's cursor lies past the end of a full array, where C++ forbids even a store of what is there.
+            with guarded(choice.condition):
+                current().emit(Store(buffer, at, cast(choice.then, buffer.dtype)))
         else:
             current().emit(Store(buffer, at, value))
+
+
+def _choice_to_keep(old: Load, value: Expr) -> Select | None:
+    """The choice, if the value is a new one or else `old`. A narrow integer may have been widened on the way."""
+    if isinstance(value, Cast) and old.dtype.is_integer and value.value.dtype.is_integer:
+        value = value.value if value.value.dtype.bits >= old.dtype.bits else value
+    return value if isinstance(value, Select) and value.otherwise == cast(old, value.dtype) else None
 
 
 def bits_of(value: Expr, whole: DType) -> Expr:

@@ -14,9 +14,9 @@ from ..program import Program
 from ..reference import Invalid, interpret
 from .blocks import Composer
 from .draft import Counter, Draft
-from .styles import AMD, NVIDIA, SHARED_BYTES, any_style
+from .styles import AMD, BLACKWELL, NVIDIA, SHARED_BYTES, WITH_PRODUCER, any_style
 
-__all__ = ["AMD", "NVIDIA", "SHARED_BYTES", "generate"]
+__all__ = ["AMD", "BLACKWELL", "NVIDIA", "SHARED_BYTES", "generate"]
 
 _FRAGMENT_BYTES_PER_THREAD = 400
 _HOPPER_SWITCHES = ("tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized")
@@ -41,7 +41,7 @@ def generate(seed: int, target: str) -> str:
 
 def _switches(seed: int, target: str) -> dict[str, bool]:
     """Each is drawn by itself, so that a new one changes nothing else in a seed's program."""
-    keys = [*_HOPPER_SWITCHES * (target == "sm_90a"), *_SCHEDULE_SWITCHES]
+    keys = [*_HOPPER_SWITCHES * (target in WITH_PRODUCER), *_SCHEDULE_SWITCHES]
     likelihood = random.Random(f"switches {seed}").choice([0, 0, 0.05, 0.25])
     return {key: True for key in keys if random.Random(f"{key} {seed}").random() < likelihood}
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 # Well under what each has, since the compiler needs some of its own, and the last step may overshoot.
 NVIDIA = {"sm_80": 48_000, "sm_89": 24_000, "sm_90a": 72_000}
+BLACKWELL = {"sm_100a": 72_000, "sm_120a": 32_000}
 AMD = {"gfx90a": 20_000, "gfx942": 20_000, "gfx950": 48_000, "gfx1100": 20_000, "gfx1151": 20_000, "gfx1201": 20_000}
-SHARED_BYTES = NVIDIA | AMD
+SHARED_BYTES = NVIDIA | BLACKWELL | AMD
+WITH_PRODUCER = ("sm_90a", *BLACKWELL)
 _SMALL_GRIDS = ((1,), (2,), (2,), (3,), (2, 2), (1, 2), (2, 1, 2))
 _MOST_REGISTERS = 255
 
@@ -42,13 +44,13 @@ def any_style(rng: random.Random, target: str) -> Style:
     weights = {_warpgroups: 35, _warps: 18, _odd: 18, _many_tiles: 17, _attention: 10, _heavy: 2}
     if target in AMD:
         weights = {_waves: 45, _warps: 10, _odd: 35, _attention: 10}
-    elif target != "sm_90a":
+    elif target not in WITH_PRODUCER:
         weights = {_warps: 50, _odd: 49, _heavy: 1}
     return rng.choices(list(weights), list(weights.values()))[0](rng, target)
 
 
 def _plain(rng: random.Random, target: str, threads: int, sides: tuple[int, int, int]) -> Style:
-    suits_hopper = target == "sm_90a" and threads % 128 == sides[0] % 64 == 0
+    suits_hopper = target in WITH_PRODUCER and threads % 128 == sides[0] % 64 == 0
     oddness = rng.choice([0.03, 0.1, 0.2, 0.4] + [0.03, 0.08] * suits_hopper)
     return Style(threads, sides, rng.choice(_SMALL_GRIDS), oddness, rng.choice([2, 3, 4, 6, 8]), 2 + 2 * suits_hopper)
 
