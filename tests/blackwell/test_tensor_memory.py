@@ -5,6 +5,7 @@ import torch
 
 import pytile
 import pytile.language as T
+from tests.frontend.snippets import manual_examples
 from tests.kernels.test_sparse_gemm import small_integers, stored
 
 from .scaling import FP4, assert_product, scaled_matrix
@@ -227,3 +228,7 @@ def test_mistakes(message):
 def test_other_targets_name_what_they_lack(target):
     with pytest.raises(pytile.CompileError, match=f"{target} has no tensor memory"):
         compile_only(lambda: T.tcgen05_gemm(*tiles(), mbar=T.alloc_barrier(1)), target)
+
+
+def test_the_manuals_example_runs():
+    assert manual_examples("docs/blackwell.md")["c"].shape == (128, 32)

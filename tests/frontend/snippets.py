@@ -2,7 +2,9 @@
 
 import itertools
 import linecache
+import re
 import textwrap
+from pathlib import Path
 
 import pytile.language as T
 
@@ -22,6 +24,12 @@ def execute(text, **names):
     names = {"T": T, **names}
     exec(compile(text, name, "exec"), names)
     return names
+
+
+def manual_examples(page):
+    """Runs a page's Python samples in order, and gives the names that they leave."""
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    return execute("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
 
 
 def indented(body, depth):

@@ -38,7 +38,9 @@ def program(body: str) -> str:
     return TEMPLATE.format(textwrap.indent(body, " " * 8))
 
 
-@pytest.mark.parametrize(("targets", "count"), [(NVIDIA, 40), (BLACKWELL, 12), (AMD, 20)], ids=["nvidia", "blackwell", "amd"])
+@pytest.mark.parametrize(
+    ("targets", "count"), [(NVIDIA, 40), (BLACKWELL, 12), (AMD, 20)], ids=["nvidia", "blackwell", "amd"]
+)
 def test_random_kernels_match_the_reference(targets, count):
     outcomes = dict(campaign(range(count), list(targets)))
     assert all(outcome.verdict == "passed" for outcome in outcomes.values()), summary(outcomes)

@@ -1,8 +1,5 @@
 """Users' own operators, and transformers."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -10,7 +7,7 @@ import transformers
 import pytile
 import pytile.language as T
 from pytile.ops import custom_op, register_with_transformers
-from tests.frontend.snippets import execute
+from tests.frontend.snippets import manual_examples
 
 from .comparison import assert_rounded
 
@@ -75,8 +72,7 @@ def test_kernels_that_cannot_be_operators():
 
 
 def test_the_manuals_examples_run(on_hopper):
-    text = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
-    execute("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    manual_examples("docs/ops.md")
     assert torch.ops.my_library.scale(torch.ones(1, 64), 2.0).sum() == 128
 
 
