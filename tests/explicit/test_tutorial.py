@@ -1,11 +1,7 @@
-import re
-from pathlib import Path
-
-from tests.frontend.snippets import execute
+from tests.frontend.snippets import manual_examples
 
 
 def test_the_tutorial_runs_and_its_mistake_is_reported(capsys):
-    text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
-    execute("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    manual_examples("docs/tutorial.md")
     report = capsys.readouterr().out
     assert "missing wait" in report and "T.tma_copy(" in report and "T.wgmma_gemm(" in report

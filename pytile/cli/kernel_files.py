@@ -1,10 +1,9 @@
-"""The `pytile` command."""
+"""Finds the kernels of a Python file, as the command line chooses them."""
 
 import ast
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Annotated
@@ -16,13 +15,6 @@ from pytile.ir.function import PrimFunc
 from pytile.jit import JITFunction, JITKernel
 from pytile.jit.kernel import OutIdx, Settings
 
-app = typer.Typer(
-    help="Compile and run tile kernels. No command needs a GPU.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file. It is imported.")]
 Name = Annotated[str | None, typer.Option("--kernel", metavar="NAME", help="Take only this kernel of the file.")]
 Assignments = Annotated[
@@ -30,68 +22,11 @@ Assignments = Annotated[
     typer.Option("--set", metavar="NAME=VALUE", help="A parameter of a jit function: a Python literal, else a string."),
 ]
 Chip = Annotated[str | None, typer.Option("--target", metavar="CHIP", help="The chip, such as sm_90a or gfx942.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Where to write the binary.")]
 
 Definition = PrimFunc | JITKernel | JITFunction[...]
 
 
-@app.command()
-def emit(file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None) -> None:
-    """Print the CUDA or HIP C++ of a file's kernels."""
-    with _reporting_errors():
-        for _, found in _kernels(file, kernel, assignments or [], target):
-            typer.echo(found.get_kernel_source())
-
-
-@app.command()
-def build(
-    file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None, output: Output = None
-) -> None:
-    """Build a file's kernels, and print their registers, shared memory and spills."""
-    with _reporting_errors():
-        kernels = _kernels(file, kernel, assignments or [], target)
-        if output and len(kernels) > 1:
-            names = ", ".join(name for name, _ in kernels)
-            raise PytileError(f"-o takes one binary, but {file} gives several: {names}", "pick one with --kernel")
-        for name, found in kernels:
-            binary = found.build()
-            typer.echo(f"{name} for {binary.architecture}, by {binary.compiler}: {len(binary.image)} bytes")
-            for launch in found.program.launches:
-                usage = binary.usage[launch.symbol]
-                typer.echo(
-                    f"  {launch.symbol}: {launch.threads} threads, {usage.registers} registers,"
-                    f" {launch.shared_bytes} bytes of shared memory, {usage.stack_bytes} bytes of stack,"
-                    f" {usage.spill_store_bytes} bytes of spill stores, {usage.spill_load_bytes} of spill loads"
-                )
-                for notice in usage.notices:
-                    typer.echo(f"    ptxas: {notice}")
-            if output:
-                output.write_bytes(binary.image)
-
-
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python program.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="For the program.")] = None,
-) -> None:
-    """Run a TileLang program unchanged: in it, `import tilelang` gives pytile."""
-    from pytile.compat import scripts
-
-    scripts.run(script, arguments or [])
-
-
-@contextmanager
-def _reporting_errors() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:  # typer ends quietly on it
-        raise
-    except (PytileError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error
-
-
-def _kernels(file: Path, name: str | None, assignments: list[str], target: str | None) -> list[tuple[str, JITKernel]]:
+def kernels_of(file: Path, name: str | None, assignments: list[str], target: str | None) -> list[tuple[str, JITKernel]]:
     values = dict(map(_parse_assignment, assignments))
     override: Settings = {"target": target} if target else {}
     found: dict[PrimFunc, tuple[str, JITKernel]] = {}

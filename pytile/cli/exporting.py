@@ -1,0 +1,1 @@
+"""The command that writes a kernel out for C++ programs."""

@@ -1,0 +1,1 @@
+"""The commands about this machine: its GPUs and compilers, and its cache."""
