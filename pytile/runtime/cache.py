@@ -1,11 +1,11 @@
 """Binaries and programs on disk. An entry is one file: a SHA-256 of the rest, a line of JSON, and the binary."""
 
-import fcntl
 import hashlib
 import json
 import logging
 import os
-import tempfile
+import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,9 +13,12 @@ from functools import cache
 from pathlib import Path
 
 from pytile.resources import HEADERS
+from pytile.runtime import cache_space
+from pytile.runtime.cache_space import DRAFT, ENTRY, LOCK
 
-FORMAT = 1
+FORMAT = 2  # part of every key. Raise it when an entry's bytes or name change their meaning
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_RECENT_SECONDS = 60  # a hit on an entry that was used so lately writes nothing
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def fetch(key: str, compiler: str | None, build: Callable[[], Entry]) -> Entry:
     """The entry that `compiler` made, built now if need be."""
     if entry := load(key, compiler):
         return entry
-    with _turn_to_build(folder() / key):
+    with _turn_to_build(key):
         if entry := load(key, compiler):
             return entry
         entry = build()
@@ -61,14 +64,10 @@ def fetch(key: str, compiler: str | None, build: Callable[[], Entry]) -> Entry:
 
 
 def load(key: str, compiler: str | None) -> Entry | None:
-    """The entry, if it is whole and `compiler` made it. With no compiler, anyone's entry will do."""
-    path = folder() / key
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
+    """The entry, if it is whole and trusted, and `compiler` made it. With no compiler, any compiler's will do."""
+    content = _read_trusted(key)
     checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-    if checksum != _checksum(path, body):
+    if checksum != _checksum(key, body):
         return None
     header, _, binary = body.partition(b"\n")
     entry = Entry(binary, **json.loads(header))
@@ -76,42 +75,88 @@ def load(key: str, compiler: str | None) -> Entry | None:
 
 
 def store(key: str, entry: Entry) -> None:
-    path = folder() / key
-    try:
-        _publish(path, entry)
-    except OSError as error:
-        _report_unwritable(path.parent, error.strerror)
-
-
-def _checksum(path: Path, body: bytes) -> bytes:
-    """It covers the key, so that an entry under another's name is no entry."""
-    return hashlib.sha256(path.name.encode() + body).digest()
-
-
-def _publish(path: Path, entry: Entry) -> None:
     body = json.dumps({"compiler": entry.compiler, "log": entry.log}).encode() + b"\n" + entry.binary
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-        draft = Path(drafts, path.name)
-        draft.write_bytes(_checksum(path, body) + body)
-        draft.replace(path)
+    content = _checksum(key, body) + body
+    try:
+        _publish(key, content)
+        cache_space.account_for(folder(), len(content))
+    except OSError as error:
+        _warn_once(f"cannot write to the cache in {folder()} ({error.strerror})")
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    """It covers the key, so that an entry under another's name is no entry."""
+    return hashlib.sha256(key.encode() + body).digest()
+
+
+def _read_trusted(key: str) -> bytes:
+    """Empty if there is no such entry. Its code will be loaded, so the open file is what is judged, not its name."""
+    try:
+        with open(folder() / (key + ENTRY), "rb", buffering=0, opener=_open_plainly) as file:
+            status = os.fstat(file.fileno())
+            if cause := _cause_for_distrust(status):
+                _warn_once(f"ignoring entries of the cache in {folder()} that {cause}")
+                return b""
+            if status.st_mtime < time.time() - _RECENT_SECONDS:
+                with suppress(OSError):  # a read-only cache evicts nothing
+                    os.utime(file.fileno())
+            return file.read() or b""
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        _warn_once(f"cannot read entries of the cache in {folder()} ({error.strerror})")
+        return b""
+
+
+def _open_plainly(path: str, flags: int) -> int:
+    """Follows no link, which anyone who can write to the folder could aim, and gives no one else leave to write."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+
+
+def _cause_for_distrust(status: os.stat_result) -> str | None:
+    if status.st_uid not in (os.geteuid(), 0):
+        return f"belong to another user (uid {status.st_uid}); only your own and root's are trusted"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "other users may write to; if no one has, `chmod -R go-w` the folder"
+    return None
+
+
+def _publish(key: str, content: bytes) -> None:
+    draft = _with_folders(f"{key}.{os.urandom(8).hex()}{DRAFT}")
+    try:
+        with open(draft, "xb", opener=_open_plainly) as file:
+            file.write(content)
+        draft.replace(folder() / (key + ENTRY))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _with_folders(name: str) -> Path:
+    path = folder() / name
+    for private in (folder(), path.parent):  # `mode` does not reach the parents
+        private.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
 
 
 @contextmanager
-def _turn_to_build(path: Path) -> Iterator[None]:
+def _turn_to_build(key: str) -> Iterator[None]:
     """Spares other threads and processes the same work. Nothing goes wrong without it."""
-    lock = path.with_suffix(".lock")
     with ExitStack() as held:
         with suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context(lock.open("w")), fcntl.LOCK_EX)
-            held.callback(lock.unlink, missing_ok=True)
+            lock = _with_folders(key + LOCK)
+            held.enter_context(cache_space.locked(lock))
+            held.callback(_remove_lock, lock)
         yield
 
 
+def _remove_lock(lock: Path) -> None:
+    with suppress(OSError):  # it may have been left in a folder that is now read-only
+        lock.unlink()
+
+
 @cache
-def _report_unwritable(folder: Path, reason: str) -> None:
-    logging.getLogger("pytile").warning("pytile: cannot write to the cache in %s (%s)", folder, reason)
+def _warn_once(message: str) -> None:
+    logging.getLogger("pytile").warning("pytile: %s", message)
 
 
 @cache

@@ -1,0 +1,75 @@
+"""`pytile doctor`, on made-up machines, and `pytile cache`."""
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from pytile.cli import app, machine
+from pytile.runtime import cache, devices, toolchains
+
+
+def run(*arguments):
+    """The lines of the output, with single spaces."""
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return {" ".join(line.split()) for line in result.stdout.splitlines()}
+
+
+@pytest.fixture
+def doctor(monkeypatch):
+    def doctor(gpus=(), compilers=(), cuda=None, hip=None, has_hip_python=False):
+        for name in ("nvcc", "nvrtc", "hipcc", "clang", "gxx"):
+            found = toolchains.Toolchain(f"{name} 99", None) if name in compilers else None
+            monkeypatch.setattr(toolchains, f"find_{name}", lambda found=found: found)
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: f"Card {gpu}")
+        monkeypatch.setattr(devices, "capability_of", lambda gpu: gpus[gpu])
+        monkeypatch.setattr(devices, "current_capability", lambda: gpus[0] if gpus else None)
+        monkeypatch.setattr(machine, "_has_hip_python", lambda: has_hip_python)
+        monkeypatch.delenv("PYTILE_TARGET", raising=False)
+        return run("doctor")
+
+    return doctor
+
+
+def test_doctor_finds_this_machines_compiler():
+    assert f"Simulator's compiler {toolchains.find_gxx().version}" in run("doctor")
+
+
+def test_doctor_says_what_a_bare_machine_needs(doctor):
+    lines = doctor()
+    assert {"GPUs none found", "NVIDIA compiler not found", "sm_90a no no no", "gfx942 no no no"} <= lines
+    for remedy in ("nvidia-cuda-nvrtc", "clang 22", "g++ 12", "CUDA or ROCm build of torch"):
+        assert any(remedy in line for line in lines)
+    assert any("check its driver" in line for line in doctor(cuda="13.0"))
+
+
+def test_doctor_says_which_gpus_run_each_target(doctor):
+    lines = doctor([(8, 6), (9, 0)], ["nvrtc", "clang", "gxx"], cuda="13.0")
+    assert {"cuda:1 Card 1 (sm_90)", "NVIDIA compiler nvrtc 99", "Default target sm_80"} <= lines
+    assert {"sm_80 yes yes cuda:0, cuda:1", "sm_90a yes yes cuda:1", "sm_100a yes yes no", "gfx942 yes yes no"} <= lines
+    assert not any("install" in line for line in lines)
+
+
+@pytest.mark.parametrize(("has_hip_python", "where"), [(True, "cuda:0"), (False, "no")])
+def test_doctor_knows_that_amd_needs_hip_python(doctor, has_hip_python, where):
+    lines = doctor(["gfx942"], ["hipcc"], hip="7.0", has_hip_python=has_hip_python)
+    assert {f"gfx942 yes no {where}", "gfx950 yes no no"} <= lines
+    assert any("hip-python" in line for line in lines) != has_hip_python
+
+
+def test_cache_shows_and_clears(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(folder := tmp_path / "my cache"))
+    monkeypatch.setenv("PYTILE_CACHE_LIMIT_MB", "50")
+    assert {f"Folder {folder}", "Total 0 entries (0.0 MB)"} <= run("cache")
+    assert run("cache", "--clear") == {f"Deleted 0 entries (0.0 MB) from {folder}"}
+    for key in (cache.key("a"), cache.key("b"), f"programs/{cache.key('c')}"):
+        cache.store(key, cache.Entry(bytes(300_000), "", ""))
+    lines = run("cache")
+    assert {"Binaries 2 entries (0.6 MB)", "Programs 1 entry (0.3 MB)", "Total 3 entries (0.9 MB)"} <= lines
+    assert "Limit 50.0 MB, which PYTILE_CACHE_LIMIT_MB sets" in lines
+    assert run("cache", "--clear") == {f"Deleted 3 entries (0.9 MB) from {folder}"}
+    assert cache.load(cache.key("a"), None) is None
