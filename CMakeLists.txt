@@ -11,7 +11,7 @@ if(SKBUILD_STATE STREQUAL "editable")
   # The extensions go into the checkout, which already holds everything else.
   install(CODE "set(CMAKE_INSTALL_PREFIX [[${PROJECT_SOURCE_DIR}]])")
 else()
-  install(DIRECTORY codegen cpp_templates DESTINATION pytile)
+  install(DIRECTORY cmake codegen cpp_templates DESTINATION pytile)
 endif()
 
 add_subdirectory(csrc/launcher)

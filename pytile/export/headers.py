@@ -1,0 +1,27 @@
+"""Copies the tl:: headers into a source, so that it depends on no release of pytile."""
+
+import re
+from pathlib import Path
+
+from pytile.resources import HEADERS
+
+_ENTRY = re.compile(r'^#include "(tl\.h|foreign\.h)"\n', re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "(.+)".*\n', re.MULTILINE)
+# These lie behind conditions that are false for nvcc.
+_UNUSED = ("sim/", "hip/", "foreign/simulated.h", "foreign/bare_clang.h")
+
+
+def split_headers(source: str) -> tuple[str, str]:
+    """The text of the headers that a generated source includes, and the rest of that source."""
+    entries = dict.fromkeys(_ENTRY.findall(source))
+    return "".join(_inlined(HEADERS / entry) for entry in entries), _ENTRY.sub("", source)
+
+
+def _inlined(header: Path) -> str:
+    name = header.resolve().relative_to(HEADERS.resolve()).as_posix()
+    if name.startswith(_UNUSED):
+        return f'#error "{name} is not exported"\n'
+    text = header.read_text(encoding="utf-8").replace("#pragma once\n", "")
+    text = _INCLUDE.sub(lambda include: _inlined(header.parent / include[1]), text)
+    guard = "TL_INCLUDED_" + re.sub(r"\W", "_", name).upper()
+    return f"#ifndef {guard}\n#define {guard}\n{text.rstrip()}\n#endif  // {name}\n"

@@ -1,0 +1,150 @@
+"""The body of an exported function, as calls of `codegen/export/host.h`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pytile.emit.program import Launch, Program
+from pytile.errors import CompileError
+from pytile.export.arithmetic import host_expression
+from pytile.export.interface import C_TYPES, Interface
+from pytile.export.quoting import c_string
+from pytile.ir import dtypes
+from pytile.ir.dtypes import POINTER
+from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
+from pytile.ir.statements import TensorMap
+from pytile.language.core.lenses import in_bytes
+
+_NAMED_BY_TMA = (dtypes.INT32, dtypes.INT64, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.BFLOAT16)
+# Of the floats that C lacks.
+_MANTISSA_BITS = {dtypes.FLOAT16: 10, dtypes.BFLOAT16: 7, dtypes.FLOAT8_E4M3: 3, dtypes.FLOAT8_E5M2: 2}
+
+
+class LaunchFunction:
+    """Whatever can be refused is refused before the first kernel starts."""
+
+    def __init__(self, program: Program, interface: Interface) -> None:
+        self._program, self._interface, self._names = program, interface, interface.names
+        function = program.function
+        self._tensors = [param for param in function.params if isinstance(param, Buffer)]
+        for workspace in function.workspaces:
+            self._names.bind(workspace, workspace.name)
+        self._launches = {self._names.bind(it.symbol, "launch"): it for it in program.launches}
+        self.parameters = [
+            f"const void *{it.name}" if isinstance(it.holder, Buffer) else f"tl_host::Number {it.name}"
+            for it in interface.parameters
+        ]
+        self.arguments = [
+            f"uintptr_t({it.name})" if isinstance(it.holder, Var) and it.holder.dtype == POINTER else it.name
+            for it in interface.parameters
+        ]
+        steps = self._check_scalars(), self._check_shapes(), self._plan_grids(), self._prepare(), self._start()
+        self.paragraphs = [lines for step in steps if (lines := list(step))]
+
+    def _check_scalars(self) -> Iterator[str]:
+        for size in self._interface.sizes:
+            yield f"tl_host::check_size({self._named(size)}, {int(size.dtype.largest)}.0L);"
+        for param in self._program.function.params:
+            if isinstance(param, Var) and param.dtype in _MANTISSA_BITS:
+                yield f"{self._names[param]} = {_format(param)}.round({self._named(param)});"
+        for var, step in self._program.multiples.items():
+            yield f"tl_host::check_multiple({self._named(var)}, {step});"
+
+    def _check_shapes(self) -> Iterator[str]:
+        function = self._program.function
+        for buffer in (*self._tensors, *function.workspaces):
+            for count in (buffer.shape[-1], *(buffer.strides or ())[:-1]) if buffer.dtype.is_packed else ():
+                if not isinstance(count, Const):
+                    yield self._require(binary("==", count % 2, 0), f"the rows of {buffer.name} must be whole bytes")
+        for check in function.checks:
+            yield self._require(check.condition, check.message)
+        for buffer in (*self._tensors, *function.workspaces):
+            stored = _as_stored(buffer)
+            shape, strides = self._listed(stored.shape), self._listed(stored.pitches)
+            layout = self._names.bind((buffer, "layout"), f"{buffer.name}_layout")
+            fields = f"{c_string(buffer.name)}, {buffer.dtype.bytes}, {shape}, {strides}"
+            yield f"const tl_host::Layout<{len(buffer.shape)}> {layout}({fields});"
+
+    def _plan_grids(self) -> Iterator[str]:
+        for name, launch in self._launches.items():
+            flags = ("persistent", "cooperative", "dependent")
+            chosen = [f"tl_host::{flag}" for flag in flags if getattr(launch, f"is_{flag}")]
+            yield f"tl_host::Launch {name}("
+            yield f"    (const void *)::{launch.symbol}, /*blocks=*/{self._listed(launch.grid)},"
+            yield (
+                f"    /*cluster=*/{_braced(launch.cluster)}, /*threads=*/{launch.threads},"
+                f" /*shared_bytes=*/{launch.shared_bytes}, /*flags=*/{' | '.join(chosen) or 0}, stream);"
+            )
+        yield f"if ({' && '.join(f'{name}.is_empty()' for name in self._launches) or 'true'}) return;"
+
+    def _prepare(self) -> Iterator[str]:
+        program, target = self._program, self._program.target
+        for tensor in self._tensors:
+            if alignment := program.alignments.get(tensor):
+                yield f"{self._names[tensor, 'layout']}.check_address({self._names[tensor]}, {alignment});"
+        major, minor = target.capability
+        or_later = "false" if target.name.endswith("a") else "true"
+        yield f'tl_host::check_device("{target}", {major}, {minor}, /*or_later=*/{or_later});'
+        yield from (f"{name}.fit_to_device();" for name in self._launches)
+        for buffer in program.function.workspaces:
+            yield f"const tl_host::Workspace {self._names[buffer]}({self._names[buffer, 'layout']}.bytes(), stream);"
+        for name, launch in self._launches.items():
+            for tensor_map in (it for it in launch.arguments if isinstance(it, TensorMap)):
+                yield from self._encode(tensor_map, name)
+
+    def _encode(self, tensor_map: TensorMap, launch: str) -> Iterator[str]:
+        buffer, dtype, swizzle = tensor_map.buffer, tensor_map.buffer.dtype, tensor_map.swizzle
+        name = self._names.bind((launch, tensor_map), f"{buffer.name}_map")
+        data_type = dtype.upper() if dtype in _NAMED_BY_TMA else f"UINT{8 * dtype.bytes}"
+        is_written = "true" if buffer in self._program.written else "false"
+        yield f"const auto {name} = {launch}.tensor_map("
+        yield (
+            f"    {self._address(buffer)}, {self._names[buffer, 'layout']}, /*box=*/{_braced(tensor_map.box)},"
+            f" CU_TENSOR_MAP_DATA_TYPE_{data_type},"
+        )
+        yield f"    CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}, /*is_written=*/{is_written});"
+
+    def _start(self) -> Iterator[str]:
+        for name, launch in self._launches.items():
+            yield f"{name}.start({', '.join(self._arguments(launch, name))});"
+
+    def _arguments(self, launch: Launch, name: str) -> Iterator[str]:
+        for argument in launch.arguments:
+            match argument:
+                case TensorMap():
+                    yield self._names[name, argument]
+                case Buffer():
+                    yield self._address(argument)
+                case Var(dtype=dtype) if dtype in _MANTISSA_BITS:
+                    yield f"uint{dtype.bits}_t({_format(argument)}.encode({self._names[argument]}))"
+                case Var(dtype=dtype) if dtype in C_TYPES or dtype == POINTER:
+                    yield f"{C_TYPES.get(dtype, 'uintptr_t')}({self._names[argument]})"
+                case _:
+                    raise CompileError(f"the scalar {argument.name} cannot be exported as {argument.dtype}")
+
+    def _address(self, buffer: Buffer) -> str:
+        return self._names[buffer] + (".address" if buffer in self._program.function.workspaces else "")
+
+    def _named(self, var: Var) -> str:
+        return f"{c_string(var.name)}, {self._names[var]}"
+
+    def _require(self, condition: Expr, message: str) -> str:
+        return f"tl_host::require({host_expression(condition, self._names)}, {c_string(message)});"
+
+    def _listed(self, expressions: Iterable[Expr]) -> str:
+        return _braced(host_expression(expr, self._names) for expr in expressions)
+
+
+def _braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def _as_stored(buffer: Buffer) -> Buffer:
+    if not buffer.dtype.is_packed:
+        return buffer
+    shape, strides = in_bytes(buffer.shape, buffer.strides)
+    return replace(buffer, shape=shape, strides=strides)
+
+
+def _format(var: Var) -> str:
+    dtype, has_infinity = var.dtype, "false" if var.dtype == dtypes.FLOAT8_E4M3 else "true"
+    return f"tl_host::NarrowFloat{_braced((dtype.bits, _MANTISSA_BITS[dtype], dtype.largest, has_infinity))}"
