@@ -61,7 +61,10 @@ class Evaluator:
 
     def value(self, node: ast.expr) -> Any:
         with self.at(node):
-            return self._value(node)
+            result = self._value(node)
+            if isinstance(result, Value):
+                self.trace.budget.measure(result.expr)
+            return result
 
     def lazy(self, node: ast.expr) -> operators.Lazy:
         return partial(self.value, node)
@@ -163,7 +166,7 @@ class Evaluator:
         if not clauses:
             yield self
             return
-        for item in self.value(clauses[0].iter):
+        for item in self.trace.budget.expand(self.value(clauses[0].iter)):
             self.bind(clauses[0].target, item)
             if all(self.value(test) for test in clauses[0].ifs):
                 yield from self._comprehend(clauses[1:])
@@ -213,6 +216,7 @@ class Evaluator:
         signature = self.signature(node.args)
 
         def function(*args: Any, **kwargs: Any) -> Any:
+            self.trace.budget.step()
             inner = self.inner(self.trace.location)
             for name, value in arguments(signature, args, kwargs).items():
                 inner.names.bind(name, value)

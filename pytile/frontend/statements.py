@@ -77,6 +77,7 @@ class Interpreter(Evaluator):
         for node in body:
             self.trace.declarations.clear()
             with self.at(node):
+                self.trace.budget.step()
                 if jump := self._control(node):
                     return jump
         return None
@@ -175,7 +176,7 @@ class Interpreter(Evaluator):
             return None
         if not isinstance(items, Iterable):
             raise CompileError(f"{items!r} cannot be iterated over", "to count up to a number, loop over T.serial(n)")
-        for item in items:
+        for item in self.trace.budget.expand(items):
             self.bind(node.target, item, _loop_item)
             jump = self._loop_body(node.body, self.trace.scope)
             if jump and jump.kind != "continue":

@@ -14,6 +14,7 @@ from pytile.ir.expressions import ONE, ZERO, Const, Expr
 from pytile.ir.walk import bound_by, statements, variables
 from pytile.language.control.fixed_layouts import loop_layout_of
 from pytile.language.core.arrays import length
+from pytile.language.core.limits import check_expansion
 from pytile.language.core.promotion import negation, operate, select
 from pytile.language.core.trace import LOOPS, LoopLayout, ScopeKind, current
 from pytile.language.core.values import Index, Value, index, static_int
@@ -158,7 +159,7 @@ def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> tuple[int, ...]:
     """Like `range`, but the body is traced once for each number, so the variable can index a Python list."""
     bounds = (0, start) if stop is None else (start, stop)
-    return tuple(range(*(static_int(n, "a bound of T.static_range") for n in (*bounds, step))))
+    return tuple(check_expansion(range(*(static_int(n, "a bound of T.static_range") for n in (*bounds, step)))))
 
 
 def Pipelined(

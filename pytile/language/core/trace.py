@@ -20,6 +20,7 @@ from pytile.ir.records import record
 from pytile.ir.statements import Assume, Atomic, Block, Fill, Gemm, Invoke, Let, Parallel, Stmt, Store, TileOp, TmemCopy
 from pytile.ir.walk import loads, operands, variables
 from pytile.language.core.indexing import check_indices
+from pytile.language.core.limits import Budget
 from pytile.language.core.promotion import negation
 from pytile.language.core.ranges import admitted
 from pytile.layout import Layout, Swizzle
@@ -104,6 +105,7 @@ class Trace:
 
     def __init__(self, eager: EagerDraft | None = None) -> None:
         self.eager = eager
+        self.budget = Budget()
         self.location: Location | None = None
         self.root = self.scope = Scope("function")
         self.draft: KernelDraft | None = None
@@ -198,6 +200,7 @@ class Trace:
 
     def emit(self, stmt: Stmt) -> None:
         kernel, scopes = self.require_kernel(), self.scope.outwards()
+        self.budget.admit(stmt, self.facts)
         if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel) and self.within("parallel"):
             raise CompileError(
                 "an operation that all threads do together cannot be inside T.Parallel",

@@ -9,6 +9,7 @@ from pytile.ir.statements import Store
 from pytile.language.core.arrays import Array, Ref
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.lenses import in_bytes, recast
+from pytile.language.core.limits import check_allocation
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, converted, plain, static_int
 from pytile.language.storage.parameters import Shape, extents
@@ -37,6 +38,7 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
             raise CompileError(
                 f"a {place} buffer cannot have the empty shape {counts}", "allocate it under a static `if`"
             )
+        check_allocation(counts, ir_dtype(dtype), place)
         if place == "tmem":
             _check_tmem(counts, ir_dtype(dtype))
         sizes = tuple(map(as_index, counts))
