@@ -73,6 +73,8 @@ struct Meeting {
 
 // A thread's part in tcgen05.
 struct TmemUser {
+  struct Accumulator { u32 column; int m, n; Stamp finished_by; };
+  std::vector<Accumulator> accumulators;  // of its products that may still run
   Past fenced;                    // what it knew at its last fence after a barrier
   Stamp started;                  // what its products and copies so far will have finished by, if there are any
   std::optional<Event> unfenced;  // its last load or store, until a fence before a barrier

@@ -1,4 +1,4 @@
-// tcgen05's products and copies, by the PTX manual's tables. One thread starts each, and a thread's own run in order.
+// tcgen05's products and copies, by the PTX manual's tables. One thread starts each.
 // They move their data at once, but count as running until an mbarrier shows that they have ended.
 #include <cstring>
 
@@ -81,6 +81,20 @@ Shape decode_shape(MmaKind kind, u32 descriptor) {
   return shape;
 }
 
+// A thread's products follow each other only on one accumulator, in one shape. Its copies are taken to keep their place.
+void claim_accumulator(u32 column, int m, int n) {
+  TmemUser &user = running->tmem;
+  const Knowledge knows = tmem_knowledge(*running);
+  std::erase_if(user.accumulators, [&](const TmemUser::Accumulator &it) {
+    return knows.happened.includes(it.finished_by) || (it.column == column && it.m == m && it.n == n);
+  });
+  for (const auto &other : user.accumulators)
+    if (other.column < column + n && column < other.column + other.n)
+      fail("missing wait", text("thread ", running->index, " starts a gemm on part of an accumulator that is in use"),
+           "wait for the earlier gemm: only those of one shape, on the same columns, follow each other by themselves");
+  user.accumulators.push_back({column, m, n, user.started});
+}
+
 // With an M of 64, each quarter of the lanes has 16 rows.
 u32 row_address(u32 first, int m, int row) { return first + ((m == 128 ? row : row / 16 * 32 + row % 16) << 16); }
 
@@ -97,6 +111,7 @@ void tmem_mma(MmaKind kind, u32 c, bool a_in_tmem, u64 a, u64 b, u32 descriptor,
   const int m = shape.m, n = shape.n, depth = elements_in(shape.formats.a, depth_bytes);
   require(!(c >> 16) && !(a_in_tmem && (a >> 16 || shape.transposed_a)), "a matrix that lies wrongly in tensor memory");
   Operation operation;
+  claim_accumulator(c, m, n);
   Rows rows[8];
   for (int row = 0; a_in_tmem && row < m; ++row) {
     const u32 *words = operation.words(Action::tcgen05_read, row_address(a, m, row), depth_bytes / 4);

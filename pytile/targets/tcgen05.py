@@ -25,6 +25,8 @@ def obstacle(gemm: Gemm) -> str | None:
     for name, extent, step in zip("MNK", (m, n, k * per_element), (*steps[:2], steps[2] * per_element), strict=True):
         if extent % step:
             return f"{name} = {extent} is not a multiple of {step}"
+    if n % _column_step(gemm):
+        return f"with A in tensor memory, N = {n} is not a multiple of {_column_step(gemm)}"
     return None if _widths(gemm) else f"with block scales, an N past 256 must be a multiple of {tmem.LANES}"
 
 
@@ -32,9 +34,16 @@ def instruction_for(gemm: Gemm) -> MatrixInstruction:
     return matrices.shaped(gemm, "tcgen05", tmem.band_rows(gemm.sizes[0]), _widths(gemm)[0])
 
 
+def _column_step(gemm: Gemm) -> int:
+    """NVIDIA's own libraries are stricter here than the PTX manual, as they are about an N of 24 for integers."""
+    return ATOM_COLUMNS * (2 if gemm.a.buffer.scope != "shared" and gemm.sizes[0] % tmem.LANES == 0 else 1)
+
+
 def _widths(gemm: Gemm) -> list[int]:
     """B's block scales come in runs of 128 columns, and each instruction's must start one."""
-    return [n for n in matrices.widths(gemm, 1) if not gemm.scales or n == gemm.sizes[1] or n % tmem.LANES == 0]
+    is_float, step = gemm.c.buffer.dtype.is_float, _column_step(gemm)
+    widths = (n for n in matrices.widths(gemm, 1) if n % step == 0 and (is_float or n != 24))
+    return [n for n in widths if not gemm.scales or n == gemm.sizes[1] or n % tmem.LANES == 0]
 
 
 def moved_layout(fragment: Buffer, threads: int) -> Layout:

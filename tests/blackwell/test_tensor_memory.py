@@ -93,6 +93,29 @@ def test_layers_slices_and_a_gemm_that_waits_by_itself(sm_100a):
         sm_100a.kernel(a, b, c, 2)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_gemms_on_overlapping_columns_need_a_wait(sm_100a, by_hand):
+    @T.prim_func
+    def main(A: T.Tensor((128, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b, acc = *tiles(n=32, k=32)[:2], T.alloc_tmem((128, 64), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.clear(acc)
+            for k in T.serial(3):
+                (T.tcgen05_gemm if by_hand else T.gemm)(a, b, acc[:, k * 16 : k * 16 + 32], mbar=None)
+            T.copy(acc, C)
+
+    a, b = small_integers(128, 32, dtype="float16"), small_integers(32, 32, dtype="float16")
+    c = torch.full((128, 64), torch.nan)
+    if by_hand:
+        with pytest.raises(pytile.SimulationError, match="part of an accumulator that is in use"):
+            pytile.compile(main, target="sm_100a")(a, b, c)
+    else:
+        sm_100a.run(main, a, b, c)
+        assert torch.equal(c, sum(torch.nn.functional.pad(a.float() @ b.float(), (n, 32 - n)) for n in (0, 16, 32)))
+
+
 def test_a_fragment_of_another_layout(sm_100a):
     @T.prim_func
     def main(X: T.Tensor((128, 16), "float32"), Y: T.Tensor((128, 16), "float32")):
@@ -176,6 +199,10 @@ def tiles(m=128, n=64, k=64, dtype="float16", result="float32"):
     return T.alloc_shared((m, k), dtype), T.alloc_shared((k, n), dtype), T.alloc_tmem((m, n), result)
 
 
+def scales(columns):
+    return T.alloc_tmem((128, columns), "uint32")
+
+
 @T.macro
 def in_one_warp():
     if T.get_thread_binding() < 32:
@@ -204,6 +231,20 @@ MISTAKES = {
     "not whole runs of 128 words": lambda: T.tcgen05_sf_warp_transpose(T.alloc_shared((64,), "uint32")),
     "256 words of scales do not fit": lambda: T.tcgen05_cp_warpx4(
         T.alloc_shared((256,), "uint32"), T.alloc_tmem((128, 4), "uint32")
+    ),
+    "128 words of scales do not fit": lambda: T.tcgen05_cp_warpx4(T.alloc_shared(128, "uint32"), scales(8), -4),
+    "start on a multiple of 4 words": lambda: T.tcgen05_cp_warpx4(T.alloc_shared(132, "uint32")[2:130], scales(4)),
+    "too few words of scales": lambda: T.tcgen05_gemm_blockscaled(
+        *(*tiles(n=128, k=256, dtype="float8_e4m3fn"), scales(4), scales(8)),
+        k_start=0,
+        sf_a_granularity_k=32,
+        sf_b_granularity_k=32,
+    ),
+    "N = 40 is not a multiple of 16": lambda: T.tcgen05_gemm(
+        T.alloc_tmem((128, 64), "float16"), *tiles(n=40)[1:], mbar=None
+    ),
+    "only a gemm into tensor memory arrives": lambda: T.gemm(
+        *tiles()[:2], T.alloc_fragment((128, 64), "float32"), mbar=T.alloc_barrier(1)
     ),
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytile.errors import CompileError
 from pytile.ir import tmem
-from pytile.ir.expressions import Address, Expr, View, static
+from pytile.ir.expressions import ZERO, Address, Expr, View, all_of, binary, static
 from pytile.ir.statements import Access, Gemm, Invoke
 from pytile.language.control.loops import Hints, distributed
 from pytile.language.core.arrays import Array, as_array, static_shape
@@ -13,6 +13,7 @@ from pytile.language.core.lenses import Lens, load, store
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, index
 from pytile.language.explicit.barriers import Barrier, emit_per_thread, refuse_block_pairs, tcgen05_mma_arrive
+from pytile.language.storage.pointers import require
 from pytile.language.storage.views import reshape
 from pytile.language.tiles.matmul import GemmWarpPolicy, product_of
 from pytile.language.tiles.scaled import product_with_scales, with_scales
@@ -112,11 +113,10 @@ def tcgen05_cp_warpx4(smem_src: Array, tmem_dst: Array, tmem_col_offset: Index =
     first = whole.origin[-1] + current().pin(index(tmem_col_offset), "column")
     target = View(whole.buffer, (*whole.origin[:-1], first), (*whole.extents[:-1], index(runs * _RUN_COLUMNS)))
     check_matrix(target, 4 * _RUN_COLUMNS)
-    if current().facts.proves(first + runs * _RUN_COLUMNS > whole.origin[-1] + whole.extents[-1]):
-        raise CompileError(
-            f"{runs * _RUN} words of scales do not fit in `{tmem_dst.name}`",
-            f"give it {_RUN_COLUMNS} columns for each {_RUN}",
-        )
+    fits = all_of(first >= whole.origin[-1], first + runs * _RUN_COLUMNS <= whole.origin[-1] + whole.extents[-1])
+    require(fits, f"{runs * _RUN} words of scales do not fit in `{tmem_dst.name}`, at {_RUN_COLUMNS} columns to {_RUN}")
+    start = sum((at * pitch for at, pitch in zip(source.origin, source.buffer.pitches, strict=True)), ZERO)
+    require(binary("==", start % 4, 0), f"these scales must start on a multiple of 4 words of `{smem_src.name}`")
     touches = Access(source.buffer, "read", deferred=True, by_proxy=True), Access(whole.buffer, "write", deferred=True)
     addresses = Address(whole.buffer, target.origin), Address(source.buffer, source.origin)
     emit_per_thread(Invoke("spread_scales", addresses, (runs,), touches=touches, by_leader=True))

@@ -65,7 +65,9 @@ def gemm(
     with accumulator(C) as result:
         product = product_of(*operands, result, transpose_A, transpose_B, policy, clear_accum)
         current().emit(product)
-    if mbar is not None and product.is_tcgen05:
+    if mbar is not None:
+        if not product.is_tcgen05:
+            raise CompileError("only a gemm into tensor memory arrives on `mbar`", "leave it out, and the wait for it")
         tcgen05_mma_arrive(mbar)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytile.errors import CompileError
-from pytile.ir import dtypes
+from pytile.ir import dtypes, tmem
 from pytile.ir.dtypes import FLOAT4_E2M1, INT32, UINT32
-from pytile.ir.expressions import Expr, Lambda, Var, View, cast
+from pytile.ir.expressions import ZERO, Expr, Lambda, Var, View, all_of, cast
 from pytile.ir.statements import Gemm
 from pytile.language.core.arrays import Array, as_array
 from pytile.language.core.lenses import Lens, bits_of, load
@@ -114,10 +114,22 @@ def with_scales(
     def reader(array: Array, lines: int, span: int) -> Lambda:
         if array.buffer.dtype not in (INT32, UINT32):
             raise CompileError(f"`{array.name}` holds {array.buffer.dtype}", "pack each four scales in a uint32")
-        return Lambda((line, step), reading(array, lines, line, (start + step * depth) // span))
+        word = reading(array, lines, line, (start + step * depth) // span)
+        _check_length(array, lines, span, start, product.sizes[2] * (2 if is_fp4 else 1))
+        return Lambda((line, step), word)
 
     readers = tuple(map(reader, scales, product.sizes, spans))
     return replace(product, scales=readers, scale_block=spans[0] if is_fp4 else depth)
+
+
+def _check_length(array: Array, lines: int, span: int, start: Expr, depth: int) -> None:
+    """Past a tensor's end scales are zero, as elements are. In tensor memory, `start` counts round and round."""
+    view, words = array.view, array.view.extents[-1]
+    if view.buffer.scope == "tmem":
+        start, words = ZERO, words // tmem.scale_columns(lines)
+    if view.buffer.scope != "global" or words != view.buffer.shape[-1]:
+        fits = all_of(start >= 0, start + depth <= words * (4 * span))
+        require(fits, f"`{array.name}` has too few words of scales for this gemm's {depth} elements along K")
 
 
 def _from_rows(array: Array, lines: int, line: Expr, number: Expr) -> Expr:

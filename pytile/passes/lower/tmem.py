@@ -2,7 +2,21 @@
 
 from pytile.ir import tmem
 from pytile.ir.dtypes import INT32
-from pytile.ir.expressions import ZERO, Address, Binary, Buffer, Call, Expr, Lambda, Load, Var, View, all_of, cast
+from pytile.ir.expressions import (
+    ZERO,
+    Address,
+    Binary,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Lambda,
+    Load,
+    Var,
+    View,
+    all_of,
+    cast,
+)
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Gemm, Invoke, TmemCopy
 from pytile.ir.walk import map_operands
@@ -28,11 +42,11 @@ def _in_matrix(kernel: Kernel, place: Place, view: View, row: Expr, column: Expr
 
 def with_addresses(call: Invoke, kernel: Kernel) -> Invoke:
     def lowered(arg: Expr) -> Expr:
-        return (
-            _address(kernel, arg.buffer, arg.indices)
-            if isinstance(arg, Address) and arg.buffer.scope == "tmem"
-            else arg
-        )
+        if not isinstance(arg, Address) or arg.buffer.scope != "tmem":
+            return arg
+        sides = zip(arg.indices, arg.buffer.shape, strict=True)
+        checked = (at if isinstance(at, Const) else Call("in_range", (at, end), at.dtype) for at, end in sides)
+        return _address(kernel, arg.buffer, tuple(checked))
 
     return map_operands(call, lowered)
 

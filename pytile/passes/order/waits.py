@@ -21,7 +21,7 @@ from pytile.ir.statements import (
     TmaCopy,
     Wait,
 )
-from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
+from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements, variables
 from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import signals
 from pytile.passes.schedule.staging import loaded_tile
@@ -141,8 +141,9 @@ def _must_land(group: _Group, stmt: Stmt) -> bool:
     later += [Access(buffer, "write") for it in statements((stmt,)) if isinstance(it, Arrive) for buffer in it.releases]
     match group.origin, stmt:
         case Gemm(plan=first) as earlier, Gemm(plan=second, is_async=True) if first and second and earlier.c == stmt.c:
-            # Instructions of one shape queue up on an accumulator by themselves.
-            if first.instruction.k == second.instruction.k and first.instruction.n == second.instruction.n:
+            # Instructions of one shape queue up on an accumulator by themselves, unless another trip has moved it.
+            is_alike = first.instruction.k == second.instruction.k and first.instruction.n == second.instruction.n
+            if is_alike and not variables(stmt.c.origin[-1]):
                 later = [access for access in later if access.buffer is not stmt.c.buffer]
     return conflict(group.accesses, later)
 
