@@ -1,17 +1,14 @@
 """The matrix of targets. Each case is built by the device compiler, and run on the GPU if it can, else simulated."""
 
 import os
-import shutil
-import subprocess
 import warnings
 from dataclasses import dataclass
 
 import pytest
 import torch
-from cuda.pathfinder import find_nvidia_binary_utility
 
 import pytile
-from pytile.runtime import devices, toolchains
+from pytile.runtime import devices, disassembly, toolchains
 from pytile.targets import TARGETS, find_target
 
 GUARD_BYTES, POISON = 256, 0x7B
@@ -138,19 +135,10 @@ class Chip:
     def source(self):
         return self.kernel.get_kernel_source()
 
-    def machine_code(self, folder):
-        binary = folder / "kernel.bin"
-        binary.write_bytes(self.kernel.build().image)
+    def machine_code(self):
         if self.is_amd:
-            return subprocess.check_output([_llvm_objdump(), "--disassemble", binary], text=True)
-        command = [find_nvidia_binary_utility("cuobjdump"), "-sass", binary]
-        tools = os.path.dirname(find_nvidia_binary_utility("nvdisasm"))
-        return subprocess.check_output(command, text=True, env={**os.environ, "NVDISASM_PATH": tools})
-
-
-def _llvm_objdump():
-    names = ("llvm-objdump-22", f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin/llvm-objdump", "llvm-objdump")
-    return require_for_amd(next(filter(shutil.which, names), None), "install llvm-objdump (on Debian, llvm-22)")
+            require_for_amd(disassembly.find_llvm_objdump(), "install llvm-objdump (on Debian, llvm-22)")
+        return disassembly.disassemble(self.kernel.build())
 
 
 def _all_bytes(tensor):

@@ -1,23 +1,79 @@
 """The commands that show what a file's kernels compile to."""
 
+import warnings
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.syntax import Syntax
 
 from pytile.cli.application import app, reporting_errors
 from pytile.cli.kernel_files import Assignments, Chip, File, Name, kernels_of
-from pytile.errors import PytileError
+from pytile.errors import PerformanceWarning, PytileError
+from pytile.jit import JITKernel
+from pytile.runtime import toolchains
+from pytile.runtime.disassembly import disassemble
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Where to write the binary.")]
+Page = Annotated[Path | None, typer.Option("--html", dir_okay=False, help="Write one page, with pictures, instead.")]
+
+
+class Form(StrEnum):
+    CPP = "cpp"
+    IR = "ir"
+    PTX = "ptx"
+    SASS = "sass"
+
+
+As = Annotated[Form, typer.Option("--as", help="C++, the IR after each pass, PTX, or machine code, AMD's included.")]
+_LEXERS = {Form.CPP: "cpp", Form.IR: "python", Form.PTX: "ptx", Form.SASS: "text"}
 
 
 @app.command()
-def emit(file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None) -> None:
-    """Print the CUDA or HIP C++ of a file's kernels."""
+def emit(
+    file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None, form: As = Form.CPP
+) -> None:
+    """Print the CUDA or HIP C++ of a file's kernels, or what comes before or after it."""
     with reporting_errors():
         for _, found in kernels_of(file, kernel, assignments or [], target):
-            typer.echo(found.get_kernel_source())
+            text, console = _text_of(found, form), Console(soft_wrap=True)
+            if console.is_terminal:
+                console.print(Syntax("", _LEXERS[form], theme="ansi_dark").highlight(text))
+            else:
+                typer.echo(text)
+
+
+def _text_of(kernel: JITKernel, form: Form) -> str:
+    if form is Form.CPP:
+        return kernel.get_kernel_source()
+    if form is Form.IR:
+        from pytile.explain.explanation import ir_by_pass
+
+        return ir_by_pass(kernel)
+    if form is Form.PTX and kernel.target.is_amd:
+        raise PytileError(f"{kernel.target} has no PTX", "--as sass prints its machine code")
+    binary = kernel.build()
+    if form is Form.SASS:
+        return disassemble(binary)
+    source, flags = kernel.program.source_for(kernel.compile_flags), [*kernel.compile_flags, toolchains.AS_PTX]
+    return toolchains.build_for_gpu(source, binary.architecture, flags).image.rstrip(b"\0").decode()
+
+
+@app.command()
+def explain(
+    file: File, kernel: Name = None, assignments: Assignments = None, target: Chip = None, html: Page = None
+) -> None:
+    """Say what each line of a file's kernels became, and why it missed a fast path."""
+    from pytile.explain import explanation, page, terminal
+
+    with reporting_errors(), warnings.catch_warnings(action="ignore", category=PerformanceWarning):
+        found = [explanation.explain(*it) for it in kernels_of(file, kernel, assignments or [], target)]
+        if html:
+            html.write_text(page.page_of(found), encoding="utf-8")
+        else:
+            Console(soft_wrap=True).print(*(line for it in found for line in terminal.lines_of(it)), sep="\n")
 
 
 @app.command()

@@ -41,6 +41,10 @@ _SUFFIXES = {dtypes.INT32: "", dtypes.UINT32: "u", dtypes.INT64: "ll", dtypes.UI
 Printed = tuple[str, int]  # and how tightly it binds
 
 
+def string_literal(text: str) -> str:
+    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode()) + '"'
+
+
 def template_arguments(arguments: tuple[int | str, ...]) -> str:
     return f"<{', '.join(map(str, arguments))}>" if arguments else ""
 
@@ -65,9 +69,7 @@ class ExpressionPrinter:
                 text = _float(value, dtype) if dtype.is_float else _integer(int(value), dtype)
                 return text, _PREFIX if text.startswith("-") else _ATOM
             case Text(text):
-                return '"' + "".join(
-                    chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode()
-                ) + '"', _ATOM
+                return string_literal(text), _ATOM
             case Var():
                 return self.names[expr], _ATOM
             case Load(buffer, at):

@@ -10,10 +10,9 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Invoke, TensorMap
 from pytile.ir.walk import statements
 from pytile.targets import Target
+from pytile.targets.occupancy import resident_blocks
 
 _REACH_OTHER_BLOCKS = {"barrier_arrive_in", "barrier_arrive_by_warp_in_pair", "tma_multicast", "bulk_multicast"}
-# What one multiprocessor holds, and the shared memory that it sets aside for each block.
-_MOST_BLOCKS, _MOST_WARPS, _RESERVED_BYTES = 32, 64, 1024
 
 
 def keep_clusters_whole(kernel: Kernel) -> Kernel:
@@ -56,9 +55,7 @@ def _check_resident(kernel: Kernel, target: Target) -> None:
     # NVIDIA's other targets also run on chips yet to come.
     if target.is_amd or not target.name.endswith("a") or len(extents) < len(kernel.grid):
         return
-    by_warps = _MOST_WARPS // -(-kernel.threads // target.warp_size)
-    by_memory = (target.shared_bytes + _RESERVED_BYTES) // (kernel.shared_bytes + _RESERVED_BYTES)
-    most = target.processors * min(_MOST_BLOCKS, by_warps, by_memory)
+    most = target.processors * min(resident_blocks(target, kernel.threads, kernel.shared_bytes).values())
     if math.prod(extents) > most:
         raise CompileError(
             f"T.sync_grid needs all {math.prod(extents)} blocks to run at once, but {target} holds at most {most} "

@@ -1,6 +1,7 @@
 """What the compiler hands to the runtime: one source file, and how to launch its kernels."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytile.errors import Location
@@ -8,6 +9,8 @@ from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.function import PrimFunc
 from pytile.ir.statements import TensorMap
 from pytile.targets import Target
+
+_LINE_FLAGS = frozenset({"-lineinfo", "--generate-line-info", "-G", "--device-debug"})
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,25 @@ class Program:
     written: frozenset[Buffer]
     lines: Mapping[int, Location]  # from the line number of each TL_LINE in `source`
     multiples: Mapping[Var, int] = field(default_factory=dict)  # a power of two assumed to divide each of these
+
+    def origins(self) -> Iterator[tuple[str, Location | None]]:
+        """Each line of `source`, and the Python that it came from."""
+        origin = None
+        for number, text in enumerate(self.source.split("\n"), 1):
+            origin = self.lines.get(number, origin) if text.startswith(" ") else None
+            yield text, origin
+
+    def source_for(self, flags: Sequence[str]) -> str:
+        """If the device compiler is to keep line numbers, they are Python's."""
+        if _LINE_FLAGS.isdisjoint(flags):
+            return self.source
+        from pytile.emit.expressions import string_literal
+
+        lines, last = [], None
+        for number, (text, origin) in enumerate(self.origins(), 1):
+            if origin or last:
+                file, line = (os.path.abspath(origin.file), origin.line) if origin else ("kernel.cu", number)
+                lines.append(f"#line {line} {string_literal(file)}")
+            lines.append(text)
+            last = origin
+        return "\n".join(lines)

@@ -6,6 +6,7 @@ from pytile.resources import CODEGEN
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.FileSystemLoader(CODEGEN),
+    autoescape=jinja2.select_autoescape(["html.j2"]),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -75,6 +76,8 @@ class JITKernel(Launchable):
         self.compile_flags = read_flags(configs, *flags)
         if program.fast_math:
             self.compile_flags.append("--use_fast_math")
+        if os.environ.get("PYTILE_LINE_INFO"):
+            self.compile_flags.append("-lineinfo")
         self._adopt(program)
 
     def __repr__(self) -> str:

@@ -40,12 +40,12 @@ def find_program(
     function: PrimFunc, target: Target, switches: Switches, multiples: Mapping[Var, int]
 ) -> tuple[Program, list[SlowPath]]:
     if _has_foreign_passes():
-        return _compile(function, target, switches, multiples)
+        return run_passes(function, target, switches, multiples)
     table = Table()
     try:
         table.add((function, target, dict(sorted(switches.items())), multiples))
     except (UnstorableError, RecursionError):
-        return _compile(function, target, switches, multiples)
+        return run_passes(function, target, switches, multiples)
     # The generated source quotes these.
     quoted = [value.text for value in table.values if isinstance(value, Location)]
     key = "programs/" + store.key(json.dumps([table.rows, quoted]), _compiler_digest())
@@ -53,7 +53,7 @@ def find_program(
         with suppress(UnstorableError):
             slow_paths = [SlowPath(*one) for one in json.loads(entry.log)]
             return table.extended(json.loads(entry.binary))[-1], slow_paths
-    program, slow_paths = _compile(function, target, switches, multiples)
+    program, slow_paths = run_passes(function, target, switches, multiples)
     if not _was_edited_since_import():
         with suppress(UnstorableError):
             start = len(table.rows)
@@ -68,7 +68,7 @@ def give_warnings(slow_paths: Iterable[SlowPath]) -> None:
             warnings.warn_explicit(message, PerformanceWarning, file, line)
 
 
-def _compile(
+def run_passes(
     function: PrimFunc, target: Target, switches: Switches, multiples: Mapping[Var, int]
 ) -> tuple[Program, list[SlowPath]]:
     from pytile.emit.kernels import compile_program

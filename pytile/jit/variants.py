@@ -1,7 +1,11 @@
 """The programs that one function compiles to, and the choice of schedule for each by the device compiler's report."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from pytile.emit.program import Program
 from pytile.errors import CompileError, warn_slow
@@ -10,6 +14,9 @@ from pytile.ir.function import PrimFunc
 from pytile.jit import programs
 from pytile.runtime import devices, toolchains
 from pytile.targets import Target
+
+if TYPE_CHECKING:
+    from pytile.passes.journal import Journal
 
 # These schedules cost registers. They are given up in this order.
 _DEMANDING = ("prefetch", "late_stores", "overlap", "persistent")
@@ -28,11 +35,24 @@ class Variant:
         switches = {**self.switches, **dict.fromkeys(without, False)}
         return programs.find_program(self.function, self.target, switches, self.multiples)
 
+    def retrace(self, program: Program) -> tuple[Journal, list[programs.SlowPath]]:
+        """Runs the passes again, with the schedule that gave `program`."""
+        from pytile.passes.journal import keeping
+
+        for count in range(len(_DEMANDING) + 1):
+            journal: Journal = {}
+            switches = {**self.switches, **dict.fromkeys(_DEMANDING[:count], False)}
+            with keeping(journal), suppress(CompileError):
+                again, slow_paths = programs.run_passes(self.function, self.target, switches, self.multiples)
+                if again.source == program.source:
+                    return journal, slow_paths
+        raise AssertionError("the passes gave another result")
+
     def fallbacks(self, flags: Sequence[str], warned: Sequence[programs.SlowPath]) -> list[Callable[[str], Program]]:
         """For calls that break its assumptions: one that takes any sizes, then one that takes any addresses too."""
         given = set(warned)
 
-        def prepare(variant: "Variant") -> Program:
+        def prepare(variant: Variant) -> Program:
             program, slow_paths = variant.compile()
             programs.give_warnings(path for path in slow_paths if path not in given)
             given.update(slow_paths)
@@ -52,7 +72,7 @@ class Variant:
         self, program: Program, architecture: str, flags: Sequence[str]
     ) -> tuple[Program, toolchains.DeviceBinary]:
         """`program`, unless it spills or has its WGMMA serialised, and a simpler schedule does less of that."""
-        binary = toolchains.build_for_gpu(program.source, architecture, flags)
+        binary = toolchains.build_for_gpu(program.source_for(flags), architecture, flags)
         tried = {program.source}
         for count in range(1, len(_DEMANDING) + 1):
             if not any(_losses(binary)):
@@ -63,7 +83,7 @@ class Variant:
                 continue
             if simpler.source not in tried:
                 tried.add(simpler.source)
-                rival = toolchains.build_for_gpu(simpler.source, architecture, flags)
+                rival = toolchains.build_for_gpu(simpler.source_for(flags), architecture, flags)
                 if _losses(rival) < _losses(binary):
                     program, binary = simpler, rival
         return program, binary

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytile.ir.function import Kernel
+from pytile.passes import journal
 from pytile.passes.features import check_target
 from pytile.passes.forwarding import forward_stores
 from pytile.passes.lanes import settle_lanes
@@ -94,6 +95,8 @@ def lower(kernel: Kernel, setting: Setting) -> Kernel:
 
 
 def _run(kernel: Kernel, setting: Setting) -> Kernel:
+    journal.begin(kernel, setting)
     for step in PASSES:
         kernel = step(kernel, setting)
+        journal.record(step.__name__, kernel)
     return kernel

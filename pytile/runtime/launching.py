@@ -95,7 +95,7 @@ def _load_on_gpu(program: Program, flags: Sequence[str], gpu: int) -> _launcher.
         from pytile.runtime.hip_driver import load
     else:
         from pytile.runtime.cuda_driver import load
-    return load(toolchains.build_for_gpu(program.source, architecture, flags).image, program.launches, gpu)
+    return load(toolchains.build_for_gpu(program.source_for(flags), architecture, flags).image, program.launches, gpu)
 
 
 def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Module:

@@ -27,6 +27,7 @@ _HIP_FLAGS = (
 )
 _WITHOUT_ROCM = ("-x", "hip", "--cuda-device-only", "-nogpulib", "-nogpuinc", "-mprintf-kind=buffered")
 _OLDEST_CLANG = 22
+AS_PTX = "--ptx"  # the flag that stops short of a binary
 HIP_COMPILER_HINT = f"install ROCm, or clang {_OLDEST_CLANG} or newer with lld (on Debian, clang-22 and lld-22)"
 
 
@@ -115,8 +116,10 @@ def _hip_toolchain(version: str, *command: str) -> Toolchain:
 @cache
 def find_nvcc() -> Toolchain | None:
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+        form = () if AS_PTX in flags else ("--cubin",)
+
         def run(*more: str) -> tuple[bytes, str]:
-            return _run_on(source, lambda file, output: [["nvcc", "--cubin", *more, *flags, file, "-o", output]])
+            return _run_on(source, lambda file, output: [["nvcc", *form, *more, *flags, file, "-o", output]])
 
         if source.count("#include") == 1:  # pytile's headers alone
             with suppress(ToolchainError):
@@ -152,7 +155,12 @@ def find_nvrtc() -> Toolchain | None:
 
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
         # A hit in NVRTC's own cache would skip ptxas, and so its report.
-        options = [flag.encode() for flag in (*for_nvrtc(flags), "--no-cache")]
+        options = [flag.encode() for flag in (*for_nvrtc(flags), "--no-cache") if flag != AS_PTX]
+        size_of, get = (
+            (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            if AS_PTX in flags
+            else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        )
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), _SOURCE.encode(), 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -160,9 +168,9 @@ def find_nvrtc() -> Toolchain | None:
             nvrtc.nvrtcGetProgramLog(program, log)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 raise _failure("NVRTC", log.decode(errors="replace").rstrip("\0"))
-            cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-            nvrtc.nvrtcGetCUBIN(program, cubin)
-            return cubin, log.decode(errors="replace").rstrip("\0")
+            image = bytes(size_of(program)[1])
+            get(program, image)
+            return image, log.decode(errors="replace").rstrip("\0")
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 

@@ -25,12 +25,12 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize(
     ("amd", "dtype"), [(target, dtype) for target, row in INSTRUCTIONS.items() for dtype in row], indirect=["amd"]
 )
-def test_each_dtype_gets_its_instruction(amd, dtype, tmp_path):
+def test_each_dtype_gets_its_instruction(amd, dtype):
     acc = "int32" if "int" in dtype else "float32"
     a, b, c = whole(40, 200, dtype=dtype), whole(48, 200, dtype=dtype), poisoned(40, 48, dtype=acc)
     amd.run(matmul((40, 48, 200), (32, 32, 128), dtype, tb=True, acc=acc), a, b, c)
     assert_equal(c, a.double() @ b.double().T)
-    assert re.search(rf"v_(mfma|wmma)\w*{INSTRUCTIONS[amd.target][dtype]}", amd.machine_code(tmp_path))
+    assert re.search(rf"v_(mfma|wmma)\w*{INSTRUCTIONS[amd.target][dtype]}", amd.machine_code())
     assert not amd.warnings
 
 
@@ -86,7 +86,7 @@ def test_a_target_as_a_dict():
 
 
 @pytest.mark.parametrize("amd", ["gfx90a", "gfx942", "gfx950"], indirect=True)
-def test_a_cast_waits_for_the_matrix_core(amd, tmp_path):
+def test_a_cast_waits_for_the_matrix_core(amd):
     """The chip does not interlock, and clang adds no wait before inline assembly."""
 
     @T.prim_func
@@ -100,7 +100,7 @@ def test_a_cast_waits_for_the_matrix_core(amd, tmp_path):
     a, c = whole(16, 16, dtype="float16"), poisoned(16, 16, dtype="int32")
     amd.run(main, a, c)
     assert_equal(c, a.double() @ a.double())
-    assert "s_nop" in amd.machine_code(tmp_path).partition("v_mfma")[2].partition("v_cvt_i32_f32")[0]
+    assert "s_nop" in amd.machine_code().partition("v_mfma")[2].partition("v_cvt_i32_f32")[0]
     assert not [path.name for path in (HEADERS / "hip").rglob("*.h") if re.search(r"\basm\b", path.read_text())]
 
 

@@ -87,7 +87,7 @@ def issue(shape, dtype, result, each, held, **scales):
 
 @pytest.mark.parametrize("amd", ["gfx90a", "gfx942", "gfx950"], indirect=True)
 @pytest.mark.parametrize("side", [16, 32])
-def test_one_instruction_by_hand(amd, side, tmp_path):
+def test_one_instruction_by_hand(amd, side):
     for it in waves.instructions(TARGETS[amd.target]):
         if it.m != side or it.a != it.b or it.a not in TABLE_TYPES:
             continue
@@ -100,12 +100,12 @@ def test_one_instruction_by_hand(amd, side, tmp_path):
         amd.run(issue(shape_name(it), it.a, it.c, each, held), *operands, c)
         result = next(known.d for known in tables.instructions(amd.target).values() if known.m == side)
         assert_equal(result.gather(c), a @ b + 1)
-        assert f"{it.m}x{it.n}x{it.k}" in amd.machine_code(tmp_path)
+        assert f"{it.m}x{it.n}x{it.k}" in amd.machine_code()
 
 
 @pytest.mark.parametrize("amd", ["gfx950"], indirect=True)
 @pytest.mark.parametrize(("a_scale", "b_scale"), [(129, 126), (0, 0)])
-def test_scales_by_hand(amd, tmp_path, a_scale, b_scale):
+def test_scales_by_hand(amd, a_scale, b_scale):
     (a, b), c = whole(2, 64, 32, dtype="float8_e4m3fn"), poisoned(64, 4)
     function = issue("scale_f32_16x16x128_f8f6f4", "float8_e4m3fn", "float32", 32, 4, a_scale=a_scale, b_scale=b_scale)
     amd.run(function, a.clone(), b.clone(), c)
@@ -113,7 +113,7 @@ def test_scales_by_hand(amd, tmp_path, a_scale, b_scale):
     assert_equal(
         c.view(4, 16, 4).transpose(1, 2).reshape(16, 16), 2.0 ** (a_scale + b_scale - 254) * rows @ columns.T + 1
     )
-    assert "v_mfma_scale_f32_16x16x128_f8f6f4" in amd.machine_code(tmp_path)
+    assert "v_mfma_scale_f32_16x16x128_f8f6f4" in amd.machine_code()
 
 
 @pytest.mark.parametrize(

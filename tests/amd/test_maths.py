@@ -184,7 +184,7 @@ def test_every_function_builds_without_a_library_or_a_stack(amd, dtype):
     assert not any(usage.stack_bytes for usage in amd.kernel.build().usage.values())
 
 
-def test_activations_keep_to_floats_and_fast_maths_to_one_instruction(amd, tmp_path):
+def test_activations_keep_to_floats_and_fast_maths_to_one_instruction(amd):
     @T.prim_func
     def activations(X: T.Tensor((7, 64))):
         with T.Kernel(1, threads=64):
@@ -198,9 +198,9 @@ def test_activations_keep_to_floats_and_fast_maths_to_one_instruction(amd, tmp_p
             X[T.get_thread_binding()] = T.sin(T.exp2(X[T.get_thread_binding()]))
 
     amd.compile(activations)
-    assert "_f64" not in amd.machine_code(tmp_path)
+    assert "_f64" not in amd.machine_code()
     amd.compile(wave)
-    assert "v_sin_f32" not in amd.machine_code(tmp_path)
+    assert "v_sin_f32" not in amd.machine_code()
     amd.compile(wave, compile_flags=["--use_fast_math"])
-    code = amd.machine_code(tmp_path)
+    code = amd.machine_code()
     assert "v_sin_f32" in code and "v_exp_f32" in code and "ldexp" not in code

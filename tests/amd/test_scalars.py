@@ -24,7 +24,7 @@ def elementwise(function, count, source, result):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", *FNUZ, *OCP])
-def test_narrowing_is_by_instruction_only_to_the_chips_own_formats(amd, dtype, tmp_path):
+def test_narrowing_is_by_instruction_only_to_the_chips_own_formats(amd, dtype):
     narrow = getattr(torch, dtype)
     ties = (torch.arange(1 << 16, dtype=torch.int32) << 16 | (0x8000 if dtype == "bfloat16" else 0)).view(torch.float32)
     x = torch.cat([ties, torch.randint(-(2**31), 2**31, (4096,), dtype=torch.int32).view(torch.float32)])
@@ -32,7 +32,7 @@ def test_narrowing_is_by_instruction_only_to_the_chips_own_formats(amd, dtype, t
     amd.run(elementwise(lambda it: it, len(x), "float32", dtype), x, y)
     limit = torch.inf if dtype == "bfloat16" else torch.finfo(narrow).max
     torch.testing.assert_close(y.float(), x.clamp(-limit, limit).to(narrow).float(), rtol=0, atol=0, equal_nan=True)
-    has_instruction = re.search(r"v_cvt_pk_(fp8|bf8|bf16)_f32", amd.machine_code(tmp_path))
+    has_instruction = re.search(r"v_cvt_pk_(fp8|bf8|bf16)_f32", amd.machine_code())
     assert bool(has_instruction) == (dtype in OWN_FORMATS.get(amd.target, ()))
 
 
@@ -45,7 +45,7 @@ def test_truncation_saturates(amd, source, result):
     assert y.tolist() == [min(max(int(it), limits.min), limits.max) for it in x.tolist()]
 
 
-def test_products_are_fused_only_where_the_language_allows(amd, tmp_path):
+def test_products_are_fused_only_where_the_language_allows(amd):
     fused = r"v_(pk_)?(fma|mad)\w*_(f16|f32)"
     for function, dtype, fuses in [
         (lambda x: x * x + x, "float32", True),
@@ -54,7 +54,7 @@ def test_products_are_fused_only_where_the_language_allows(amd, tmp_path):
         (lambda x: T.ieee_mul(x, x) + x, "float32", False),
     ]:
         amd.compile(elementwise(function, 1024, dtype, dtype))
-        assert bool(re.search(fused, amd.machine_code(tmp_path))) == fuses
+        assert bool(re.search(fused, amd.machine_code())) == fuses
 
 
 def test_a_bfloat16_fma_rounds_once_beside_a_tie(chip):
@@ -107,7 +107,7 @@ def test_an_atomic_sum_keeps_subnormals(amd):
     assert total.item() == x.double().sum().item()
 
 
-def test_an_ordered_atomic_on_shared_memory_flushes_no_cache(amd, tmp_path):
+def test_an_ordered_atomic_on_shared_memory_flushes_no_cache(amd):
     @T.prim_func
     def main(X: T.Tensor(64, "int32")):
         with T.Kernel(1, threads=64):
@@ -118,11 +118,11 @@ def test_an_ordered_atomic_on_shared_memory_flushes_no_cache(amd, tmp_path):
     x = poisoned(64, dtype="int32")
     amd.run(main, x)
     assert sorted(x.tolist()) == list(range(64))
-    code = amd.machine_code(tmp_path)
+    code = amd.machine_code()
     assert "ds_add_rtn_u32" in code and not re.search(r"flat_|wbl2|wbinvl1|gl1_inv|SCOPE_DEV", code)
 
 
-def test_printing_needs_no_device_library(amd, tmp_path):
+def test_printing_needs_no_device_library(amd):
     @T.prim_func
     def main(X: T.Tensor(1)):
         with T.Kernel(1, threads=1):
@@ -132,4 +132,4 @@ def test_printing_needs_no_device_library(amd, tmp_path):
     image = amd.compile(main, compile_flags=["-mprintf-kind=buffered"]).build().image
     # The runtime finds the format among the code object's notes, and only then passes a buffer.
     assert b"hidden_printf_buffer" in image and re.search(rb"0:0:\w+,msg='%s'", image)
-    assert "s_trap 2" in amd.machine_code(tmp_path)
+    assert "s_trap 2" in amd.machine_code()

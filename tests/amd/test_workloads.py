@@ -13,13 +13,13 @@ ON_MATRIX_CORES = ["gemm_8192", "gemm_fp8", "gemm_int4", "attention", "attention
 
 
 @pytest.mark.parametrize("name", [*ON_MATRIX_CORES, "rms_norm", "softmax", "cumsum"])
-def test_workload(amd, name, monkeypatch, tmp_path):
+def test_workload(amd, name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
     monkeypatch.setenv("PYTILE_TARGET", amd.target)
     workloads = importlib.import_module("workloads")
     load = workloads.WORKLOADS[name]
     shape, amd.kernel = load.small[: len(load.shape)], load.kernel("pytile", *load.small)
-    code, (usage,) = amd.machine_code(tmp_path), amd.kernel.build().usage.values()
+    code, (usage,) = amd.machine_code(), amd.kernel.build().usage.values()
     assert amd.kernel.target.name == amd.target
     assert (usage.stack_bytes, usage.spill_store_bytes) == (0, 0)
     if name in ON_MATRIX_CORES:

@@ -18,7 +18,7 @@ WAITS = [line.strip() for line in SOURCE.splitlines() if "T.barrier_wait(" in li
     ("length", "heads", "kv_heads", "dim", "causal", "stages", "configs"),
     [(600, 1, 1, 128, False, 2, SETTINGS), (420, 4, 2, 64, True, 3, SETTINGS), (5, 2, 1, 128, True, 2, {})],
 )
-def test_against_torch(sm_100a, tmp_path, length, heads, kv_heads, dim, causal, stages, configs):
+def test_against_torch(sm_100a, length, heads, kv_heads, dim, causal, stages, configs):
     q, k, v = (randn(2, length, count, dim) for count in (heads, kv_heads, kv_heads))
     k[:, -1] *= 8  # so that some peaks move late
     out = torch.full_like(q, torch.nan)
@@ -27,7 +27,7 @@ def test_against_torch(sm_100a, tmp_path, length, heads, kv_heads, dim, causal, 
     )
     assert_rounded(out, reference.attention(q, k, v, causal=causal))
     (usage,) = sm_100a.kernel.build().usage.values()
-    assert not sm_100a.warnings and not usage.stack_bytes and "UTCHMMA" in sm_100a.machine_code(tmp_path)
+    assert not sm_100a.warnings and not usage.stack_bytes and "UTCHMMA" in sm_100a.machine_code()
 
 
 @pytest.mark.parametrize("wait", WAITS)

@@ -20,11 +20,11 @@ def workloads(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*ON_TENSOR_CORES, "rms_norm", "softmax", "cumsum"])
-def test_workload(blackwell, name, workloads, monkeypatch, tmp_path):
+def test_workload(blackwell, name, workloads, monkeypatch):
     monkeypatch.setenv("PYTILE_TARGET", blackwell.target)
     load = workloads.WORKLOADS[name]
     shape, blackwell.kernel = load.small[: len(load.shape)], load.kernel("pytile", *load.small)
-    code, (usage,) = blackwell.machine_code(tmp_path), blackwell.kernel.build().usage.values()
+    code, (usage,) = blackwell.machine_code(), blackwell.kernel.build().usage.values()
     assert (usage.stack_bytes, usage.spill_store_bytes, usage.notices) == (0, 0, ())
     if name in ON_TENSOR_CORES:
         assert re.search(r"UTC[HQ]MMA" if blackwell.target == "sm_100a" else r"\b[HQ]MMA", code) and "UTMALDG" in code

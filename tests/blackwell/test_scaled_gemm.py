@@ -76,14 +76,12 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_formats(blackwell, name, tmp_path):
+def test_formats(blackwell, name):
     check(blackwell, (150, 136, 512), (128, 128, 128), *FORMATS[name], threads=256)
     (usage,) = blackwell.kernel.build().usage.values()
     assert not blackwell.warnings and not usage.stack_bytes
     family = "Q" if name in ("mxfp8", "coarser") else "O"
-    assert (f"UTC{family}MMA" if blackwell.target == "sm_100a" else f"{family}MMA.SF") in blackwell.machine_code(
-        tmp_path
-    )
+    assert (f"UTC{family}MMA" if blackwell.target == "sm_100a" else f"{family}MMA.SF") in blackwell.machine_code()
 
 
 @pytest.mark.parametrize("tile", [(128, 40, 64), (128, 256, 64), (256, 64, 192), (128, 384, 64)])
@@ -119,3 +117,20 @@ def test_mistakes(changes, message):
     usual = {"sizes": (128, 128, 512), "tile": (128, 128, 256), "dtypes": (FP4, FP4), "spans": (16, 16)}
     with pytest.raises(pytile.CompileError, match=message):
         scaled_gemm(**usual | changes)
+
+
+@pytest.mark.parametrize(("words", "k_start"), [(1, 0), (2, 64), (2, -64)])
+def test_scales_that_end_before_the_tile(words, k_start):
+    with pytest.raises(pytile.CompileError, match="too few words of scales"):
+
+        @T.prim_func
+        def main():
+            with T.Kernel(1, threads=128):
+                a, scales = T.alloc_shared((128, 128), FP4), T.alloc_shared((128, 4), "uint32")[:, :words]
+                T.mma_gemm_blockscaled(
+                    *(a, a, T.alloc_fragment((128, 128), "float32"), scales, scales),
+                    transpose_B=True,
+                    k_start=k_start,
+                    sf_a_granularity_k=16,
+                    sf_b_granularity_k=16,
+                )

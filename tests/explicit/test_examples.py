@@ -21,9 +21,9 @@ def test_no_block_barrier_comes_between_roles_that_mbarriers_order(hopper, confi
     assert calls(hopper.source, "sync_block", "proxy_fence") == [1, 1]
 
 
-def test_the_ring_keeps_its_registers_and_its_products_in_flight(hopper, tmp_path):
+def test_the_ring_keeps_its_registers_and_its_products_in_flight(hopper):
     hopper.compile(RING_GEMM.function(), pass_configs=BY_HAND)
-    code = hopper.machine_code(tmp_path)
+    code = hopper.machine_code()
     assert code.count("USETMAXREG") == 2
     assert re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x1", code)
 

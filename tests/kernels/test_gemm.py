@@ -163,12 +163,15 @@ def test_slices_of_fragments_as_operands(chip):
     assert_equal(c, 1 + torch.cat([torch.zeros(32, 32), a[0].float() @ a[1].float()]))
 
 
-def test_machine_code_of_a_large_gemm(chip, tmp_path):
+def test_machine_code_of_a_large_gemm(chip):
     tile = (128, 256, 64) if chip.target == "sm_90a" else (128, 128, 32)
     kernel = chip.compile(matmul((8192,) * 3, tile, "bfloat16", tb=True, threads=256, stages=3, out="bfloat16"))
-    wanted = ["HGMMA", "UTMALDG", "STSM", "UTMASTG"] if chip.target == "sm_90a" else ["HMMA", "LDSM", "LDGSTS"]
-    wanted = ["_16x16x", "_b128"] if chip.is_amd else wanted
-    code, (usage,) = chip.machine_code(tmp_path), kernel.build().usage.values()
+    wanted = {
+        "sm_90a": ["HGMMA", "UTMALDG", "STSM", "UTMASTG"],
+        "sm_100a": ["UTCHMMA", "UTMALDG"],
+        "sm_120a": ["HMMA", "LDSM", "UTMALDG"],
+    }.get(chip.target, ["_16x16x", "_b128"] if chip.is_amd else ["HMMA", "LDSM", "LDGSTS"])
+    code, (usage,) = chip.machine_code(), kernel.build().usage.values()
     assert [name for name in wanted if name in code] == wanted
     assert (usage.stack_bytes, usage.spill_store_bytes, usage.notices) == (0, 0, ())
 

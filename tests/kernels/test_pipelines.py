@@ -44,7 +44,7 @@ def test_rings_carry_on_through_an_outer_loop_and_a_mask(chip):
     x, mask, y = whole(8, 16, 32), whole(3, 8, dtype="int32"), poisoned(3, 16, 32)
     chip.run(main, x, mask, y)
     assert_equal(y, torch.stack([gathered(x[: 8 - row][mask[row, : 8 - row] > 0]) for row in range(3)]))
-    assert runs_ahead(chip) == (chip.target == "sm_90a")
+    assert runs_ahead(chip) == chip.kernel.target.has_tma
 
 
 def test_tile_is_chosen_by_data_changed_in_place_and_loaded_twice(chip):
@@ -122,7 +122,7 @@ def test_shared_tiles_are_added_into_a_tensor(chip):
     x, y = whole(8, 16, 32), torch.zeros(20, 32)
     chip.run(main, x, y)
     assert_equal(y, sum(torch.nn.functional.pad(x[n], (0, 0, n % 4 * 2, 6))[:20] for n in range(8)))
-    assert ("tma_add" in chip.source) == (chip.target == "sm_90a")
+    assert ("tma_add" in chip.source) == chip.kernel.target.has_tma
 
 
 @pytest.mark.parametrize("obstacle", ["read afterwards", "source is written", "break", "index is computed"])

@@ -101,14 +101,14 @@ def test_an_address_has_64_bits():
             T.make_tensor(x, (4,))
 
 
-def test_the_check_of_an_address_is_a_bare_trap(hopper, tmp_path):
+def test_the_check_of_an_address_is_a_bare_trap(hopper):
     @T.prim_func
     def main(Table: T.Tensor((1,), T.ptr)):
         with T.Kernel(1, threads=1):
             T.make_tensor(Table[0], (1,))[0] = 1
 
     hopper.compile(main)
-    code = hopper.machine_code(tmp_path)
+    code = hopper.machine_code()
     assert "BPT.TRAP" in code and "CALL" not in code
     assert str(Path(__file__).parent) not in hopper.source
 

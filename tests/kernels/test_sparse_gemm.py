@@ -181,9 +181,9 @@ def test_by_hand(hopper):
 
 
 @pytest.mark.parametrize(("threads", "tile"), [(256, (128, 256, 64)), (128, (128, 128, 64))])
-def test_machine_code(hopper, tmp_path, threads, tile):
+def test_machine_code(hopper, threads, tile):
     hopper.compile(sparse_gemm((8192,) * 3, tile, "float16", "float32", "int64", (False, True, True), threads))
-    code, (usage,) = hopper.machine_code(tmp_path), hopper.kernel.build().usage.values()
+    code, (usage,) = hopper.machine_code(), hopper.kernel.build().usage.values()
     assert "HGMMA.SP" in code and code.count("UTMALDG") >= 3 and "LDGSTS" not in code
     assert not usage.spill_store_bytes and not usage.serialises_wgmma
 

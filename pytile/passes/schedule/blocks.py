@@ -13,6 +13,7 @@ from pytile.ir.expressions import ONE, Call, Var, as_index, binary, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, For, If, Let, Stmt
 from pytile.ir.walk import bound_by, is_collective, statements, variables
+from pytile.passes import journal
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 from pytile.passes.schedule.depth import fits_one_wave
 from pytile.passes.schedule.roles import PAIR, half_of, producer_loads
@@ -50,6 +51,10 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
 
     all_staged = all(stmt in loads for stmt in statements(kernel.body) if loaded_tile(stmt))
     persists = options.persistent and bool(loads) and not uneven and all_staged
+    if loads and not persists:
+        cause = "a loop or a branch depends on the block" if uneven else "the threads load a tile themselves"
+        cause = cause if options.persistent else "they are switched off, or cost too much shared memory or registers"
+        journal.decline(kernel.location, "persistent blocks", cause)
     order = _Order((int(hint.order == "row"),), int(hint.order != "row"), hint.panel) if hint else None
     if options.block_order and (growing := _growing_axis(kernel, setting, uneven)) is not None:
         tiles = setting.facts.constant(kernel.grid[growing]) or setting.target.processors
@@ -61,7 +66,8 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
         # A wave of blocks loads least when it is square in bytes.
         side = math.sqrt(setting.target.processors * shared[fast] / shared[1 - fast]) if all(shared) else _LONG
         order = _Order((fast,), 1 - fast, 1 << round(math.log2(max(side, PAIR))))
-        kernel = _in_pairs(kernel, setting, constant[fast]) if pairs[fast] else kernel
+        with journal.keeping(None):
+            kernel = _in_pairs(kernel, setting, constant[fast]) if pairs[fast] else kernel
     return _numbered(kernel, setting, order or _Order((0,), 1, _LONG), persists) if order or persists else kernel
 
 

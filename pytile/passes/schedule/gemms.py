@@ -10,6 +10,7 @@ from pytile.ir.matrix import GemmPlan
 from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store
 from pytile.ir.walk import statements
 from pytile.layout import Swizzle
+from pytile.passes import journal
 from pytile.passes.build import Position, entry, parallel, temporary, zero
 from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
 from pytile.passes.schedule.by_hand import registers_at_entry
@@ -33,8 +34,11 @@ def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
             return None
         grid = grids[stmt.c.buffer]
         found = _by_warpgroups(stmt, grid, place, swizzling)
-        if stmt.by_hand and not found:
-            raise _not_wgmma(_wgmma_obstacle(stmt, place) or swizzling.obstacle(stmt))
+        if not found and (stmt.by_hand or place.target.has_wgmma):
+            obstacle = _wgmma_obstacle(stmt, place) or swizzling.obstacle(stmt)
+            if stmt.by_hand:
+                raise _not_wgmma(obstacle)
+            journal.decline(stmt.location, "WGMMA", obstacle)
         _warn_of_bank_conflicts(stmt, swizzling)
         plan, most = found or (matrices.warp_plan(stmt, grid, place.target), {})
         swizzling.limit(most)

@@ -4,6 +4,7 @@ On NVIDIA's chips they go by cp.async into a ring of tiles. On AMD's they go int
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
@@ -12,11 +13,22 @@ from pytile.ir.expressions import ZERO, Expr, Var, View, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Block, Copy, For, If, Invoke, Let, Stmt, Wait
 from pytile.ir.walk import jumps, redirect, statements
+from pytile.passes import journal
 from pytile.passes.build import in_trip, temporary
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.by_hand import signals_by_hand
-from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
+from pytile.passes.schedule.staging import (
+    UNFORESEEN,
+    UNSTAGED,
+    Foresight,
+    StagedLoad,
+    Staging,
+    loaded_tile,
+    loads_tiles,
+    meets_other_blocks,
+)
 
+_PATH = "loading ahead"
 _MOST_HELD_BYTES = 256  # by each thread
 
 
@@ -25,14 +37,14 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
     staging, swizzles = Staging(kernel.body), dict(kernel.swizzles)
 
     def change(loop: Stmt, place: Place) -> Block | None:
-        if not isinstance(loop, For) or loop.stages < 2 or jumps(*loop.body) or signals_by_hand(kernel.body):
+        if not isinstance(loop, For) or loop.stages < 2 or not loads_tiles(loop):
             return None
-        if any(map(meets_other_blocks, statements(loop.body))):
+        if jumps(*loop.body) or signals_by_hand(kernel.body) or any(map(meets_other_blocks, statements(loop.body))):
+            journal.decline(loop.location, _PATH, "the loop has a break or a continue, or waits for other threads")
             return None
         foresight = Foresight(set(), written(loop))
         lets = [stmt for stmt in loop.body if foresight.follows(stmt) and isinstance(stmt, Let)]
-        found = (staging.find(loop.body, index, loop.stages) for index in range(len(loop.body)))
-        loads = [load for load in found if load and foresight.knows(load.copy)]
+        loads = list(_early_loads(loop, staging, foresight))
         if place.target.is_amd:
             loads = _fitting_registers(loads, place) if setting.options.prefetch else []
             return _through_registers(loop, lets, loads) if loads else None
@@ -42,6 +54,16 @@ def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
         return _through_rings(loop, lets, loads)
 
     return replace(rewrite_kernel(kernel, setting, change), swizzles=swizzles)
+
+
+def _early_loads(loop: For, staging: Staging, foresight: Foresight) -> Iterator[StagedLoad]:
+    for index, stmt in enumerate(loop.body):
+        if (load := staging.find(loop.body, index, loop.stages)) and foresight.knows(stmt):
+            yield load
+        elif loaded_tile(stmt):
+            journal.decline(stmt.location, _PATH, UNFORESEEN if load else UNSTAGED)
+        elif isinstance(stmt, If) and loads_tiles(stmt):
+            journal.decline(stmt.location, _PATH, "the loads stand under a branch")
 
 
 def _if_there_is_trip(loop: For, trip: Expr, block: Block) -> Stmt:

@@ -46,11 +46,21 @@ from pytile.ir.statements import (
 )
 from pytile.ir.walk import jumps, redirect, statements
 from pytile.layout.swizzle import SWIZZLE_ROWS
+from pytile.passes import journal
 from pytile.passes.build import unrolled
 from pytile.passes.place import Place, Setting
 from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
 from pytile.passes.schedule.late_stores import HOLDING_REGISTERS
-from pytile.passes.schedule.staging import Foresight, StagedLoad, Staging, meets_other_blocks
+from pytile.passes.schedule.staging import (
+    UNFORESEEN,
+    UNSTAGED,
+    Foresight,
+    StagedLoad,
+    Staging,
+    loaded_tile,
+    loads_tiles,
+    meets_other_blocks,
+)
 from pytile.passes.schedule.tma import tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
 
@@ -165,15 +175,12 @@ class _Splitter:
                 parts = self._split_control(stmt, place, stages)
             elif self._foresight.follows(stmt):
                 parts = (stmt,), (stmt,)
-            elif stages and (load := self._staging.find(block, index, stages)):
-                found = (
-                    tensor_map(_own_part(stmt), self._swizzles.get(load.tile), place)
-                    if isinstance(stmt, Copy)
-                    else None
-                )
-                if found and self._foresight.knows(stmt):
-                    groups[load.first_use, load.last_use][load] = found
-                    parts = (), ()
+            elif loaded_tile(stmt) and (planned := self._plan_load(block, index, place, stages)):
+                load, found = planned
+                groups[load.first_use, load.last_use][load] = found
+                parts = (), ()
+            elif isinstance(stmt, If | For) and loads_tiles(stmt):
+                journal.decline(stmt.location, "producer", UNFORESEEN)
             consumer.append(parts[0])
             producer.append(parts[1])
             place = place.after(stmt)
@@ -184,6 +191,20 @@ class _Splitter:
             producer[block.index(latest)] = _from(latest, replace(ring, stage=replace(ring.stage)).fill())
             self._consume(ring, block, consumer, first, last)
         return sum(consumer, ()), sum(producer, ())
+
+    def _plan_load(self, block: Block, index: int, place: Place, stages: int) -> tuple[StagedLoad, TensorMap] | None:
+        copy = block[index]
+        if not stages or not isinstance(copy, Copy):
+            cause = "only a T.copy in a pipelined loop loads by it"
+        elif not (load := self._staging.find(block, index, stages)):
+            cause = UNSTAGED
+        elif not self._foresight.knows(copy):
+            cause = UNFORESEEN
+        else:
+            found = tensor_map(_own_part(copy), self._swizzles.get(load.tile), place)
+            return (load, found) if found else None
+        journal.decline(copy.location, "TMA", cause)
+        return None
 
     def _split_control(self, stmt: If | For, place: Place, stages: int) -> tuple[Block, Block]:
         places, before = place.inside(stmt), len(self.rings)
@@ -213,19 +234,33 @@ def _from(origin: Stmt, block: Block) -> Block:
 
 
 def _split(kernel: Kernel, setting: Setting) -> tuple[list[_Ring], Block, Block]:
-    splitter, room = _Splitter(kernel), setting.target.max_threads - WARPGROUP
+    if not setting.target.has_tma:
+        return [], (), ()
+    if obstacle := _obstacle(kernel, setting):
+        if any(isinstance(it, For) and it.stages and loads_tiles(it) for it in statements(kernel.body)):
+            journal.decline(kernel.location, "producer", obstacle)
+        return [], (), ()
+    splitter = _Splitter(kernel)
+    return splitter.rings, *splitter.split(kernel.body, setting.enter(kernel), stages=0)
+
+
+def _obstacle(kernel: Kernel, setting: Setting) -> str | None:
+    if not setting.options.warp_roles:
+        return "it is switched off, or its rings do not fit in shared memory"
+    if kernel.threads % WARPGROUP or kernel.threads + WARPGROUP > setting.target.max_threads:
+        return f"the threads must be a multiple of {WARPGROUP}, and leave room for as many more"
     has_roles = any(
         isinstance(it, Split) or unit_started_by(it) or signals(it) or _needs_whole_block(it)
         for it in statements(kernel.body)
     )
-    if not setting.options.warp_roles or kernel.threads % WARPGROUP or kernel.threads > room or has_roles:
-        return [], (), ()
-    return splitter.rings, *splitter.split(kernel.body, setting.enter(kernel), stages=0)
+    return "the kernel has its own thread ranges, barriers or asynchronous work" if has_roles else None
 
 
 def producer_loads(kernel: Kernel, setting: Setting) -> list[Copy]:
     """Those that `split_roles` would give a producer."""
-    return [load.copy for ring in _split(kernel, setting)[0] for load in ring.loads if isinstance(load.copy, Copy)]
+    with journal.keeping(None):
+        rings = _split(kernel, setting)[0]
+    return [load.copy for ring in rings for load in ring.loads if isinstance(load.copy, Copy)]
 
 
 def split_roles(kernel: Kernel, setting: Setting) -> Kernel:

@@ -8,6 +8,9 @@ from pytile.ir.liveness import Liveness
 from pytile.ir.statements import Atomic, Block, Copy, Invoke, Let, Parallel, Stmt, Store, Sync
 from pytile.ir.walk import bound_by, redirect, statements, variables
 
+UNSTAGED = "it must fill a whole tile, which only the rest of the same trip uses"
+UNFORESEEN = "it depends on a thread's index, or on something that the kernel computes into a variable or a buffer"
+
 
 def loaded_tile(stmt: Stmt) -> Buffer | None:
     """The shared tile that a statement fills from a tensor, if it does no more than that."""
@@ -18,6 +21,10 @@ def loaded_tile(stmt: Stmt) -> Buffer | None:
             is_plain = all(isinstance(let, Let) for let in lets)
             return tile if is_plain and (tensor.scope, tile.scope) == ("global", "shared") else None
     return None
+
+
+def loads_tiles(*block: Stmt) -> bool:
+    return any(map(loaded_tile, statements(block)))
 
 
 def meets_other_blocks(stmt: Stmt) -> bool:

@@ -32,6 +32,7 @@ from pytile.ir.statements import Atomic, Block, Copy, If, Invoke, Parallel, Stmt
 from pytile.ir.walk import bound_by, loads, statements, variables
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
+from pytile.passes import journal
 from pytile.passes.build import inside
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 
@@ -60,11 +61,13 @@ def _converts(copy: Copy | TmaCopy) -> bool:
 
 
 def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap | None:
-    if not (place.target.has_tma and place.options.tma and place.options.aligned and copy.allow_tma):
+    if not place.target.has_tma:
         return None
     try:
+        _require(place.options.tma and place.options.aligned and copy.allow_tma, "it is switched off")
         return _describe(copy, swizzle, place)
-    except _Obstacle:
+    except _Obstacle as obstacle:
+        journal.decline(copy.location, "TMA", str(obstacle))
         return None
 
 
@@ -181,7 +184,7 @@ def _as_added_tile(loop: Stmt, place: Place) -> Copy | None:
         case Parallel(body=(Atomic("add", tensor, at, Load(tile, source), None, "relaxed"),)):
             src, dst = (walked_view(*side, loop, place) for side in ((tile, source), (tensor, at)))
             is_float = (tile.scope, tensor.scope) == ("shared", "global") and tensor.dtype in _ADDED_DTYPES
-            return Copy(src, dst) if src and dst and is_float else None
+            return Copy(src, dst, location=loop.location) if src and dst and is_float else None
     return None
 
 
@@ -214,7 +217,12 @@ def plan_tma(kernel: Kernel, setting: Setting) -> Kernel:
         if isinstance(stmt, TmaCopy) and stmt.by_hand:
             return _plan_by_hand(stmt, kernel.swizzles.get(_sides(stmt)[1].buffer), place)
         copy = added.get(stmt, stmt)
-        if not isinstance(copy, Copy) or copy.src.buffer.scope != "shared" or copy.dst.buffer not in sole:
+        if not isinstance(copy, Copy) or (copy.src.buffer.scope, copy.dst.buffer.scope) != ("shared", "global"):
+            return None
+        if copy.dst.buffer not in sole:
+            if place.target.has_tma:
+                cause = f"another statement uses {copy.dst.buffer.name}, or the kernel has atomics on global memory"
+                journal.decline(stmt.location, "TMA", cause)
             return None
         found = tensor_map(copy, kernel.swizzles.get(copy.src.buffer), place)
         return (TmaCopy(copy.src, copy.dst, found, adds=stmt in added),) if found else None

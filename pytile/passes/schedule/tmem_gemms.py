@@ -17,6 +17,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.matrix import GemmPlan
 from pytile.ir.statements import Block, For, Gemm, Loop, Split, Stmt, Store, TmemCopy
 from pytile.ir.walk import jumps, statements
+from pytile.passes import journal
 from pytile.passes.build import Position, applied, parallel, temporary
 from pytile.passes.order.tmem import columns_used
 from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, visit
@@ -30,9 +31,11 @@ def plan_tcgen05(kernel: Kernel, setting: Setting, swizzling: Swizzling) -> Kern
     if not setting.target.has_tensor_memory:
         return kernel
     gemms = {it: place for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, Gemm)}
-    is_automatic = _is_wanted(kernel, setting) and all(
-        _can_move(*it) and _widths(*it, swizzling) for it in gemms.items()
-    )
+    unwanted = _why_unwanted(kernel, setting)
+    obstacles = {gemm: unwanted or _why_not_moved(gemm, place, swizzling) for gemm, place in gemms.items()}
+    is_automatic = not unwanted and not any(obstacles.values())
+    for gemm in () if is_automatic else (it for it in gemms if not it.is_tcgen05):
+        journal.decline(gemm.location, "tcgen05", obstacles[gemm] or "another gemm of the kernel cannot use it")
     chosen = [gemm for gemm in gemms if is_automatic or gemm.is_tcgen05]
 
     def planned(gemm: Stmt, place: Place) -> Block | None:
@@ -45,24 +48,31 @@ def plan_tcgen05(kernel: Kernel, setting: Setting, swizzling: Swizzling) -> Kern
 
     result = rewrite_kernel(kernel, setting, planned)
     if is_automatic and columns_used(move_to_tmem(result, setting)) > tmem.COLUMNS:
+        journal.decline(kernel.location, "tcgen05", "the gemms' fragments do not fit in tensor memory")
         return kernel
     for gemm in chosen:
         swizzling.limit(_widths(gemm, gemms[gemm], swizzling) or {})
     return result
 
 
-def _is_wanted(kernel: Kernel, setting: Setting) -> bool:
+def _why_unwanted(kernel: Kernel, setting: Setting) -> str | None:
     """A block may wait for its tensor memory until another exits, so none may wait for another block."""
     everything = list(statements(kernel.body))
     loops = tuple(stmt for stmt in everything if isinstance(stmt, For) and stmt.stages)
     is_alone = kernel.cluster == (1, 1, 1) and not any(map(meets_other_blocks, everything))
     pays = any(isinstance(it, Gemm) for it in statements(loops)) or any(getattr(it, "scales", ()) for it in everything)
-    return setting.options.tensor_memory and is_alone and pays and not columns_used(kernel)
+    if not setting.options.tensor_memory or columns_used(kernel):
+        return "it is switched off, or the kernel has tensor memory of its own"
+    if not is_alone:
+        return "the kernel has clusters, or waits for other blocks"
+    return None if pays else "no gemm is in a pipelined loop"
 
 
-def _can_move(gemm: Gemm, place: Place) -> bool:
+def _why_not_moved(gemm: Gemm, place: Place, swizzling: Swizzling) -> str | None:
     has_a = gemm.a.buffer.scope == "shared" or (gemm.a.is_whole_matrix and not gemm.transpose_a)
-    return place.is_in_warpgroups and has_a and gemm.b.buffer.scope == "shared" and gemm.c.is_whole_matrix
+    if not (place.is_in_warpgroups and has_a and gemm.b.buffer.scope == "shared" and gemm.c.is_whole_matrix):
+        return "it needs whole warpgroups, whole fragments, and B in shared memory"
+    return None if _widths(gemm, place, swizzling) else _obstacle(gemm, place) or swizzling.obstacle(gemm)
 
 
 def _obstacle(gemm: Gemm, place: Place) -> str | None:

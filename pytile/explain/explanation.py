@@ -1,0 +1,30 @@
+"""Explains a compiled function."""
+
+from typing import NamedTuple
+
+from pytile.emit.program import Program
+from pytile.explain.findings import Findings, changes, gather
+from pytile.jit import JITKernel
+from pytile.runtime import toolchains
+
+
+class Explanation(NamedTuple):
+    name: str
+    program: Program
+    kernels: list[Findings]
+
+
+def explain(name: str, kernel: JITKernel) -> Explanation:
+    """With a device compiler it is built first, since that may change its schedule."""
+    usage = kernel.build().usage if toolchains.find_device_compiler(kernel.target.name) else {}
+    journal, slow_paths = kernel._variant.retrace(kernel.program)
+    kernels = [
+        gather(journal[traced], launch, kernel.target, usage.get(launch.symbol), slow_paths)
+        for traced, launch in zip(kernel.prim_func.kernels, kernel.program.launches, strict=True)
+    ]
+    return Explanation(name, kernel.program, kernels)
+
+
+def ir_by_pass(kernel: JITKernel) -> str:
+    journal, _ = kernel._variant.retrace(kernel.program)
+    return "\n\n".join(f"# After {name}\n{text}" for entry in journal.values() for name, text in changes(entry).items())
