@@ -8,7 +8,6 @@ from pytile.errors import PytileError
 from pytile.export.headers import split_headers
 from pytile.export.interface import Interface
 from pytile.export.launches import LaunchFunction
-from pytile.export.quoting import cmake_argument
 from pytile.jit import JITKernel
 from pytile.resources import CODEGEN
 from pytile.runtime.flags import for_nvcc
@@ -50,7 +49,7 @@ def _contents(kernel: JITKernel, name: str) -> dict[str, str]:
             function=LaunchFunction(kernel.program, interface),
         ),
         "CMakeLists.txt": render(
-            "export/CMakeLists.txt.j2", **common, flags=list(map(cmake_argument, for_nvcc(kernel.compile_flags)))
+            "export/CMakeLists.txt.j2", **common, flags=list(map(_cmake_argument, for_nvcc(kernel.compile_flags)))
         ),
     }
 
@@ -61,3 +60,9 @@ def _check_replaceable(file: Path, text: str) -> None:
         raise PytileError(
             f"{file} exists, and is not from an earlier export of this name", "give each export a folder of its own"
         )
+
+
+def _cmake_argument(text: str) -> str:
+    """A property's value is read twice: as an argument, and then as a list with generator expressions."""
+    literal = text.replace("$<", "$<1:$><").replace(";", "\\;")
+    return '"' + re.sub(r'[\\"$]', r"\\\g<0>", literal) + '"'

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from pytile.emit.expressions import string_literal
 from pytile.emit.program import Launch, Program
 from pytile.errors import CompileError
 from pytile.export.arithmetic import host_expression
 from pytile.export.interface import C_TYPES, Interface
-from pytile.export.quoting import c_string
 from pytile.ir import dtypes
 from pytile.ir.dtypes import POINTER
 from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
@@ -61,7 +61,7 @@ class LaunchFunction:
             stored = _as_stored(buffer)
             shape, strides = self._listed(stored.shape), self._listed(stored.pitches)
             layout = self._names.bind((buffer, "layout"), f"{buffer.name}_layout")
-            fields = f"{c_string(buffer.name)}, {buffer.dtype.bytes}, {shape}, {strides}"
+            fields = f"{string_literal(buffer.name)}, {buffer.dtype.bytes}, {shape}, {strides}"
             yield f"const tl_host::Layout<{len(buffer.shape)}> {layout}({fields});"
 
     def _plan_grids(self) -> Iterator[str]:
@@ -125,10 +125,10 @@ class LaunchFunction:
         return self._names[buffer] + (".address" if buffer in self._program.function.workspaces else "")
 
     def _named(self, var: Var) -> str:
-        return f"{c_string(var.name)}, {self._names[var]}"
+        return f"{string_literal(var.name)}, {self._names[var]}"
 
     def _require(self, condition: Expr, message: str) -> str:
-        return f"tl_host::require({host_expression(condition, self._names)}, {c_string(message)});"
+        return f"tl_host::require({host_expression(condition, self._names)}, {string_literal(message)});"
 
     def _listed(self, expressions: Iterable[Expr]) -> str:
         return _braced(host_expression(expr, self._names) for expr in expressions)
