@@ -5,7 +5,6 @@ get_filename_component(pytile_INCLUDE_DIR "${CMAKE_CURRENT_LIST_DIR}/../cpp_temp
 if(NOT TARGET pytile::headers)
   add_library(pytile::headers INTERFACE IMPORTED)
   set_target_properties(pytile::headers PROPERTIES
-    INTERFACE_COMPILE_OPTIONS "$<$<COMPILE_LANGUAGE:CUDA>:--pre-include=${CMAKE_CURRENT_LIST_DIR}/assert_fail.h>"
     INTERFACE_INCLUDE_DIRECTORIES "${pytile_INCLUDE_DIR}"
     INTERFACE_COMPILE_FEATURES cuda_std_17)
 endif()

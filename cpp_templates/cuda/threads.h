@@ -80,6 +80,9 @@ template <class Bits> TL_INLINE Lanes match_bits(Bits bits, Lanes mask = all_lan
 template <class... Values> TL_INLINE void print(const char *format, Values... values) { printf(format, values...); }
 // Stops the kernel with no message: a call anywhere in a kernel makes ptxas serialise its WGMMA.
 TL_INLINE void trap(const char *) { __trap(); }
+#if defined(NDEBUG) && !defined(__CUDACC_RTC__)  // under which the C library leaves it out
+extern "C" __host__ __device__ void __assert_fail(const char *, const char *, unsigned, const char *) noexcept;
+#endif
 // Stops the kernel. The driver prints the message.
 TL_INLINE void fail_assertion(const char *message, const char *file, int line) {
 #ifdef __CUDACC_RTC__

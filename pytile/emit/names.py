@@ -38,13 +38,16 @@ class Names:
     def __init__(self) -> None:
         self._names: ChainMap[Hashable, str] = ChainMap()
         self._taken: ChainMap[str, None] = ChainMap()
+        self._numbers: ChainMap[str, int] = ChainMap()  # for each wish, the lowest that may be free
 
     def __getitem__(self, thing: Hashable) -> str:
         return self._names[thing]
 
     def bind(self, thing: Hashable, wish: str) -> str:
-        choices = (identifier(f"{wish}_{number}" if number > 1 else wish) for number in count(1))
-        name = self._names[thing] = next(choice for choice in choices if choice not in self._taken)
+        for number in count(self._numbers.get(wish, 1)):
+            if (name := identifier(f"{wish}_{number}" if number > 1 else wish)) not in self._taken:
+                break
+        self._names[thing], self._numbers[wish] = name, number
         self._taken[name] = None
         return name
 
@@ -53,7 +56,7 @@ class Names:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer = self._names, self._taken
-        self._names, self._taken = self._names.new_child(), self._taken.new_child()
+        outer = self._names, self._taken, self._numbers
+        self._names, self._taken, self._numbers = outer[0].new_child(), outer[1].new_child(), outer[2].new_child()
         yield
-        self._names, self._taken = outer
+        self._names, self._taken, self._numbers = outer

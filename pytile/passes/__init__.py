@@ -86,8 +86,8 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
     # Each of these may cost shared memory: a persistent block's tiles, for one, are always in use, so none share bytes.
-    with_tma = ("deeper_rings", "persistent", "streamed_stores", "warp_roles") if setting.target.has_tma else ()
-    for hungry in (*with_tma, "more_threads"):
+    with_tma = ("deeper_rings", "persistent", "streamed_stores", "warp_roles", "tma")
+    for hungry in (*with_tma * setting.target.has_tma, "more_threads"):
         with suppress(SharedMemoryError):
             return _run(kernel, setting)
         setting = replace(setting, options=replace(setting.options, **{hungry: False}))

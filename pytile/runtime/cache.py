@@ -16,7 +16,7 @@ from pytile.resources import HEADERS
 from pytile.runtime import cache_space
 from pytile.runtime.cache_space import DRAFT, ENTRY, LOCK
 
-FORMAT = 2  # part of every key. Raise it when an entry's bytes or name change their meaning
+FORMAT = 1  # part of every key. Raise it when an entry's bytes or name change their meaning
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _RECENT_SECONDS = 60  # a hit on an entry that was used so lately writes nothing
 

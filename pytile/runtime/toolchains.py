@@ -1,5 +1,6 @@
 """Source to binaries, through the cache: nvcc or NVRTC, hipcc or clang, and g++ for the simulator."""
 
+import glob
 import os
 import platform
 import re
@@ -98,7 +99,7 @@ def find_hipcc() -> Toolchain | None:
 @cache
 def find_clang() -> Toolchain | None:
     """The newest on PATH, where a distribution may have several, each named for its version."""
-    numbered = {file.name for folder in os.get_exec_path() for file in Path(folder).glob("clang-[0-9][0-9]")}
+    numbered = {name for folder in os.get_exec_path() for name in glob.glob("clang-[0-9][0-9]", root_dir=folder)}
     for clang in filter(shutil.which, [*sorted(numbered, reverse=True), "clang"]):
         release = re.search(r"clang version ((\d+)\S*)", _run([clang, "--version"]))
         if release and int(release[2]) >= _OLDEST_CLANG:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pytile.language as T
+from pytile import ops
 from tests.kernels.test_sparse_gemm import small_integers
 
 ON_TENSOR_CORES = ["gemm_8192", "gemm_fp8", "gemm_int4", "attention", "attention_causal", "mla_decode"]
@@ -89,3 +90,11 @@ def test_an_accumulator_that_starts_in_registers(sm_100a, options, configs):
 )
 def test_mma_sync_takes_the_rest(sm_100a, tile, options):
     assert check(sm_100a, tile, sizes=(100, 104, 96), **options) == [0, 0, 0] and not sm_100a.warnings
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_120a"])
+def test_attention_fits_the_smaller_shared_memory(target, monkeypatch):
+    """A TMA store would keep its tile in use, so that it could share no bytes."""
+    monkeypatch.setenv("PYTILE_TARGET", target)
+    q, k, v = (torch.randn(1, length, 1, 128, dtype=torch.bfloat16) for length in (70, 384, 384))
+    torch.testing.assert_close(ops.attention(q, k, v).float(), ops.reference.attention(q, k, v), atol=0.02, rtol=0.02)

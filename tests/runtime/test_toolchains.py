@@ -68,3 +68,8 @@ def test_a_notice_belongs_to_the_kernel_that_it_names():
     report = parse_ptxas_report(log)
     assert report == {"a": Usage(168, 8, 4, 12, ()), "b": Usage(168, 8, 4, 12, (notice,))}
     assert [usage.serialises_wgmma for usage in report.values()] == [False, True]
+
+
+def test_an_assertion_holds_under_ndebug(compiler):
+    source = '#include "tl.h"\nTL_KERNEL(32) void stop() { tl::fail_assertion("no", "file.py", 1); }\n'
+    assert b"__assertfail" in toolchains.build_for_gpu(source, "sm_90a", ["-DNDEBUG"]).image
