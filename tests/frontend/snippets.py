@@ -26,10 +26,14 @@ def execute(text, **names):
     return names
 
 
+def manual_samples(page):
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
 def manual_examples(page):
     """Runs a page's Python samples in order, and gives the names that they leave."""
-    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
-    return execute("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    return execute("\n".join(manual_samples(page)))
 
 
 def indented(body, depth):
