@@ -107,6 +107,7 @@ def finished(name: str, parameters: Iterable[Array | Value | Buffer], out_idx: t
         tuple(trace.checks),
         trace.location,
         tuple(trace.preludes),
+        frozenset(trace.may_overlap),
         out_idx=out_idx,
         pass_configs=trace.pass_configs,
         compile_flags=tuple(trace.compile_flags),

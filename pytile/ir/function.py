@@ -66,3 +66,4 @@ class PrimFunc:
     checks: tuple[LaunchCheck, ...] = ()
     location: Location | None = None
     preludes: tuple[str, ...] = ()  # the author's own C++, which goes before the kernels
+    may_overlap: frozenset[Buffer] = frozenset()  # parameters whose sharing of memory the author answers for

@@ -23,6 +23,6 @@ def annotate_compile_flags(flags: str | Sequence[str]) -> None:
 
 
 def annotate_restrict_buffers(*buffers: Array) -> None:
-    """Says that these tensors may overlap. No pointer is ever `__restrict__`, so there is nothing to take back."""
+    """Says that these tensors may overlap, so that a call passes them as they are."""
     for buffer in buffers:
-        as_array(buffer, "an argument of T.annotate_restrict_buffers")
+        current().may_overlap.add(as_array(buffer, "an argument of T.annotate_restrict_buffers").buffer.root)

@@ -115,6 +115,7 @@ class Trace:
         self.checks: list[LaunchCheck] = []
         self.assumptions: list[Assume] = []  # checked at launch, so they hold in every kernel
         self.preludes: list[str] = []
+        self.may_overlap: set[Buffer] = set()
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str | Sequence[str]] = []
         self.matched: dict[Expr, Buffer] = {}  # the pointer parameters that T.match_buffer has made tensors
