@@ -113,8 +113,7 @@ class TunedFunction:
         inputs = get_autotune_inputs()
         if inputs is None and not self.options.supply_prog and has_inputs:
             inputs = function.run_time_arguments(*args, **kwargs)
-        name = getattr(function, "__name__", "the kernel")
-        winner = Search(name, [candidate(config) for config in configs], self.options, inputs).run()
+        winner = Search(function.factory, given, [candidate(config) for config in configs], self.options, inputs).run()
         return _Choice(variant(configs[winner.position]), configs[winner.position], winner)
 
 

@@ -5,7 +5,7 @@ import math
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,17 +13,19 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from pytile.autotuner import winners
+from pytile.autotuner import keys
 from pytile.autotuner.candidates import Candidate
+from pytile.autotuner.fingerprints import fingerprint
 from pytile.autotuner.options import Options
 from pytile.autotuner.trials import Trials, TuningError, check_inputs_can_be_made_up
-from pytile.autotuner.winners import Winner
+from pytile.autotuner.winners import Winner, WinnerFile
 from pytile.errors import PerformanceWarning, PytileError
 from pytile.ir.function import PrimFunc
 from pytile.jit.kernel import JITKernel
 from pytile.jit.parallel import outcomes
 from pytile.profiler.inputs import device_of
 from pytile.runtime import devices
+from pytile.targets import Target
 
 Item = TypeVar("Item")
 
@@ -31,10 +33,21 @@ _log = logging.getLogger("pytile")
 
 
 class Search:
-    """`inputs` are the arguments to tune on. Without any, they come from the options."""
+    """Among the kernels that `function` gives for `arguments` and each candidate's configuration.
 
-    def __init__(self, name: str, candidates: list[Candidate], options: Options, inputs: Sequence[Any] | None) -> None:
-        self.name, self.candidates, self.options, self.inputs = name, candidates, options, inputs
+    `inputs` are the kernels' own arguments, to tune on. Without any, they come from the options.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        arguments: Mapping[str, Any],
+        candidates: list[Candidate],
+        options: Options,
+        inputs: Sequence[Any] | None,
+    ) -> None:
+        self.function, self.arguments, self.name = function, arguments, getattr(function, "__name__", "the kernel")
+        self.candidates, self.options, self.inputs = candidates, options, inputs
         self.trials = Trials(options, inputs)
         self.errors: dict[int, Exception] = {}
         self.traces: dict[int, PrimFunc] = {}  # both by the candidate's position
@@ -51,7 +64,7 @@ class Search:
                 # What a supply_prog will return cannot be told from outside, so its winner is not kept.
                 if self.options.supply_prog and self.inputs is None:
                     return self._fastest()
-                return self._kept_or_fastest(winners.key(device, target, *self._determinants()))
+                return self._kept_or_fastest(self._file(device, target))
 
     def _trace(self) -> None:
         for position, candidate in enumerate(self.candidates):
@@ -63,31 +76,36 @@ class Search:
             if self.inputs is None and not self.options.supply_prog:
                 check_inputs_can_be_made_up(self.traces[position])
 
-    def _determinants(self) -> list[object]:
-        options = replace(self.options, ref_prog=None, manual_check_prog=None, supply_prog=None)
+    def _file(self, device: torch.device, target: Target) -> WinnerFile:
+        gpu = torch.cuda.get_device_properties(device)
+        # The count of multiprocessors tells a slice of a GPU from the whole. AMD's name may be just "AMD Radeon
+        # Graphics", but there the target is the chip.
+        machine = gpu.name, gpu.multi_processor_count, target.name
+        configs = [one.config for one in self.candidates]
         settings = [[one.settings.get(name) for name in ("pass_configs", "compile_flags")] for one in self.candidates]
-        inputs = [
-            (tuple(one.shape), one.stride(), one.dtype) if isinstance(one, torch.Tensor) else one
-            for one in self.inputs or ()
-        ]
-        return [self.traces, settings, options, self.options.ref_prog is None, inputs]
+        has_reference = self.options.ref_prog is not None
+        key = keys.key(self.function, self.arguments, configs, settings, self.inputs, has_reference, machine)
+        options = replace(self.options, ref_prog=None, manual_check_prog=None, supply_prog=None)
+        return WinnerFile(self.name, key, fingerprint([self.traces, options]), configs)
 
-    def _kept_or_fastest(self, key: str) -> Winner:
-        if (kept := winners.load(key)) and self._still_agrees(kept):
+    def _kept_or_fastest(self, file: WinnerFile) -> Winner:
+        if (kept := file.load()) and self._still_works(kept):
             return kept
         winner = self._fastest()
-        winners.store(key, winner)
+        file.store(winner)
         return winner
 
-    def _still_agrees(self, winner: Winner) -> bool:
-        """The reference is no part of the key, and may have changed."""
-        if not self.options.reference:
-            return True
-        kernel = self.candidates[winner.position].compile()
-        self.trials.prepare(kernel)
+    def _still_works(self, winner: Winner) -> bool:
+        """The compilers and the reference are no part of the key, and may have changed."""
+        try:
+            kernel = self.candidates[winner.position].compile()
+        except Exception:
+            return False
+        if self.options.reference:
+            self.trials.prepare(kernel)
         try:
             self.trials.check(kernel)
-        except AssertionError:
+        except Exception:
             return False
         return True
 

@@ -51,9 +51,8 @@ class AutoTuner:
         """Its arguments override those of `set_profile_args`."""
         budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
         options |= {name: value for name, value in budgets.items() if value is not None}
-        name = getattr(self.factory, "__name__", "the kernel")
         candidates = [self._candidate(config) for config in self.configs]
-        winner = Search(name, candidates, replace(self.options, **options), get_autotune_inputs()).run()
+        winner = Search(self.factory, {}, candidates, replace(self.options, **options), get_autotune_inputs()).run()
         config, kernel = self.configs[winner.position], candidates[winner.position].compile()
         kernel.config, kernel.latency, kernel.ref_latency = config, winner.latency, winner.ref_latency
         dropped = [(self.configs[position], reason) for position, reason in winner.dropped]

@@ -1,18 +1,13 @@
-"""Winners on disk. The key is what every candidate traces to, so it covers helpers and captured values too."""
+"""Winners on disk, as JSON files that the cache never evicts. Every later release must read each format."""
 
-import dataclasses
-import hashlib
 import json
-from collections.abc import Mapping, Set
+import re
 from dataclasses import asdict, dataclass
-from typing import Any
-
-import numpy as np
-import torch
 
 import pytile
-from pytile.errors import Location
-from pytile.runtime import cache, devices, toolchains
+from pytile.autotuner.candidates import Config
+from pytile.autotuner.keys import described
+from pytile.runtime import cache
 
 FORMAT = 1
 
@@ -25,56 +20,37 @@ class Winner:
     dropped: list[tuple[int, str]]  # positions, with the reasons
 
 
-def key(device: torch.device, *determinants: object) -> str:
-    gpu = torch.cuda.get_device_properties(device)
-    # The count of multiprocessors tells a slice of a GPU from the whole. AMD's name may be just "AMD Radeon Graphics",
-    # but there the target, which is among the determinants, is the chip.
-    subject = (FORMAT, pytile.__version__, gpu.name, gpu.multi_processor_count, determinants)
-    return f"tuned/{cache.key(_Fingerprints().of(subject))}"
+class WinnerFile:
+    """`fingerprint` covers what `key` cannot see, such as a helper's helpers, but only one release can compare it."""
 
+    def __init__(self, name: str, key: str, fingerprint: str, configs: list[Config]) -> None:
+        stem = re.sub(r"\W", "", name, flags=re.ASCII)[:64]
+        self.path = cache.folder() / "tuned" / f"{stem}-{key[:32]}.json"
+        self.fingerprint, self.configs = fingerprint, configs
 
-def load(key: str) -> Winner | None:
-    entry = cache.load(key, _compiler())
-    return Winner(**json.loads(entry.binary)) if entry else None
-
-
-def store(key: str, winner: Winner) -> None:
-    cache.store(key, cache.Entry(json.dumps(asdict(winner)).encode(), _compiler() or "", log=""))
-
-
-def _compiler() -> str | None:
-    toolchain = toolchains.find_device_compiler(devices.native_target().name)
-    return toolchain.version if toolchain else None
-
-
-class _Fingerprints:
-    """Digests that are the same in every process, and wherever in a file the kernel stands."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[object, str]] = {}  # holding the node keeps its id from being reused
-        self._identities = 0
-
-    def of(self, node: object) -> str:
-        if id(node) not in self._known:
-            self._known[id(node)] = node, hashlib.sha256(repr(self._content(node)).encode()).hexdigest()
-        return self._known[id(node)][1]
-
-    def _content(self, node: Any) -> object:
-        kind = type(node)
-        if isinstance(node, Location):
+    def load(self) -> Winner | None:
+        """None if the file is missing, damaged, of an unknown format, or out of date."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            position, reference = stored["position"], stored["ref_latency"]
+            dropped = [(at, reason) for at, reason in stored["dropped"]]
+            winner = Winner(
+                position, float(stored["latency"]), None if reference is None else float(reference), dropped
+            )
+            is_inherited = stored["pytile"] != pytile.__version__
+            is_usable = (
+                stored["format"] == FORMAT
+                and stored["config"] == described(self.configs[position])
+                and all(type(at) is int and 0 <= at < len(self.configs) for at in [position, *dict(dropped)])
+                and (is_inherited or stored["fingerprint"] == self.fingerprint)
+            )
+        except (OSError, ValueError, LookupError, TypeError):
             return None
-        if dataclasses.is_dataclass(kind):
-            parts = [kind.__name__, *(self.of(getattr(node, field.name)) for field in dataclasses.fields(kind))]
-            if kind.__eq__ is object.__eq__:  # two variables of one name are still two variables
-                self._identities += 1
-                parts.append(str(self._identities))
-            return parts
-        if isinstance(node, tuple | list):
-            return [self.of(item) for item in node]
-        if isinstance(node, Mapping):
-            return [self.of(item) for item in node.items()]
-        if isinstance(node, Set):
-            return sorted(self.of(item) for item in node)
-        if isinstance(node, np.ndarray):
-            return node.shape, node.dtype, node.tobytes()
-        return node
+        if is_usable and is_inherited:
+            self.store(winner)  # with this release's fingerprint, so that later edits are noticed
+        return winner if is_usable else None
+
+    def store(self, winner: Winner) -> None:
+        header = {"format": FORMAT, "pytile": pytile.__version__, "fingerprint": self.fingerprint}
+        content = header | {"config": described(self.configs[winner.position])} | asdict(winner)
+        cache.keep(self.path, json.dumps(content, indent=2).encode() + b"\n")

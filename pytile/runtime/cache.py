@@ -77,9 +77,21 @@ def load(key: str, compiler: str | None) -> Entry | None:
 def store(key: str, entry: Entry) -> None:
     body = json.dumps({"compiler": entry.compiler, "log": entry.log}).encode() + b"\n" + entry.binary
     content = _checksum(key, body) + body
-    try:
-        _publish(key, content)
+    with _warning_if_unwritable():
+        _publish(folder() / (key + ENTRY), content)
         cache_space.account_for(folder(), len(content))
+
+
+def keep(path: Path, content: bytes) -> None:
+    """Writes a file into the folder that is no entry, so that neither the limit nor clearing deletes it."""
+    with _warning_if_unwritable():
+        _publish(path, content)
+
+
+@contextmanager
+def _warning_if_unwritable() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         _warn_once(f"cannot write to the cache in {folder()} ({error.strerror})")
 
@@ -121,18 +133,17 @@ def _cause_for_distrust(status: os.stat_result) -> str | None:
     return None
 
 
-def _publish(key: str, content: bytes) -> None:
-    draft = _with_folders(f"{key}.{os.urandom(8).hex()}{DRAFT}")
+def _publish(path: Path, content: bytes) -> None:
+    draft = _with_folders(path.with_suffix(f".{os.urandom(8).hex()}{DRAFT}"))
     try:
         with open(draft, "xb", opener=_open_plainly) as file:
             file.write(content)
-        draft.replace(folder() / (key + ENTRY))
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _with_folders(name: str) -> Path:
-    path = folder() / name
+def _with_folders(path: Path) -> Path:
     for private in (folder(), path.parent):  # `mode` does not reach the parents
         private.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
@@ -143,7 +154,7 @@ def _turn_to_build(key: str) -> Iterator[None]:
     """Spares other threads and processes the same work. Nothing goes wrong without it."""
     with ExitStack() as held:
         with suppress(OSError):
-            lock = _with_folders(key + LOCK)
+            lock = _with_folders(folder() / (key + LOCK))
             held.enter_context(cache_space.locked(lock))
             held.callback(_remove_lock, lock)
         yield

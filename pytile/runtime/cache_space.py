@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pytile.errors import PytileError
 
 ENTRY, DRAFT, LOCK = ".pytile", ".pytile-draft", ".pytile-lock"
-KINDS = {"": "binaries", "programs": "programs", "tuned": "tuning results"}  # by the subfolder that a key starts with
+KINDS = {"": "binaries", "programs": "programs"}  # by the subfolder that a key starts with
 LIMIT_VARIABLE, MEGABYTE = "PYTILE_CACHE_LIMIT_MB", 10**6
 
 _DEFAULT_LIMIT = 1000

@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -12,9 +13,9 @@ from host_kernels import add_in_place, scale
 import pytile
 import pytile.language as T
 import pytile.testing
-from pytile.autotuner import AutoTuner, TuningError, search, set_autotune_inputs, trials
-from pytile.autotuner.winners import _Fingerprints
-from pytile.runtime import cache, devices
+from pytile.autotuner import AutoTuner, TuningError, keys, search, set_autotune_inputs, trials
+from pytile.autotuner.fingerprints import fingerprint
+from pytile.runtime import cache, cache_space, devices
 
 BLOCKS = [{"block": 16}, {"block": 64}, {"block": 32}]
 
@@ -78,21 +79,103 @@ def test_a_winner_is_reused_until_something_changes(gpu):
     function = tuned()
     assert searches(function) and not searches(function) and not searches(tuned())
     assert (function().config, tuned()().latency) == ({"block": 64}, 1)
+    assert searches(tuned(factory=capturing(2))) and searches(tuned(factory=capturing(3)))
     assert not searches(tuned(factory=capturing(2)))
-    assert searches(tuned(factory=capturing(3)))
+    assert searches(tuned(), n=128) and not searches(tuned())
     assert searches(tuned(BLOCKS[::-1]))
     assert searches(tuned([config | {"pass_configs": {"tl.disable_wgmma": True}} for config in BLOCKS]))
-    for path in cache.folder().glob("tuned/*"):
-        path.write_bytes(path.read_bytes().replace(b'"position": 1', b'"position": 0'))
-    assert searches(tuned())
     gpu.name = "Another"
     assert searches(tuned())
 
 
-def test_a_key_is_the_same_in_another_process():
-    code = "import host_kernels as k, pytile.autotuner.winners as w; print(w._Fingerprints().of(k.scale()))"
+def stored_kernel(n, block, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((n,), dtype), Y: T.Tensor((n,), dtype)):
+        with T.Kernel(T.ceildiv(n, block), threads=block) as tile:
+            for i in T.Parallel(block):
+                Y[tile * block + i] = STORED.factor * X[tile * block + i]
+
+    return main
+
+
+# As a user has it on disk. Never edit the name, the text, or the kernel and the call that they belong to.
+FORMAT_1_NAME = "stored_kernel-285101e3079ddbaac388458d3deaefcb.json"
+FORMAT_1 = """{
+  "format": 1,
+  "pytile": "0.0.1",
+  "fingerprint": "5d0c7a1b8e6f4d3c2b1a09f8e7d6c5b4a39281706f5e4d3c2b1a0918f7e6d5c4",
+  "config": {"block": 32},
+  "position": 0,
+  "latency": 0.25,
+  "ref_latency": null,
+  "dropped": [[2, "too many threads"]]
+}
+"""
+
+
+class STORED:
+    factor = 2
+
+
+def call_with_stored(text=None):
+    if text is not None:
+        (cache.folder() / "tuned").mkdir(parents=True, exist_ok=True)
+        (cache.folder() / "tuned" / FORMAT_1_NAME).write_text(text)
+    function = pytile.jit(stored_kernel, out_idx=-1, target="sm_80")
+    return pytile.autotune(configs=[{"block": 32}, {"block": 64}, {"block": 4096}])(function)(128, dtype=T.float32)
+
+
+def test_a_winner_of_format_1_outlives_its_release_and_the_cache(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTILE_CACHE_LIMIT_MB", "0")
+    kernel = call_with_stored(FORMAT_1)
+    assert (kernel.config, kernel.latency, kernel.ref_latency) == ({"block": 32}, 0.25, None)
+    assert kernel(torch.ones(128)).tolist() == [2] * 128
+    cache_space.clear(tmp_path)
+    assert call_with_stored().latency == 0.25 and not gpu.timed
+    assert json.loads((tmp_path / "tuned" / FORMAT_1_NAME).read_text()).keys() == json.loads(FORMAT_1).keys()
+
+
+def test_a_change_that_only_the_trace_shows_tunes_again(gpu, monkeypatch):
+    call_with_stored(FORMAT_1)
+    monkeypatch.setattr(STORED, "factor", 3)
+    assert call_with_stored().config == {"block": 64}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"format": 2},
+        {"position": 1},
+        {"position": -3},
+        {"position": "0"},
+        {"latency": None},
+        {"dropped": [[3, "no such candidate"]]},
+        {"position": 2, "config": {"block": 4096}},  # whole, but it does not compile
+        FORMAT_1[:100],
+        "[]",
+    ],
+    ids=lambda changes: str(changes)[:30],
+)
+def test_a_stored_winner_that_cannot_be_used_is_replaced(gpu, changes):
+    text = changes if isinstance(changes, str) else json.dumps(json.loads(FORMAT_1) | changes)
+    assert call_with_stored(text).config == {"block": 64} and len(gpu.timed) == 2
+    assert call_with_stored().config == {"block": 64} and len(gpu.timed) == 2
+
+
+def test_values_are_described_alike_in_every_release():
+    policy, switches = T.GemmWarpPolicy.FullRow, {pytile.PassConfigKey.TL_DISABLE_WGMMA: True}
+    values = [T.float16, torch.float16, T.dynamic("n"), T.exp, T, policy, switches, {2, 1}, 0.5, torch.ones(2, 3)]
+    assert json.loads(json.dumps(keys.described([*values, object()]))) == [
+        *("float16", "torch.float16", None, "exp", None, "FullRow", {"tl.disable_wgmma": True}, [1, 2], "0.5"),
+        *([[2, 3], [3, 1], "torch.float32"], "<object object>"),
+    ]
+
+
+def test_a_fingerprint_is_the_same_in_another_process():
+    code = "import host_kernels as k, pytile.autotuner.fingerprints as f; print(f.fingerprint(k.scale()))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, text=True)
-    assert printed.strip() == _Fingerprints().of(scale())
+    assert printed.strip() == fingerprint(scale())
 
 
 def test_a_kept_winner_must_agree_with_the_present_reference(gpu):

@@ -160,7 +160,7 @@ def test_a_disk_that_fills_during_a_write_keeps_no_part_of_it(folder, caplog):
 
 def test_the_least_recently_used_entries_go(monkeypatch):
     monkeypatch.setenv("PYTILE_CACHE_LIMIT_MB", "0.1")
-    keys = [kind + key for kind, key in zip(["", "programs/", "tuned/"] * 4, OTHERS[:11], strict=False)]
+    keys = [kind + key for kind, key in zip(["", "programs/"] * 6, OTHERS[:11], strict=False)]
     for position, key in enumerate(keys[:10]):
         store_sized(key)
         age(file_of(key), HOUR - position)
