@@ -134,7 +134,7 @@ class Evaluator:
         right = self.value(node)
         changed = written(*scope.body[mark:])
         if changed and isinstance(left, Value) and any(load.buffer in changed for load in loads(left.expr)):
-            var = self.trace.variable("before", left.expr)
+            var = self.trace.variable("before", left.expr.dtype)
             scope.body.insert(mark, Let(var, left.expr, location=self.trace.location))
             scope.variables.add(var)
             left = Value(var)

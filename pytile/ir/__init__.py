@@ -1,1 +1,1 @@
-"""The tile IR: nodes, dtypes, integer analysis, a printer and a verifier."""
+"""The tile IR: nodes, dtypes, what statements read and write, integer analysis and a printer."""

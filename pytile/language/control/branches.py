@@ -37,7 +37,7 @@ def Select(condition: Scalar, true_value: Scalar, false_value: Scalar) -> Any:
 def _refuse_atomics(*lazy: Scalar) -> None:
     """Python has evaluated these arguments already, so an atomic written in one would run whatever the condition."""
     used = {var for value in lazy if isinstance(value, Value) for var in variables(value.expr)}
-    if is_tracing() and used & current().atomic_results & current().unnamed:
+    if is_tracing() and used & current().effect_results & current().unnamed:
         raise CompileError(
             "an atomic cannot be in an operand that may be skipped",
             "put it under an `if`, or give its result a name first",

@@ -9,15 +9,16 @@ from typing import Any, Literal
 
 from pytile.errors import CompileError
 from pytile.ir import function
+from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
 from pytile.ir.statements import NamedBarrier, Sync
 from pytile.language.control.exits import without_returns
 from pytile.language.control.fixed_layouts import fragment_layouts
-from pytile.language.core.ranges import everyone
+from pytile.language.core.ranges import NARROWEST_WARP, everyone
 from pytile.language.core.trace import KernelDraft, current
 from pytile.language.core.values import Index, Value, index, plain, static_int
 
-_MOST_THREADS, _WARP, _BARRIERS = 1024, 32, 16
+_MOST_THREADS, _BARRIERS = 1024, 16
 
 
 class _LoneIndex(Value):
@@ -44,7 +45,7 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
             f"a grid has at most three extents, not {len(blocks)}", "fold two axes into one with // and %"
         )
     x, y, z = [trace.at_launch(index(n, "a grid extent"), "a grid extent") for n in blocks] + [ONE] * (3 - len(blocks))
-    bx, by, bz, thread = (trace.variable(name, ZERO) for name in ("bx", "by", "bz", "tx"))
+    bx, by, bz, thread = (trace.variable(name, INT32) for name in ("bx", "by", "bz", "tx"))
     trace.draft = draft = KernelDraft((x, y, z), (bx, by, bz), thread, _thread_extents(threads))
     if prelude and prelude not in trace.preludes:
         trace.preludes.append(prelude)
@@ -150,10 +151,10 @@ def sync_threads(barrier_id: Index | None = None, arrive_count: int | None = Non
         index(0 if barrier_id is None else barrier_id, "`barrier_id`"),
         static_int(arrive_count, "`arrive_count`"),
     )
-    if not 0 < count <= draft.threads or count % _WARP:
+    if not 0 < count <= draft.threads or count % NARROWEST_WARP:
         raise CompileError(
             f"a barrier cannot wait for {count} of {draft.threads} threads",
-            f"count whole warps of {_WARP} threads, and no more than the block has",
+            f"count whole warps of {NARROWEST_WARP} threads, and no more than the block has",
         )
     if isinstance(number, Const) and not 0 <= number.value < _BARRIERS:
         raise CompileError(f"there is no barrier {number.value}", f"use an id from 0 to {_BARRIERS - 1}")

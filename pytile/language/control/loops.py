@@ -50,7 +50,7 @@ def counted(
     """A sequential loop from 0."""
     trace, extent = current(), _extent(extent)
     with trace.block(kind) as scope:
-        yield (var := trace.count(trace.variable("i", extent), extent))
+        yield (var := trace.count(trace.variable("i", extent.dtype), extent))
     if extent != ZERO:
         unroll = unroll if unroll or isinstance(extent, Const) else None
         trace.emit(ir.For(var, extent, scope.block, unroll, stages, independent))
@@ -69,7 +69,7 @@ def distributed(extents: Sequence[Expr], loop_layout: LoopLayout | None = None) 
     """A parallel loop."""
     trace, extents = current(), tuple(map(_extent, extents))
     with trace.block("parallel") as scope:
-        counters = tuple(trace.count(trace.variable("ijk"[axis % 3], n), n) for axis, n in enumerate(extents))
+        counters = tuple(trace.count(trace.variable("ijk"[axis % 3], n.dtype), n) for axis, n in enumerate(extents))
         yield counters
     body = scope.block
     if scope.jumps:  # `continue` has become a Break out of this

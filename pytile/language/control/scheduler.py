@@ -11,7 +11,7 @@ from pytile.language.core.arrays import Ref
 from pytile.language.core.trace import current, warn
 from pytile.language.core.values import Index, Value, condition
 from pytile.language.scalars import maths
-from pytile.language.storage.allocation import alloc_var
+from pytile.language.storage.allocation import scratch_var
 
 
 class PersistentTileScheduler:
@@ -39,7 +39,8 @@ class PersistentTileScheduler:
         self._length, self._breadth = (rows, columns) if column_major else (columns, rows)
         self._workers: Index | None = None if num_workers is None else held(num_workers)
         self.swizzle_size, self.cluster_size, self._column_major = swizzle_size, cluster_size, column_major
-        self._state = {role: _variable(f"{name}_{role}" if name else role) for role in ("tile", "wave") if stateful}
+        prefix = f"{name}_" if name else ""
+        self._state = {role: scratch_var(prefix + role, "int32") for role in ("tile", "wave") if stateful}
 
     @property
     def num_workers(self) -> Index:
@@ -105,9 +106,3 @@ def _multiprocessors() -> int | None:
     import torch
 
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else None
-
-
-def _variable(name: str) -> Ref:
-    variable = alloc_var("int32")
-    current().name(variable.buffer, name)
-    return variable

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from pytile.errors import CompileError
-from pytile.ir.expressions import ZERO, Expr
-from pytile.ir.statements import If
+from pytile.ir.expressions import TRUE, ZERO, Expr
 from pytile.language.control import kernels
 from pytile.language.control.loops import DeviceLoop, Hints, counted, one_or_all
 from pytile.language.core import values
+from pytile.language.core.guards import guarded
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, condition, plain
 from pytile.language.scalars import maths
@@ -51,15 +51,8 @@ def held(value: Index) -> Any:
     return plain(current().pin(values.index(value, "a number of tiles or workers"), "extent"))
 
 
-@contextmanager
-def _only_where(holds: Expr) -> Iterator[None]:
-    trace = current()
-    if trace.facts.proves(holds):
-        yield
-        return
-    with trace.branch(holds) as scope:
-        yield
-    trace.emit(If(holds, scope.block))
+def _only_where(holds: Expr) -> AbstractContextManager[None]:
+    return guarded(TRUE if current().facts.proves(holds) else holds)
 
 
 class Binding(Value, DeviceLoop):

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from pytile.ir.dtypes import DType
-from pytile.ir.expressions import Var
 from pytile.ir.statements import Invoke
 from pytile.language.core.trace import KernelDraft, current
 from pytile.language.core.values import Value
@@ -32,9 +31,8 @@ class PerKernel(Generic[Notes]):
 
 def result_of(call: Invoke, dtype: DType, default_name: str) -> Value:
     """Makes the call here, once."""
-    trace, result = current(), Var(default_name, dtype)
-    trace.unnamed.add(result)
-    trace.emit(replace(call, result=result))
+    result = current().variable(default_name, dtype)
+    current().emit(replace(call, result=result))
     return Value(result)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import reduce
+from collections.abc import Callable
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import ALL_DTYPES, INT64, UINT8, UINT32, UINT64, DType
+from pytile.ir.dtypes import INT64, UINT8, DType
 from pytile.ir.expressions import (
     ONE,
     TRUE,
@@ -23,8 +21,10 @@ from pytile.ir.expressions import (
     memory_of,
 )
 from pytile.ir.records import record
-from pytile.ir.statements import Access, If, Invoke, Store
+from pytile.ir.statements import Access, Invoke, Store
 from pytile.ir.walk import variables
+from pytile.language.core.bits import bits_of, from_bits, joined
+from pytile.language.core.guards import guarded
 from pytile.language.core.promotion import convert, operate, reinterpreted, select
 from pytile.language.core.trace import LOOPS, current
 
@@ -117,27 +117,17 @@ def offset(at: Position, pitches: Position, dtype: DType) -> Expr:
     return sum((cast(i, dtype) * pitch for i, pitch in zip(at, pitches, strict=True)), Const(0, dtype))
 
 
-def located(buffer: Buffer, at: Position) -> tuple[Buffer, Position, Expr]:
+def resolved(buffer: Buffer, at: Position) -> tuple[Buffer, Position, Expr]:
     """Where an element has been moved to, and the guard that its new place no longer implies."""
     if not isinstance(buffer, Moved):
         return buffer, at, TRUE
-    under, position, guard = located(buffer.under, tuple(map(current().facts.simplify, buffer.place(at))))
+    under, position, guard = resolved(buffer.under, tuple(map(current().facts.simplify, buffer.place(at))))
     return under, position, all_of(_inside(buffer, at), guard)
 
 
 def _inside(buffer: Buffer, at: Position) -> Expr:
     tests = [test for i, n in zip(at, buffer.shape, strict=True) for test in (i >= 0, i < n)]
     return all_of(*(test for test in tests if buffer.scope == "global" and not current().facts.proves(test)))
-
-
-@contextmanager
-def guarded(guard: Expr) -> Iterator[None]:
-    if guard == TRUE:
-        yield
-        return
-    with current().branch(guard) as scope:
-        yield
-    current().emit(If(guard, scope.block))
 
 
 def safe_value(buffer: Buffer) -> Expr | None:
@@ -152,13 +142,13 @@ def load(buffer: Buffer, at: Position) -> Expr:
 
 
 def _load(buffer: Buffer, at: Position) -> Expr:
-    buffer, at, guard = located(buffer, at)
+    buffer, at, guard = resolved(buffer, at)
     value = _load_recast(buffer, at) if isinstance(buffer, Recast) else Load(buffer, at)
     return value if guard == TRUE else select(guard, value, convert(0, value.dtype))
 
 
 def store(buffer: Buffer, at: Position, value: Expr) -> None:
-    buffer, at, guard = located(buffer, at)
+    buffer, at, guard = resolved(buffer, at)
     with guarded(guard):
         if isinstance(buffer, Recast):
             _store_recast(buffer, at, value)
@@ -175,22 +165,6 @@ def _choice_to_keep(old: Load, value: Expr) -> Select | None:
     if isinstance(value, Cast) and old.dtype.is_integer and value.value.dtype.is_integer:
         value = value.value if value.value.dtype.bits >= old.dtype.bits else value
     return value if isinstance(value, Select) and value.otherwise == cast(old, value.dtype) else None
-
-
-def bits_of(value: Expr, whole: DType) -> Expr:
-    """The value's bits, in an unsigned integer that can hold those of `whole`."""
-    bits = reinterpreted(value, ALL_DTYPES[f"uint{value.dtype.width}"])
-    return convert(bits, UINT64 if whole.width > UINT32.width else UINT32)
-
-
-def from_bits(bits: Expr, dtype: DType) -> Expr:
-    return reinterpreted(convert(bits, ALL_DTYPES[f"uint{dtype.width}"]), dtype)
-
-
-def joined(parts: list[Expr], dtype: DType) -> Expr:
-    """The value that is made of these, the lowest first."""
-    shifted = [operate("<<", bits_of(part, dtype), n * part.dtype.width) for n, part in enumerate(parts) if n]
-    return from_bits(reduce(lambda a, b: operate("|", a, b), shifted, bits_of(parts[0], dtype)), dtype)
 
 
 def _holder(buffer: Recast, at: Position) -> tuple[Position, Expr]:
@@ -253,6 +227,6 @@ def _store_bits(buffer: Buffer, at: Position, mask: Expr, bits: Expr) -> None:
         store(buffer, at, from_bits(operate("|", kept, bits), buffer.dtype))
         return
     # Another thread may be storing the rest of the byte.
-    buffer, at, guard = located(buffer, at)
+    buffer, at, guard = resolved(buffer, at)
     with guarded(guard if guard != TRUE else _inside(buffer, at)):
         current().emit(Invoke("store_bits", (Address(buffer, at), mask, bits), touches=(Access(buffer, "write"),)))

@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol
 
 from pytile.errors import CompileError, Location
 from pytile.ir.arithmetic import Facts
+from pytile.ir.dtypes import DType
 from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Lambda, Var, is_memory
 from pytile.ir.function import BlockOrder, Kernel, LaunchCheck
@@ -121,7 +122,7 @@ class Trace:
         self.matched: dict[Expr, Buffer] = {}  # the pointer parameters that T.match_buffer has made tensors
         self.unnamed: set[Var | Buffer] = set()
         self.declarations: set[Buffer] = set()  # the T.alloc_var calls of the statement being traced
-        self.atomic_results: set[Var] = set()  # and those of other calls with effects
+        self.effect_results: set[Var] = set()  # of atomics, and of other calls that must run only where written
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -141,6 +142,13 @@ class Trace:
                 "this runs on the device, but is outside any kernel", "move it into `with T.Kernel(...):`"
             )
         return self.draft
+
+    def require_outside_parallel(self) -> None:
+        if self.within("parallel"):
+            raise CompileError(
+                "an operation that all threads do together cannot be inside T.Parallel",
+                "move it out of the loop, or make the loop T.serial",
+            )
 
     def within(self, kind: ScopeKind) -> bool:
         return any(scope.kind == kind for scope in self.scope.outwards())
@@ -166,9 +174,9 @@ class Trace:
             scope.facts = scope.facts.assuming(condition)
             yield scope
 
-    def variable(self, default_name: str, like: Expr) -> Var:
+    def variable(self, default_name: str, dtype: DType) -> Var:
         """A variable that will take the first name that the program gives it."""
-        var = Var(default_name, like.dtype)
+        var = Var(default_name, dtype)
         self.unnamed.add(var)
         return var
 
@@ -191,7 +199,7 @@ class Trace:
         """The expression's value as of now."""
         if isinstance(value, Const | Var) or (self.draft is None and not loads(value)):
             return value
-        var = self.variable(default_name, value)
+        var = self.variable(default_name, value.dtype)
         self.emit(Let(var, value))
         return var
 
@@ -202,25 +210,11 @@ class Trace:
     def emit(self, stmt: Stmt) -> None:
         kernel, scopes = self.require_kernel(), self.scope.outwards()
         self.budget.admit(stmt, self.facts)
-        if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel) and self.within("parallel"):
-            raise CompileError(
-                "an operation that all threads do together cannot be inside T.Parallel",
-                "move it out of the loop, or make the loop T.serial",
-            )
+        if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel):
+            self.require_outside_parallel()
         parameters = {var for it in operands(stmt) if isinstance(it, Lambda) for var in it.params}
         self._check_variables(variables(stmt) - parameters, scopes)
-        takes_tmem = isinstance(stmt, Gemm | TmemCopy) or (isinstance(stmt, Invoke) and stmt.by_leader)
-        for buffer in (access.buffer for access in own_accesses(stmt)):
-            if not (buffer in kernel.buffers or buffer in (*self.tensors, *self.workspaces) or is_memory(buffer)):
-                raise CompileError(
-                    f"`{buffer.name}` belongs to another kernel",
-                    "kernels share only global memory: pass the data through T.alloc_global",
-                )
-            if buffer.scope == "tmem" and not takes_tmem:
-                raise CompileError(
-                    f"`{buffer.name}` is in tensor memory, whose elements cannot be used one by one",
-                    "T.copy it to or from a fragment",
-                )
+        self._check_buffers(stmt, kernel)
         if not self.scope.is_dead:
             is_certain = all(scope.is_certain for scope in scopes)
             exhaustive = {var for s in scopes for var, n in s.counters.items() if is_certain and isinstance(n, Const)}
@@ -239,7 +233,7 @@ class Trace:
             self.scope.facts = self.facts.assuming(stmt.condition)
         elif isinstance(stmt, Atomic | Invoke) and stmt.result is not None:
             self.scope.variables.add(stmt.result)
-            self.atomic_results.add(stmt.result)
+            self.effect_results.add(stmt.result)
 
     def _lengthen_fragment(self, stmt: Stmt, kernel: KernelDraft, parallel: set[Var]) -> None:
         """TileLang gives a vector the length of the loop that first fills it, and programs rely on that."""
@@ -257,6 +251,20 @@ class Trace:
                     f"`{var.name}` has no value here",
                     "a value ends with its device block, so carry it out in a T.alloc_var; "
                     "a T.dynamic size must appear in a parameter's shape or strides",
+                )
+
+    def _check_buffers(self, stmt: Stmt, kernel: KernelDraft) -> None:
+        takes_tmem = isinstance(stmt, Gemm | TmemCopy) or (isinstance(stmt, Invoke) and stmt.by_leader)
+        for buffer in (access.buffer for access in own_accesses(stmt)):
+            if not (buffer in kernel.buffers or buffer in (*self.tensors, *self.workspaces) or is_memory(buffer)):
+                raise CompileError(
+                    f"`{buffer.name}` belongs to another kernel",
+                    "kernels share only global memory: pass the data through T.alloc_global",
+                )
+            if buffer.scope == "tmem" and not takes_tmem:
+                raise CompileError(
+                    f"`{buffer.name}` is in tensor memory, whose elements cannot be used one by one",
+                    "T.copy it to or from a fragment",
                 )
 
     def is_known_at_launch(self, value: Expr) -> bool:

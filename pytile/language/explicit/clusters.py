@@ -12,11 +12,11 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import Call
 from pytile.ir.statements import Assume, Invoke, Sync
 from pytile.language.control.kernels import Kernel
+from pytile.language.core.guards import require
 from pytile.language.core.intrinsics import PerKernel
 from pytile.language.core.promotion import operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, index, static_int
-from pytile.language.storage.pointers import require
 
 _LARGEST_CLUSTER = 8
 

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from functools import reduce
 
 from pytile.errors import CompileError
-from pytile.ir.statements import If, MoveRegisters
+from pytile.ir.statements import MoveRegisters
 from pytile.language.control.branches import And, Or
+from pytile.language.core.guards import guarded
 from pytile.language.core.intrinsics import thread_number
 from pytile.language.core.trace import current
 from pytile.language.core.values import condition, static_int
@@ -32,9 +33,8 @@ def ws(*groups: int) -> Iterator[None]:
     starts = [n * _WARPGROUP for n in numbers if n - 1 not in numbers]
     stops = [(n + 1) * _WARPGROUP for n in numbers if n + 1 not in numbers]
     chosen = condition(reduce(Or, (And(thread >= a, thread < b) for a, b in zip(starts, stops, strict=True))))
-    with trace.branch(chosen) as role:
+    with guarded(chosen):
         yield
-    trace.emit(If(chosen, role.block))
 
 
 def set_max_nreg(reg_count: int, is_inc: int) -> None:

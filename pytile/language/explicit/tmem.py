@@ -9,11 +9,11 @@ from pytile.ir.expressions import ZERO, Address, Expr, View, all_of, binary, sta
 from pytile.ir.statements import Access, Gemm, Invoke
 from pytile.language.control.loops import Hints, distributed
 from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.guards import require
 from pytile.language.core.lenses import Lens, load, store
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, index
 from pytile.language.explicit.barriers import Barrier, emit_per_thread, refuse_block_pairs, tcgen05_mma_arrive
-from pytile.language.storage.pointers import require
 from pytile.language.storage.views import reshape
 from pytile.language.tiles.matmul import GemmWarpPolicy, product_of
 from pytile.language.tiles.scaled import product_with_scales, with_scales

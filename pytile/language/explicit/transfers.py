@@ -11,12 +11,12 @@ from pytile.ir.statements import AsyncCopy, AsyncUnit, Copy, Invoke, Parallel, S
 from pytile.ir.walk import map_blocks
 from pytile.language.control.loops import Hints
 from pytile.language.core.arrays import Array
-from pytile.language.core.lenses import Pointed, located
+from pytile.language.core.guards import require
+from pytile.language.core.lenses import Pointed, resolved
 from pytile.language.core.trace import LoopLayout, current
 from pytile.language.core.values import Scalar, condition, static_int
 from pytile.language.explicit.barriers import Barrier, barrier_view, emit_per_thread
 from pytile.language.explicit.clusters import cluster_size
-from pytile.language.storage.pointers import require
 from pytile.language.threads.foreign import RawPointer
 from pytile.language.tiles.copies import Operand, copy, paired
 from pytile.language.tiles.matmul import GemmWarpPolicy, product_of
@@ -85,8 +85,8 @@ def _in_memory(view: View) -> View:
             f"`{tensor.name}` is opened from a pointer, so TMA can copy only a contiguous slice of it",
             "copy whole rows, or one row at a time, or pass the tensor as a parameter",
         )
-    memory, start, starts_inside = located(tensor, view.origin)
-    ends_inside = located(tensor, view.at(tuple(extent - 1 for extent in view.shape)))[2]
+    memory, start, starts_inside = resolved(tensor, view.origin)
+    ends_inside = resolved(tensor, view.at(tuple(extent - 1 for extent in view.shape)))[2]
     require(all_of(starts_inside, ends_inside), f"a bulk copy must stay within the bounds of {tensor.name}")
     return View(memory, start, (facts.simplify(cast(product(view.extents), INT32)),))
 

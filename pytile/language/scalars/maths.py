@@ -10,8 +10,8 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import BOOL, INT8, INT32, UINT8
 from pytile.ir.expressions import BinaryOp, Call, Const
 from pytile.language.core.arrays import Element
+from pytile.language.core.bits import bits_of, from_bits
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
-from pytile.language.core.lenses import bits_of, from_bits
 from pytile.language.core.promotion import operate, reinterpreted, select, typed
 from pytile.language.core.values import Index, Scalar, Value, converted, float_call, is_scalar, single_lane, term
 

@@ -111,3 +111,10 @@ def scratch(name: str, shape: Shape, dtype: DTypeLike, scope: str) -> Array:
     array = alloc_buffer(shape, dtype, scope)
     current().name(array.buffer, name)
     return array
+
+
+def scratch_var(name: str, dtype: DTypeLike, init: Scalar | None = None) -> Ref:
+    """A variable that an operation needs for itself."""
+    variable = alloc_var(dtype, init)
+    current().name(variable.buffer, name)
+    return variable

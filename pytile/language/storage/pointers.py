@@ -6,14 +6,13 @@ from typing import Any
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT64, UINT8, DType
-from pytile.ir.expressions import Buffer, Expr, Text, View
-from pytile.ir.function import LaunchCheck
-from pytile.ir.statements import Invoke
+from pytile.ir.expressions import Buffer, Expr, View
 from pytile.language.core import dtypes
 from pytile.language.core.arrays import Array
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
-from pytile.language.core.lenses import Position, guarded, in_bytes, pointed, recast
-from pytile.language.core.promotion import convert, negation, operate, typed
+from pytile.language.core.guards import require
+from pytile.language.core.lenses import Position, in_bytes, pointed, recast
+from pytile.language.core.promotion import convert, operate, typed
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, is_scalar, term
 from pytile.language.storage.parameters import Shape, extents
@@ -59,18 +58,3 @@ def opened(address: Expr, shape: Position, dtype: DType, strides: Position | Non
     message = f"the address of a tensor of {dtype} must be a multiple of {dtype.bytes}"
     require(operate("==", address % dtype.bytes, 0), message)
     return pointed(address, shape, dtype, strides, dtype.bytes)
-
-
-def require(condition: Expr, message: str) -> None:
-    """Checks a condition as early as it can be: now, at launch, or on the device."""
-    trace = current()
-    if trace.facts.proves(condition):
-        return
-    if trace.facts.proves(negation(condition)):
-        raise CompileError(message, "check the shape and the dtype")
-    expanded = trace.facts.expand(condition)
-    if trace.is_known_at_launch(expanded) and not any(scope.is_control_flow for scope in trace.scope.outwards()):
-        trace.checks.append(LaunchCheck(expanded, message, trace.location))
-    else:
-        with guarded(negation(condition)):
-            trace.emit(Invoke("trap", (Text(message),)))

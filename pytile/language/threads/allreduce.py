@@ -18,7 +18,7 @@ from pytile.language.core.intrinsics import PerKernel, thread_number
 from pytile.language.core.ranges import NARROWEST_WARP, described
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, condition, converted, index, static_int
-from pytile.language.storage.allocation import alloc_var, scratch
+from pytile.language.storage.allocation import scratch, scratch_var
 from pytile.language.threads.shuffles import ALL_LANES, shfl_xor
 
 _HINTS = ("async_scope", "pragma_unroll_explicit", "pragma_unroll_factor", "pragma_auto_unroll_max_step")
@@ -97,8 +97,7 @@ def tvm_thread_allreduce(count: Scalar, *operands: Any, dtype: object = None) ->
 
 def syncthreads_count(predicate: Scalar) -> Value:
     """A block barrier that gives how many threads have a true predicate."""
-    total = alloc_var(INT32, Value(condition(predicate)))
-    current().name(total.buffer, "votes")
+    total = scratch_var("votes", INT32, Value(condition(predicate)))
     kernels.sync_threads()
     _fold_threads(comm_reducer(lambda x, y: x + y, [0]), [total], 1, current().require_kernel().threads)
     return Value(current().let(total.expr, "count"))

@@ -13,7 +13,7 @@ from pytile.ir.statements import Access, Invoke
 from pytile.language.core.arrays import Array, Element
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.intrinsics import result_of
-from pytile.language.core.lenses import Lens, Recast, located
+from pytile.language.core.lenses import Lens, Recast, resolved
 from pytile.language.core.promotion import operate, typed
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, index, term
@@ -76,9 +76,9 @@ def access_ptr(
     at = [ZERO if axis >= len(given) - ignore_last_ndim else start for axis, start in enumerate(given)]
     if index(offset) != ZERO:
         at = _further_on(at, seen.shape, index(offset))
-    buffer, position, inside = located(seen, tuple(at))
+    buffer, position, inside = resolved(seen, tuple(at))
     if isinstance(buffer, Recast) and buffer.parts:  # a packed element lies in the one below
-        buffer, position, _ = located(buffer.under, (*position[:-1], position[-1] // buffer.parts))
+        buffer, position, _ = resolved(buffer.under, (*position[:-1], position[-1] // buffer.parts))
     if isinstance(buffer, Lens):
         raise CompileError(f"this view of `{buffer.name}` has no address", "point into the buffer that it shows")
     expose(buffer)

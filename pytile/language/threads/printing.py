@@ -11,6 +11,7 @@ from pytile.ir.statements import If, Invoke
 from pytile.language.control import kernels
 from pytile.language.control.loops import nested
 from pytile.language.core.arrays import Array
+from pytile.language.core.guards import guarded
 from pytile.language.core.intrinsics import thread_number
 from pytile.language.core.promotion import convert, negation, typed
 from pytile.language.core.trace import current
@@ -73,11 +74,10 @@ def _print_buffer(array: Array, message: str, warp: int) -> None:
         fragment, array = array, scratch(f"{name}_shown", array.shape, array.dtype, "shared")
         copy(fragment, array)
     prints = (get_warp_idx() == warp) & (get_lane_idx() == 0) if warp else thread_number() == 0
-    with trace.branch(prints.expr) as scope, nested([index(extent) for extent in array.shape]) as position:
+    with guarded(prints.expr), nested([index(extent) for extent in array.shape]) as position:
         number: Index = 0
         for step, extent in zip(position, array.shape, strict=True):
             number = number * extent + Value(step).astype(INT64)
         shape, value = _formatted(array[tuple(map(Value, position))].expr)
         label = message or f"buffer<{name}, {array.dtype}>"
         _print_line(label, f": buffer=%s, index=%lld, {shape}", Text(name), convert(term(number), INT64), value)
-    trace.emit(If(prints.expr, scope.block))

@@ -159,7 +159,7 @@ def _exchange(call: Invoke, dtype: DType, default_name: str) -> Value:
     result = result_of(call, dtype, default_name)
     if call.name == "warp_reduce" or call.args[-1] == WHOLE_WARP:
         # It changes nothing and needs every lane, so it may run even in an operand that is skipped.
-        current().atomic_results -= {result.expr}
+        current().effect_results -= {result.expr}
     return result
 
 

@@ -12,11 +12,12 @@ from pytile.ir.statements import Atomic, MemoryOrder
 from pytile.ir.walk import variables
 from pytile.language.control.loops import distributed
 from pytile.language.core.arrays import Array, Element, length
-from pytile.language.core.lenses import Position, guarded, load, located
+from pytile.language.core.guards import guarded
+from pytile.language.core.lenses import Position, load, resolved
 from pytile.language.core.promotion import convert, operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Value, converted
-from pytile.language.storage.allocation import alloc_var
+from pytile.language.storage.allocation import scratch_var
 from pytile.language.tiles.copies import Operand, paired
 from pytile.language.tiles.moves import each_position
 
@@ -75,7 +76,7 @@ def atomic_store(dst: Element, src: Scalar, memory_order: str = "seq_cst") -> No
 
 
 def _emit(op: _Update | Literal["store"], buffer: Buffer, at: Position, value: Expr, order: MemoryOrder) -> None:
-    buffer, at, guard = located(buffer, at)
+    buffer, at, guard = resolved(buffer, at)
     with guarded(guard):
         current().emit(Atomic(op, buffer, at, value, None, order))
 
@@ -84,18 +85,17 @@ def _old_value(
     op: _Update | Literal["load"], buffer: Buffer, at: Position, value: Expr | None, order: MemoryOrder
 ) -> Value:
     trace = current()
-    result = trace.variable("loaded" if op == "load" else "previous", convert(0, buffer.dtype))
-    buffer, at, guard = located(buffer, at)
+    result = trace.variable("loaded" if op == "load" else "previous", buffer.dtype)
+    buffer, at, guard = resolved(buffer, at)
     if guard == TRUE:
         trace.emit(Atomic(op, buffer, at, value, result, order))
         return Value(result)
-    kept = alloc_var(buffer.dtype, 0)
-    trace.name(kept.buffer, "found")
+    kept = scratch_var("found", buffer.dtype, 0)
     with guarded(guard):
         trace.emit(Atomic(op, buffer, at, value, result, order))
         kept.store(Value(result))
     outer = trace.let(kept.expr, result.name)
-    trace.atomic_results |= variables(outer)
+    trace.effect_results |= variables(outer)
     return Value(outer)
 
 

@@ -7,19 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pytile.errors import CompileError
 from pytile.ir.dtypes import DType
 from pytile.ir.expressions import ONE, TRUE, Buffer, Const, Expr, Select, View, all_of
 from pytile.ir.statements import Copy, Fill, If, Parallel
 from pytile.language.control.loops import counted, distributed, nested
+from pytile.language.core.bits import bits_of, from_bits, joined
 from pytile.language.core.lenses import (
     Lens,
     Pointed,
     Position,
     Recast,
-    bits_of,
-    from_bits,
-    joined,
     load,
     owner,
     pointed,
@@ -29,7 +26,7 @@ from pytile.language.core.lenses import (
 from pytile.language.core.promotion import convert, negation, operate, select
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value
-from pytile.language.storage.allocation import alloc_var
+from pytile.language.storage.allocation import scratch_var
 from pytile.language.tiles.tmem_moves import copy_tmem, fragment_like
 
 _LONGEST_UNROLLED = 256  # a local array stays in registers only if the loops over it are unrolled
@@ -118,8 +115,7 @@ def _copy_elements(source: View, target: View) -> None:
     def gathered(position: Position) -> Expr:
         # A loop, so that the layout of a fragment is chosen to keep the parts in one thread.
         *outer, last = position if units.extents[-1] != ONE else (*position, Const(0))
-        bits = alloc_var(bits_of(convert(0, unit), unit).dtype, 0)
-        current().name(bits.buffer, "packed")
+        bits = scratch_var("packed", bits_of(convert(0, unit), unit).dtype, 0)
         with counted(Const(unit.width // width), unroll=0) as part:
             value = _element(source, target, (*outer, last * (unit.width // width) + part))
             bits.store(bits | Value(bits_of(value, unit)) << Value(part * width))
@@ -130,11 +126,7 @@ def _copy_elements(source: View, target: View) -> None:
 
 def store_each(target: View, value: Callable[[Position], Expr]) -> None:
     trace, buffer = current(), target.buffer
-    if trace.within("parallel"):
-        raise CompileError(
-            "an operation that all threads do together cannot be inside T.Parallel",
-            "move it out of the loop, or make the loop T.serial",
-        )
+    trace.require_outside_parallel()
     with distributed(target.shape or (ONE,)) as position:
         at = position[: len(target.shape)]
         store(buffer, target.at(at), value(at))

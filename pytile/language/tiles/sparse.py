@@ -8,7 +8,8 @@ from pytile.ir.expressions import Expr, Lambda, Var, cast
 from pytile.ir.statements import Gemm
 from pytile.language.control.loops import Hints
 from pytile.language.core.arrays import Array, as_array
-from pytile.language.core.lenses import bits_of, joined, load
+from pytile.language.core.bits import bits_of, joined
+from pytile.language.core.lenses import load
 from pytile.language.core.promotion import operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar
