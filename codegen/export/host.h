@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdarg>
 #include <cstdio>
+#include <initializer_list>
 #include <limits>
 
 // Each export has its own copy, which may be of another release.
@@ -129,6 +130,12 @@ template <int Rank> struct Layout {
       fail(PYTILE_INVALID_ARGUMENT, "%s does not start at a multiple of %u bytes", name, alignment);
   }
 
+  bool has_gaps() const {
+    Number dense = element_bytes;
+    for (const Number extent : shape) dense *= extent;
+    return span() > dense;
+  }
+
  private:
   Number span() const {
     Number last = 0;
@@ -139,6 +146,30 @@ template <int Rank> struct Layout {
     return (last + 1) * element_bytes;
   }
 };
+
+struct Span {
+  const char *name;
+  uintptr_t start, end;
+  bool has_gaps, is_written, may_overlap;
+
+  template <int Rank> Span(const void *address, const Layout<Rank> &layout, bool is_written, bool may_overlap)
+      : name(layout.name), start(uintptr_t(address)), end(start + layout.bytes()), has_gaps(layout.has_gaps()),
+        is_written(is_written), may_overlap(may_overlap) {}
+
+  // Slices with gaps may interleave and yet be apart, so only their first bytes are sure.
+  bool surely_meets(const Span &other) const {
+    if (start == end || other.start == other.end) return false;
+    return start == other.start || (!has_gaps && start < other.start && other.start < end);
+  }
+};
+
+inline void check_apart(std::initializer_list<Span> spans) {
+  for (const Span &a : spans)
+    for (const Span &b : spans)
+      if (&a != &b && (a.is_written || b.is_written) && !(a.may_overlap && b.may_overlap) && a.surely_meets(b))
+        fail(PYTILE_INVALID_ARGUMENT, "%s and %s overlap in memory, and the kernel writes %s", a.name, b.name,
+             a.is_written ? a.name : b.name);
+}
 
 // It is made and freed in the stream's order, so the kernels may outlast the call.
 class Workspace {

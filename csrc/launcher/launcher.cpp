@@ -11,9 +11,10 @@ namespace launcher {
 class Launcher {
  public:
   // Each of `fallbacks` makes a plan that assumes less than the one before, given why that one cannot take a call.
-  Launcher(Signature signature, Plan plan, std::vector<py::object> fallbacks, py::object default_tensor)
+  Launcher(Signature signature, Plan plan, std::vector<py::object> fallbacks, py::object default_tensor,
+           py::object separate)
       : signature_(std::move(signature)), plans_{std::move(plan)}, fallbacks_(std::move(fallbacks)),
-        default_tensor_(std::move(default_tensor)) {}
+        default_tensor_(std::move(default_tensor)), separate_(std::move(separate)) {}
 
   py::object call(const py::tuple &arguments) {
     try {
@@ -31,6 +32,8 @@ class Launcher {
     const Torch::WithoutHooks without_hooks(torch_, arguments);
     Scratch scratch;
     Call call(signature_, torch_, arguments, scratch);
+    if (const InputPairs pairs = call.suspected_overlaps(scratch); !pairs.empty())
+      if (const py::tuple apart = separate_(arguments, pairs); !apart.is(arguments)) return check_and_run(apart);
     if (!call.has_device()) {
       static const std::string name = "the default device";
       const py::object tensor = default_tensor_();
@@ -71,7 +74,7 @@ class Launcher {
   Signature signature_;
   std::deque<Plan> plans_;  // it grows without moving those that other threads are running
   std::vector<py::object> fallbacks_;
-  py::object default_tensor_;
+  py::object default_tensor_, separate_;
 };
 
 PYBIND11_MODULE(_launcher, module) {
@@ -86,13 +89,13 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Pointer>(module, "Pointer").def(py::init<Scalar>());
   py::class_<Buffer>(module, "Buffer")
       .def(py::init<size_t, string, string, py::object, vector<std::pair<int, int>>, vector<Expression>,
-                    vector<Expression>, bool, bool, bool>());
+                    vector<Expression>, bool, bool, bool, bool>());
   py::class_<Equation>(module, "Equation").def(py::init<Scalar, size_t, size_t, bool, int64_t, int64_t, Expression>());
   py::class_<Check>(module, "Check").def(py::init<Expression, py::str, py::object>());
   py::class_<Signature>(module, "Signature")
       .def(py::init<vector<std::variant<Buffer, Scalar, Pointer>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
                     vector<Check>, size_t, py::object>());
-  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, bool, int, int, vector<uint32_t>, int>());
+  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, int, int, vector<uint32_t>, int>());
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
   py::class_<Multiple>(module, "Multiple").def(py::init<size_t, unsigned>());
   py::class_<Launch>(module, "Launch")
@@ -106,7 +109,7 @@ PYBIND11_MODULE(_launcher, module) {
            "set_context"_a = 0, "workers"_a = vector<unsigned>(), "hip"_a = py::none());
   py::class_<Plan>(module, "Plan").def(py::init<vector<Launch>, vector<Alignment>, vector<Multiple>, py::object>());
   py::class_<Launcher, std::shared_ptr<Launcher>>(module, "Launcher")
-      .def(py::init<Signature, Plan, vector<py::object>, py::object>())
+      .def(py::init<Signature, Plan, vector<py::object>, py::object, py::object>())
       .def_property_readonly("call", &as_function<Launcher>);
   module.attr("Launchable") = make_launchable_type();
 }

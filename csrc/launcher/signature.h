@@ -6,6 +6,7 @@
 #include <utility>
 #include <variant>
 
+#include "overlap.h"
 #include "scalars.h"
 #include "torch.h"
 
@@ -18,7 +19,7 @@ struct Buffer {
   py::object torch_dtype;
   std::vector<std::pair<int, int>> accepted;  // DLPack's type code and bits
   std::vector<Expression> shape, strides;      // as torch counts them: for 4-bit elements, in bytes
-  bool is_contiguous, is_used, is_packed;
+  bool is_contiguous, is_used, is_written, is_packed;
   mutable py::object fixed_request = {};  // to the allocator, kept once made if no size can change it
 
   bool is_fixed() const { return are_constant(shape) && are_constant(strides); }
@@ -71,6 +72,16 @@ class Call {
   }
 
   bool has_device() const { return bool(first_tensor_); }
+
+  InputPairs suspected_overlaps(Scratch &scratch) const {
+    auto spans = scratch.vector<Span>();
+    spans.reserve(tensors_.size());
+    for (size_t input = 0; input < tensors_.size(); ++input)
+      if (const auto &tensor = tensors_[input]; tensor && !is_empty(*tensor))
+        if (const Buffer &buffer = std::get<Buffer>(signature_.inputs[input]); buffer.is_used)
+          spans.push_back(Span::of(*tensor, input, buffer.is_written));
+    return meeting(spans);
+  }
 
   // The first tensor seen settles the device.
   void place(py::handle object, const dlpack::Tensor &tensor, const std::string &name) {

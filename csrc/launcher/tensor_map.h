@@ -24,8 +24,8 @@ class TensorMap {
     }
   };
 
-  TensorMap(Buffer buffer, bool is_written, int element_bytes, int data_type, std::vector<uint32_t> box, int swizzle)
-      : buffer_(std::move(buffer)), is_written_(is_written), element_bytes_(element_bytes), data_type_(data_type),
+  TensorMap(Buffer buffer, int element_bytes, int data_type, std::vector<uint32_t> box, int swizzle)
+      : buffer_(std::move(buffer)), element_bytes_(element_bytes), data_type_(data_type),
         box_(box.rbegin(), box.rend()), swizzle_(swizzle) {
     if (box_.empty() || box_.size() > kMaxRank || box_.size() != buffer_.shape.size())
       throw py::value_error("a tensor map has 1 to 5 axes, as many as its buffer");
@@ -78,12 +78,11 @@ class TensorMap {
       found.byte_strides[i] = int64_t(stride);
     }
     // A store writes whole 16-byte chunks, even the one in which a row ends.
-    if (is_written_ && found.extents[0] * element_bytes_ % 16) return {};
+    if (buffer_.is_written && found.extents[0] * element_bytes_ % 16) return {};
     return found;
   }
 
   Buffer buffer_;
-  bool is_written_;
   int element_bytes_, data_type_;
   std::vector<uint32_t> box_;
   int swizzle_;

@@ -78,11 +78,17 @@ class LaunchFunction:
 
     def _prepare(self) -> Iterator[str]:
         program, target = self._program, self._program.target
-        for tensor in self._tensors:
-            if alignment := program.alignments.get(tensor):
-                yield f"{self._names[tensor, 'layout']}.check_address({self._names[tensor]}, {alignment});"
+        used = {tensor: self._names[tensor] for tensor in self._tensors if tensor in program.alignments}
+        for tensor, name in used.items():
+            yield f"{self._names[tensor, 'layout']}.check_address({name}, {program.alignments[tensor]});"
+        yield "tl_host::check_apart({"
+        for tensor, name in used.items():
+            is_written, may_overlap = _bool(tensor in program.written), _bool(tensor in program.function.may_overlap)
+            layout = self._names[tensor, "layout"]
+            yield f"    {{{name}, {layout}, /*is_written=*/{is_written}, /*may_overlap=*/{may_overlap}}},"
+        yield "});"
         major, minor = target.capability
-        or_later = "false" if target.name.endswith("a") else "true"
+        or_later = _bool(not target.name.endswith("a"))
         yield f'tl_host::check_device("{target}", {major}, {minor}, /*or_later=*/{or_later});'
         yield from (f"{name}.fit_to_device();" for name in self._launches)
         for buffer in program.function.workspaces:
@@ -95,7 +101,7 @@ class LaunchFunction:
         buffer, dtype, swizzle = tensor_map.buffer, tensor_map.buffer.dtype, tensor_map.swizzle
         name = self._names.bind((launch, tensor_map), f"{buffer.name}_map")
         data_type = dtype.upper() if dtype in _NAMED_BY_TMA else f"UINT{8 * dtype.bytes}"
-        is_written = "true" if buffer in self._program.written else "false"
+        is_written = _bool(buffer in self._program.written)
         yield f"const auto {name} = {launch}.tensor_map("
         yield (
             f"    {self._address(buffer)}, {self._names[buffer, 'layout']}, /*box=*/{_braced(tensor_map.box)},"
@@ -138,6 +144,10 @@ def _braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
 
+def _bool(value: bool) -> str:
+    return "true" if value else "false"
+
+
 def _as_stored(buffer: Buffer) -> Buffer:
     if not buffer.dtype.is_packed:
         return buffer
@@ -146,5 +156,5 @@ def _as_stored(buffer: Buffer) -> Buffer:
 
 
 def _format(var: Var) -> str:
-    dtype, has_infinity = var.dtype, "false" if var.dtype == dtypes.FLOAT8_E4M3 else "true"
+    dtype, has_infinity = var.dtype, _bool(var.dtype != dtypes.FLOAT8_E4M3)
     return f"tl_host::NarrowFloat{_braced((dtype.bits, _MANTISSA_BITS[dtype], dtype.largest, has_infinity))}"

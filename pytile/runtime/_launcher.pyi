@@ -48,6 +48,7 @@ class Buffer:
         strides: Sequence[Expression],
         is_contiguous: bool,
         is_used: bool,
+        is_written: bool,
         is_packed: bool,
         /,
     ) -> None: ...
@@ -74,9 +75,7 @@ class Signature:
     ) -> None: ...
 
 class TensorMap:
-    def __init__(
-        self, buffer: Buffer, is_written: bool, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /
-    ) -> None: ...
+    def __init__(self, buffer: Buffer, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /) -> None: ...
 
 class Alignment:
     def __init__(self, slot: int, name: str, bytes: int, /) -> None: ...
@@ -135,6 +134,7 @@ class Launcher:
         plan: Plan,
         fallbacks: Sequence[Callable[[str], Plan]],
         default_tensor: Callable[[], torch.Tensor],
+        separate: Callable[[tuple[Any, ...], Sequence[tuple[int, int]]], tuple[Any, ...]],
         /,
     ) -> None: ...
     def call(self, arguments: tuple[object, ...], /) -> Any: ...

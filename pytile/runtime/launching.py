@@ -11,7 +11,8 @@ from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from pytile.ir.statements import TensorMap
 from pytile.runtime import _launcher, devices, toolchains
 from pytile.runtime.host_values import HostValues
-from pytile.runtime.signature import describe_buffer, describe_signature
+from pytile.runtime.overlap import Separator
+from pytile.runtime.signature import describe_buffer, describe_signature, inputs_of
 from pytile.targets import Target
 
 # CUtensorMapDataType, by dtype or else by size, and CUtensorMapSwizzle, by bytes.
@@ -33,7 +34,8 @@ def make_launcher(
     with located(program.function.location):
         signature, plan = describe_signature(program, out_idx, values), _plan(program, values, flags)
     plans = [partial(make_plan, fallback) for fallback in fallbacks]
-    return _launcher.Launcher(signature, plan, plans, partial(devices.default_tensor, program.target))
+    separator = Separator(program, inputs_of(program.function, out_idx))
+    return _launcher.Launcher(signature, plan, plans, partial(devices.default_tensor, program.target), separator)
 
 
 def _plan(program: Program, values: HostValues, flags: Sequence[str]) -> _launcher.Plan:
@@ -55,7 +57,7 @@ def _launch(launch: Launch, program: Program, values: HostValues) -> _launcher.L
         launch.threads,
         launch.shared_bytes,
         [maps.index(one) if isinstance(one, TensorMap) else values.variable(one) for one in launch.arguments],
-        [_tensor_map(one, one.buffer in program.written, values) for one in maps],
+        [_tensor_map(one, program, values) for one in maps],
         launch.cluster,
         launch.is_cooperative,
         launch.is_dependent,
@@ -69,11 +71,10 @@ def _max_blocks(launch: Launch, target: Target) -> int:
     return min(_MAX_BLOCKS, (2**32 - 1) // launch.threads) if counts_threads else _MAX_BLOCKS
 
 
-def _tensor_map(tensor_map: TensorMap, is_written: bool, values: HostValues) -> _launcher.TensorMap:
+def _tensor_map(tensor_map: TensorMap, program: Program, values: HostValues) -> _launcher.TensorMap:
     buffer, dtype = tensor_map.buffer, tensor_map.buffer.dtype
     return _launcher.TensorMap(
-        describe_buffer(buffer, {buffer}, values),
-        is_written,
+        describe_buffer(buffer, program, values),
         dtype.bytes,
         _MAP_TYPES.get(dtype, _UNSIGNED_MAP_TYPES[dtype.bytes]),
         tensor_map.box,

@@ -1,7 +1,7 @@
 """Describes a function's parameters to the launcher, with the equations that give its run-time sizes."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from pytile.ir import dtypes
 from pytile.ir.arithmetic import Facts, Sum
 from pytile.ir.dtypes import BOOL, INT8, INT64, POINTER, UINT8, DType
 from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
+from pytile.ir.function import PrimFunc
 from pytile.ir.walk import variables
 from pytile.language.core.dtypes import dtype as named
 from pytile.language.core.lenses import in_bytes
@@ -39,16 +40,20 @@ class _Equation:
     rest: Expr
 
 
+def inputs_of(function: PrimFunc, out_idx: Sequence[int]) -> list[Buffer | Var]:
+    return [param for position, param in enumerate(function.params) if position not in out_idx]
+
+
 def describe_signature(program: Program, out_idx: Sequence[int], values: HostValues) -> _launcher.Signature:
     function = program.function
-    inputs = [param for position, param in enumerate(function.params) if position not in out_idx]
+    inputs = inputs_of(function, out_idx)
     outputs = [param for position in out_idx if isinstance(param := function.params[position], Buffer)]
     equations = sorted(_equations(inputs), key=lambda equation: equation.of_stride)
     _check_solvable(inputs, equations, values)
 
     def describe(param: Buffer | Var) -> _launcher.Buffer | _launcher.Scalar | _launcher.Pointer:
         if isinstance(param, Buffer):
-            return describe_buffer(param, program.alignments, values)
+            return describe_buffer(param, program, values)
         return _launcher.Pointer(_scalar(param, values)) if param.dtype == POINTER else _scalar(param, values)
 
     checks = [
@@ -65,8 +70,8 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
             checks.append(_launcher.Check(values.lower(check.condition), check.message, check.location))
     return _launcher.Signature(
         [describe(param) for param in inputs],
-        [describe_buffer(buffer, program.alignments, values) for buffer in outputs],
-        [describe_buffer(buffer, program.alignments, values) for buffer in function.workspaces],
+        [describe_buffer(buffer, program, values) for buffer in outputs],
+        [describe_buffer(buffer, program, values) for buffer in function.workspaces],
         [
             _launcher.Equation(
                 _scalar(e.size, values), e.input, e.axis, e.of_stride, e.scale, e.coefficient, values.lower(e.rest)
@@ -79,7 +84,7 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
     )
 
 
-def describe_buffer(buffer: Buffer, used: Container[Buffer], values: HostValues) -> _launcher.Buffer:
+def describe_buffer(buffer: Buffer, program: Program, values: HostValues) -> _launcher.Buffer:
     with located(buffer.location):
         shape, strides = in_bytes(buffer.shape, buffer.strides) if buffer.dtype.is_packed else (buffer.shape, None)
         stored = replace(buffer, shape=shape, strides=strides or buffer.strides)
@@ -92,7 +97,8 @@ def describe_buffer(buffer: Buffer, used: Container[Buffer], values: HostValues)
             [values.lower(extent) for extent in stored.shape],
             [values.lower(pitch) for pitch in stored.pitches],
             buffer.strides is None,
-            buffer in used,
+            buffer in program.alignments,
+            buffer in program.written,
             buffer.dtype.is_packed,
         )
 

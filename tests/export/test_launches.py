@@ -120,6 +120,14 @@ def test_what_a_gemm_assumes_is_checked(gemm):
     assert gemm(a, b, c, 16, 16, 16) == (OK, "")
 
 
+def test_a_result_may_not_overlap_an_operand(gemm):
+    x = torch.randint(-3, 4, (32, 16)).half()
+    for a, c in (x[:16], x[:16]), (x[:16], x[15:31]), (x[15:31], x[:16]):
+        assert "overlap in memory, and the kernel writes C" in refusal(gemm(a, a, c, 16, 16, 16))
+    assert gemm(x[:16], x[:16], x[16:], 16, 16, 16) == (OK, "")
+    assert torch.equal(x[16:].float(), x[:16].float() @ x[:16].float())
+
+
 def test_an_empty_grid_launches_nothing(gemm):
     assert gemm(None, None, None, 0, 16, 16) == (OK, "")
     assert DRIVER.take() == ([], [])
@@ -159,11 +167,11 @@ def test_several_kernels_with_workspaces(stages):
 
 
 def test_a_later_kernels_refusal_comes_before_any_launch(stages):
-    x = torch.zeros(8, 32)
-    assert "a multiple of 2" in refusal(stages(x, x, 3))
-    assert refusal(stages(x, x, 6)) == "T.sync_grid needs all 6 blocks to run at once, and this device holds 4"
+    x, y = torch.zeros(2, 8, 32)
+    assert "a multiple of 2" in refusal(stages(x, y, 3))
+    assert refusal(stages(x, y, 6)) == "T.sync_grid needs all 6 blocks to run at once, and this device holds 4"
     stages.device.allocations_left = 1
-    assert refusal(stages(x, x, 4), CUDA_ERROR) == "cannot allocate a workspace: out of memory"
+    assert refusal(stages(x, y, 4), CUDA_ERROR) == "cannot allocate a workspace: out of memory"
     assert stages.device.live_allocations == 0
 
 
