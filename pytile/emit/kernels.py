@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pytile.emit.expressions import template_arguments
-from pytile.emit.launches import describe_launch, keep_clusters_whole
+from pytile.emit.launches import check_parameters, describe_launch, keep_clusters_whole
 from pytile.emit.matrix_wrappers import matrix_wrappers
 from pytile.emit.names import identifier
 from pytile.emit.program import Program
@@ -35,6 +35,7 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
         with located(kernel.location):
             if kernel.threads > target.max_threads:
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
+            check_parameters({it.root for it in _global_buffers(kernel)}, target)  # early, since the passes take long
             symbol = identifier(f"{function.name}_kernel_{number if number > 1 else ''}")
             lowered = keep_clusters_whole(lower(kernel, setting))
             printed.append(_PrintedKernel(symbol, lowered, function, target))
@@ -50,7 +51,7 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
     numbers = [number for number, text in enumerate(source.split("\n"), 1) if text.lstrip().startswith(_MARK)]
     alignments: dict[Buffer, int] = {}
     for kernel in function.kernels:
-        for buffer in (it for it in named_buffers(*kernel.body) if it.scope == "global" and not is_memory(it)):
+        for buffer in _global_buffers(kernel):
             is_wide = any(buffer in kernel.widely_accessed for kernel in printed)
             alignments[buffer.root] = max(
                 WIDEST_ACCESS if is_wide else buffer.dtype.bytes, alignments.get(buffer.root, 1)
@@ -66,6 +67,10 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
         dict(zip(reversed(numbers), reversed(marks), strict=False)),
         multiples,
     )
+
+
+def _global_buffers(kernel: Kernel) -> list[Buffer]:
+    return [it for it in named_buffers(*kernel.body) if it.scope == "global" and not is_memory(it)]
 
 
 class _PrintedKernel:

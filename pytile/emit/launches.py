@@ -1,10 +1,12 @@
-"""What a kernel's clusters, grid barriers and waits for other kernels ask of its launch."""
+"""What a kernel's parameters, clusters, grid barriers and waits for other kernels ask of its launch."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from pytile.emit.program import Launch
 from pytile.errors import CompileError
+from pytile.ir.dtypes import POINTER
 from pytile.ir.expressions import Buffer, Const, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Invoke, TensorMap
@@ -13,6 +15,8 @@ from pytile.targets import Target
 from pytile.targets.occupancy import resident_blocks
 
 _REACH_OTHER_BLOCKS = {"barrier_arrive_in", "barrier_arrive_by_warp_in_pair", "tma_multicast", "bulk_multicast"}
+_MOST_PARAMETER_BYTES = 32_764  # on NVIDIA's chips. HIP states no limit
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 
 
 def keep_clusters_whole(kernel: Kernel) -> Kernel:
@@ -26,6 +30,7 @@ def keep_clusters_whole(kernel: Kernel) -> Kernel:
 def describe_launch(
     symbol: str, kernel: Kernel, arguments: tuple[Buffer | Var | TensorMap, ...], target: Target
 ) -> Launch:
+    check_parameters(arguments, target)
     called = _called(kernel)
     is_cooperative = "sync_grid" in called
     if is_cooperative:
@@ -47,6 +52,21 @@ def describe_launch(
 
 def _called(kernel: Kernel) -> set[str]:
     return {stmt.name for stmt in statements(kernel.body) if isinstance(stmt, Invoke) and not stmt.foreign}
+
+
+def check_parameters(arguments: Iterable[Buffer | Var | TensorMap], target: Target) -> None:
+    end = 0
+    for argument in arguments:
+        if isinstance(argument, TensorMap):
+            size, alignment = _MAP_BYTES, _MAP_ALIGNMENT
+        else:
+            size = alignment = (POINTER if isinstance(argument, Buffer) else argument.dtype).bytes
+        end += -end % alignment + size
+    if end > _MOST_PARAMETER_BYTES and not target.is_amd:
+        raise CompileError(
+            f"the kernel's parameters take {end:,} bytes, and CUDA passes at most {_MOST_PARAMETER_BYTES:,}",
+            f"stack tensors of one shape along a new axis: each takes 8 bytes, and {_MAP_BYTES} more if TMA copies it",
+        )
 
 
 def _check_resident(kernel: Kernel, target: Target) -> None:

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import pytile
 import pytile.language as T
 from pytile.errors import CompileError
 from tests.frontend.snippets import execute
@@ -230,6 +231,19 @@ def test_a_bulk_copy_of_all_of_an_opened_tensor(hopper, is_constant):
     x, y = whole(400, dtype="bfloat16"), poisoned(800, dtype="bfloat16")
     hopper.run(main, x, torch.tensor([50], dtype=torch.int32), y)
     assert_equal(y[:400], x)
+
+
+def test_more_parameters_than_cuda_passes_are_refused():
+    names = ", ".join(f"W{number}" for number in range(4096))
+    text = f"""
+@T.prim_func
+def main({names.replace(",", ": One,")}: One):
+    with T.Kernel(1, threads=1):
+        for W in ({names}):
+            W[0] = 1
+"""
+    with pytest.raises(CompileError, match="take 32,768 bytes, and CUDA passes at most 32,764"):
+        pytile.compile(execute(text, One=T.Tensor((1,), "int32"))["main"], target="sm_80")
 
 
 def test_a_kernel_with_474_tensors(nvidia):
