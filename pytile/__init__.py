@@ -1,4 +1,4 @@
-"""Tile kernels in Python, compiled to readable CUDA and debugged without a GPU."""
+"""Tile kernels in Python, compiled to readable CUDA or HIP and debugged without a GPU."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,7 +1,6 @@
 """The body of an exported function, as calls of `codegen/export/host.h`."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from pytile.emit.expressions import string_literal
 from pytile.emit.program import Launch, Program
@@ -10,9 +9,9 @@ from pytile.export.arithmetic import host_expression
 from pytile.export.interface import C_TYPES, Interface
 from pytile.ir import dtypes
 from pytile.ir.dtypes import POINTER
-from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
+from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.statements import TensorMap
-from pytile.language.core.lenses import in_bytes
+from pytile.runtime.packing import as_stored, whole_byte_checks
 
 _NAMED_BY_TMA = (dtypes.INT32, dtypes.INT64, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.BFLOAT16)
 # Of the floats that C lacks.
@@ -51,14 +50,10 @@ class LaunchFunction:
 
     def _check_shapes(self) -> Iterator[str]:
         function = self._program.function
+        for check in (*whole_byte_checks(function), *function.checks):
+            yield f"tl_host::require({host_expression(check.condition, self._names)}, {string_literal(check.message)});"
         for buffer in (*self._tensors, *function.workspaces):
-            for count in (buffer.shape[-1], *(buffer.strides or ())[:-1]) if buffer.dtype.is_packed else ():
-                if not isinstance(count, Const):
-                    yield self._require(binary("==", count % 2, 0), f"the rows of {buffer.name} must be whole bytes")
-        for check in function.checks:
-            yield self._require(check.condition, check.message)
-        for buffer in (*self._tensors, *function.workspaces):
-            stored = _as_stored(buffer)
+            stored = as_stored(buffer)
             shape, strides = self._listed(stored.shape), self._listed(stored.pitches)
             layout = self._names.bind((buffer, "layout"), f"{buffer.name}_layout")
             fields = f"{string_literal(buffer.name)}, {buffer.dtype.bytes}, {shape}, {strides}"
@@ -133,9 +128,6 @@ class LaunchFunction:
     def _named(self, var: Var) -> str:
         return f"{string_literal(var.name)}, {self._names[var]}"
 
-    def _require(self, condition: Expr, message: str) -> str:
-        return f"tl_host::require({host_expression(condition, self._names)}, {string_literal(message)});"
-
     def _listed(self, expressions: Iterable[Expr]) -> str:
         return _braced(host_expression(expr, self._names) for expr in expressions)
 
@@ -146,13 +138,6 @@ def _braced(items: Iterable[object]) -> str:
 
 def _bool(value: bool) -> str:
     return "true" if value else "false"
-
-
-def _as_stored(buffer: Buffer) -> Buffer:
-    if not buffer.dtype.is_packed:
-        return buffer
-    shape, strides = in_bytes(buffer.shape, buffer.strides)
-    return replace(buffer, shape=shape, strides=strides)
 
 
 def _format(var: Var) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -11,13 +11,13 @@ from pytile.errors import CompileError, located
 from pytile.ir import dtypes
 from pytile.ir.arithmetic import Facts, Sum
 from pytile.ir.dtypes import BOOL, INT8, INT64, POINTER, UINT8, DType
-from pytile.ir.expressions import Buffer, Const, Expr, Var, binary
+from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.function import PrimFunc
 from pytile.ir.walk import variables
 from pytile.language.core.dtypes import dtype as named
-from pytile.language.core.lenses import in_bytes
 from pytile.runtime import _launcher
 from pytile.runtime.host_values import HostValues
+from pytile.runtime.packing import as_stored, whole_byte_checks
 
 # DLPack's type codes, by dtype or else by kind.
 _TYPE_CODES = {
@@ -56,16 +56,8 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
             return describe_buffer(param, program, values)
         return _launcher.Pointer(_scalar(param, values)) if param.dtype == POINTER else _scalar(param, values)
 
-    checks = [
-        _launcher.Check(
-            values.lower(binary("==", count % 2, 0)), f"the rows of {buffer.name} must be whole bytes", buffer.location
-        )
-        for buffer in (*function.params, *function.workspaces)
-        if isinstance(buffer, Buffer) and buffer.dtype.is_packed
-        for count in (buffer.shape[-1], *(buffer.strides or ())[:-1])
-        if not isinstance(count, Const)
-    ]
-    for check in function.checks:
+    checks = []
+    for check in (*whole_byte_checks(function), *function.checks):
         with located(check.location):
             checks.append(_launcher.Check(values.lower(check.condition), check.message, check.location))
     return _launcher.Signature(
@@ -86,8 +78,7 @@ def describe_signature(program: Program, out_idx: Sequence[int], values: HostVal
 
 def describe_buffer(buffer: Buffer, program: Program, values: HostValues) -> _launcher.Buffer:
     with located(buffer.location):
-        shape, strides = in_bytes(buffer.shape, buffer.strides) if buffer.dtype.is_packed else (buffer.shape, None)
-        stored = replace(buffer, shape=shape, strides=strides or buffer.strides)
+        stored = as_stored(buffer)
         return _launcher.Buffer(
             values.slots[buffer],
             buffer.name,
