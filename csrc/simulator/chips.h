@@ -9,14 +9,14 @@ struct Chip {
   int gfx;  // as in TL_GFX, or 0 for all of NVIDIA's
   const char *card;
   int warp_size;
-  u32 block_bytes, most_in_cluster, processors;
+  u32 block_bytes, most_in_cluster, processors;  // a larger cluster needs an attribute that pytile does not set
   // What a processor holds at once, and the shared memory that it keeps back for each block.
   u32 blocks, warps, bytes, reserved_bytes;
 };
 
 // A processor of RDNA's is here one compute unit, with half of what a pair of them shares.
 constexpr Chip chips[] = {
-    {0, "an H100", 32, 227 << 10, 16, 132, 32, 64, 228 << 10, 1024},
+    {0, "an H100", 32, 227 << 10, 8, 132, 32, 64, 228 << 10, 1024},
     {0x90a, "a gfx90a", 64, 64 << 10, 1, 110, 32, 32, 64 << 10, 0},
     {0x942, "a gfx942", 64, 64 << 10, 1, 304, 32, 32, 64 << 10, 0},
     {0x950, "a gfx950", 64, 160 << 10, 1, 256, 32, 32, 160 << 10, 0},

@@ -23,7 +23,7 @@ int check(const Launch &launch, Extents block) {
   const Chip &chip = launch.chip;
   const Extents grid = launch.grid, cluster = launch.cluster;
   const u32 most_threads = std::min(launch.kernel.bounds.threads, most_block_threads);
-  if (!volume(grid) || grid[0] >> 31 || grid[1] >> 8 || grid[2] >> 16)
+  if (!volume(grid) || grid[0] >> 31 || grid[1] >> 16 || grid[2] >> 16)
     return refuse_launch(text("the grid is ", listed(grid)),
                          "a grid has 1 to 2**31 - 1 blocks along its first axis, and 1 to 65535 along the others");
   if (!block[0] || block[0] > most_threads || block[1] != 1 || block[2] != 1)

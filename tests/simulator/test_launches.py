@@ -49,6 +49,8 @@ def test_file_with_two_kernels(binary):
     [
         ({"threads": 64}, r"takes up to \(32, 1, 1\)"),
         ({"threads": 32, "grid": (1, 65536, 1)}, r"grid is \(1, 65536, 1\)"),
+        ({"threads": 32, "grid": (1, 1, 65536)}, r"grid is \(1, 1, 65536\)"),
+        ({"threads": 32, "grid": (9, 1, 1), "cluster": (9, 1, 1)}, r"clusters of \(9, 1, 1\)"),
         ({"threads": 32, "grid": (0, 1, 1)}, r"grid is \(0, 1, 1\)"),
         ({"threads": 32, "shared": 228 * 1024}, "233472 bytes of shared memory"),
     ],
@@ -58,6 +60,24 @@ def test_launch_that_the_driver_refuses(binary, shape, cause):
     assert launch(add, [random_words(64), 1], **shape) != 0
     with pytest.raises(SimulationError, match=cause):
         raise simulator.take_fault({})
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"grid": (65536, 1, 1)},
+        {"grid": (1, 65535, 1)},
+        {"grid": (1, 1, 65535)},
+        {"grid": (8, 1, 1), "cluster": (8, 1, 1)},
+        {"grid": (1, 1, 1), "shared": 227 * 1024},
+    ],
+)
+def test_largest_launches_that_the_driver_takes(binary, shape):
+    (add,) = simulator.load(binary, ["add"])
+    values = random_words(64)
+    expected = values[0] + np.prod(shape["grid"], dtype=values.dtype)
+    assert launch(add, [values, 1], 1, **shape) == 0
+    assert values[0] == expected
 
 
 def test_each_block_runs_once_and_starts_with_nans():
