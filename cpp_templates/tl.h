@@ -10,7 +10,7 @@
 #include "common/lanes.h"
 #include "common/random.h"
 #include "common/scan.h"
-#include "common/tiles.h"
+#include "common/stages.h"
 
 #ifdef TL_GFX
 #include "hip/gemm.h"
