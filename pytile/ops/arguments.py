@@ -1,5 +1,6 @@
 """Checks of an operator's arguments. They read no tensor's data, so they serve for fake tensors too."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -21,6 +22,15 @@ def require(condition: object, cause: str, hint: str = "") -> None:
 def refuse_forward_mode() -> None:
     """Torch would give the outputs of a custom operator tangents of zero."""
     require(getattr(forward_ad, "_current_level", -1) < 0, "pytile's operators have no forward-mode derivative")
+
+
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not 0 < scale < math.inf:
+        raise ArgumentError(f"scale must be positive and finite, but is {scale}")
+
+
+def check_out_dtype(out_dtype: torch.dtype) -> None:
+    require(out_dtype in FLOATS, f"out_dtype must be bfloat16, float16 or float32, but is {out_dtype}")
 
 
 class Axes:

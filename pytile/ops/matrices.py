@@ -22,6 +22,15 @@ def over_leading_axes(name: str, tensor: Tensor, operator: Callable[[Tensor], Te
     return result.view(*tensor.shape[:-1], result.shape[1])
 
 
+def scales_by_row(a: Tensor, a_scales: Tensor) -> Tensor:
+    """With a row for each that `over_leading_axes` makes of `a`."""
+    require(
+        a.shape[:-1] == a_scales.shape[:-1] and a_scales.ndim > 0,
+        "a_scales must have the axes of a, and but for the last, the same sizes",
+    )
+    return as_matrix(a_scales)
+
+
 def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
     """With contiguous, aligned rows, and whether the last two axes were swapped for that."""
     *_, pitch, step = matrices.stride()

@@ -8,12 +8,11 @@ from torch import Tensor
 from pytile.math import cdiv
 from pytile.ops.arguments import Axes, aligned_rows, require
 from pytile.ops.entries.blocks import check_choice, list_chosen
-from pytile.ops.entries.heads import check_block_size, check_heads, heads_of, scale_of, small_tiles
+from pytile.ops.entries.heads import check_block_size, check_heads, check_splits, heads_of, scale_of, small_tiles
 from pytile.ops.hardware import count_splits, processors
 from pytile.ops.kernels.attending import Heads, Tiles
 from pytile.ops.kernels.caches import Layout
 from pytile.ops.kernels.decode import Decoding, decode
-from pytile.ops.kernels.splits import MOST_SPLITS
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
@@ -79,7 +78,7 @@ def _check(
     axes.check("page_table", page_table, "batch slots", (torch.int32,))
     axes.check("offsets", offsets, "batch+1", (torch.int32,))
     require(offsets is None or axes["batch+1"] == axes["batch"] + 1, "offsets must have batch + 1 elements")
-    require(splits is None or 0 < splits <= MOST_SPLITS, f"splits must be from 1 to {MOST_SPLITS}")
+    check_splits(splits)
     return axes
 
 

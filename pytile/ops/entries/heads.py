@@ -1,12 +1,11 @@
 """What the attention operators share: the checks of q, k and v, and the tiles that suit a size of head."""
 
-import math
-
 from torch import Tensor
 
 from pytile.errors import ArgumentError
-from pytile.ops.arguments import HALVES, Axes, dtype_name, require
+from pytile.ops.arguments import HALVES, Axes, check_scale, dtype_name
 from pytile.ops.kernels.attending import Heads, Tiles
+from pytile.ops.kernels.splits import MOST_SPLITS
 from pytile.targets import Target
 
 LARGEST_DIM = 256
@@ -27,13 +26,18 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, q_axes: str, k_axes: str, scale
     for dim in (axes["dim"], axes["value_dim"]):
         if not 0 < dim <= LARGEST_DIM or dim % 8:
             raise ArgumentError(f"a head's size must be a multiple of 8, up to {LARGEST_DIM}, but is {dim}")
-    require(scale is None or 0 < scale < math.inf, "scale must be positive and finite")
+    check_scale(scale)
     return axes
 
 
 def check_block_size(name: str, size: int) -> None:
     if not 16 <= size <= 4096 or size & (size - 1):
         raise ArgumentError(f"{name} must be a power of two from 16 to 4096, but is {size}")
+
+
+def check_splits(splits: int | None) -> None:
+    if splits is not None and not 1 <= splits <= MOST_SPLITS:
+        raise ArgumentError(f"splits must be from 1 to {MOST_SPLITS}, but is {splits}")
 
 
 def heads_of(q: Tensor, v: Tensor) -> Heads:

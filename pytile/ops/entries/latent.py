@@ -1,6 +1,5 @@
 """What the operators of latent attention share: the checks of their sizes, and their choice of tiles and splits."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 
@@ -8,12 +7,12 @@ from torch import Tensor
 
 from pytile.errors import ArgumentError
 from pytile.math import cdiv
-from pytile.ops.arguments import dtype_name, require
+from pytile.ops.arguments import check_scale, dtype_name, require
 from pytile.ops.hardware import count_splits, processors
 from pytile.ops.kernels import latent_roles
 from pytile.ops.kernels.latent import Sizes
 from pytile.ops.kernels.latent_plain import Tiles
-from pytile.targets.chips import Target
+from pytile.targets import Target
 
 _STEP, _MOST_DIM = 16, 640  # of a row; the smallest tiles of the longest fit every chip
 _ELEMENT_BYTES, _SPARE_BYTES = 2, 2048  # of shared memory, beside the tiles
@@ -29,8 +28,7 @@ def check_sizes(heads: int, dim: int, value_dim: int, scale: float | None) -> No
             f"value_dim must be a multiple of {_STEP} from {_STEP} to {dim}, but is {value_dim}",
             "it is how much of the start of each cache row is also its value",
         )
-    if scale is not None and not 0 < scale < math.inf:
-        raise ArgumentError(f"scale must be positive and finite, but is {scale}")
+    check_scale(scale)
 
 
 def sizes_of(q: Tensor, value_dim: int) -> Sizes:

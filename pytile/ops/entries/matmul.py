@@ -63,7 +63,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
 
     def product_like(tensor: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -76,4 +76,4 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _matmul.register_fake(_outputs)
-_matmul.register_autograd(_gradients, setup_context=_save)
+_matmul.register_autograd(_differentiate, setup_context=_save)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import HALVES, Axes, aligned_rows, require
-from pytile.ops.entries.heads import scale_of
+from pytile.ops.arguments import HALVES, Axes, aligned_rows
+from pytile.ops.entries.heads import check_splits, scale_of
 from pytile.ops.entries.latent import check_sizes, choose_splits, forward_tiles, sizes_of
 from pytile.ops.kernels import latent
-from pytile.ops.kernels.splits import MOST_SPLITS
 from pytile.runtime.devices import choose_target
 
 
@@ -53,7 +52,7 @@ def _outputs(
     axes.check("page_table", page_table, "batch sequence_pages", [torch.int32])
     batch, heads, dim = q.shape
     check_sizes(heads, dim, value_dim, scale)
-    require(splits is None or 1 <= splits <= MOST_SPLITS, f"splits must be from 1 to {MOST_SPLITS}, but is {splits}")
+    check_splits(splits)
     return q.new_empty(batch, heads, value_dim), q.new_empty(batch, heads, dtype=torch.float32)
 
 

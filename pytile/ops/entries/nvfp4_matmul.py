@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import FLOATS, Axes, aligned_rows, dtype_name, require
+from pytile.ops.arguments import Axes, aligned_rows, check_out_dtype, dtype_name, require
 from pytile.ops.hardware import processors
 from pytile.ops.kernels import nvfp4_matmul as kernels
 from pytile.ops.kernels.nvfp4_matmul import BLOCK, SPAN
 from pytile.ops.kernels.tiling import Tiles
-from pytile.ops.matrices import as_matrix, over_leading_axes
+from pytile.ops.matrices import over_leading_axes, scales_by_row
 from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
 
@@ -32,14 +32,9 @@ def nvfp4_matmul(
     Each has a float8_e4m3fn scale, which is not negative, for every 16 elements of a row. K is a multiple of 64.
     `gain` is a float32 tensor of one element, such as the product of the two tensors' own scales.
     """
-    require(
-        a.shape[:-1] == a_scales.shape[:-1] and a_scales.ndim > 0,
-        "a_scales must have the axes of a, and but for the last, the same sizes",
-    )
+    scales = scales_by_row(a, a_scales)
     flat = None if gain is None else gain.reshape(-1)
-    return over_leading_axes(
-        "a", a, lambda rows: _nvfp4_matmul(rows, b, as_matrix(a_scales), b_scales, flat, out_dtype)
-    )
+    return over_leading_axes("a", a, lambda rows: _nvfp4_matmul(rows, b, scales, b_scales, flat, out_dtype))
 
 
 def _outputs(
@@ -54,7 +49,7 @@ def _outputs(
     require(axes["bytes"] * 2 % SPAN == 0, f"K must be a multiple of {SPAN}", "pad the rows with zeros")
     require(axes["blocks"] * BLOCK == axes["bytes"] * 2, f"there must be one scale for each {BLOCK} of K")
     require(gain is None or axes["elements"] == 1, "gain must have one element")
-    require(out_dtype in FLOATS, f"out_dtype must be bfloat16, float16 or float32, but is {out_dtype}")
+    check_out_dtype(out_dtype)
     return a.new_empty((axes["M"], axes["N"]), dtype=out_dtype)
 
 

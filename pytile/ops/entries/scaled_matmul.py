@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from pytile.math import cdiv
-from pytile.ops.arguments import FLOATS, Axes, aligned_rows, dtype_name, require
+from pytile.ops.arguments import Axes, aligned_rows, check_out_dtype, dtype_name, require
 from pytile.ops.hardware import processors
 from pytile.ops.kernels import scaled_matmul as kernels
 from pytile.ops.kernels.scaled_matmul import BLOCK
 from pytile.ops.kernels.tiling import Tiles
-from pytile.ops.matrices import as_matrix, over_leading_axes
+from pytile.ops.matrices import over_leading_axes, scales_by_row
 from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
 
@@ -26,11 +26,8 @@ def scaled_matmul(
     `a_scales` has one for each 1 x 128 block of `a`, and `b_scales` one for each 128 x 128 block of `b`. The last
     block of an axis may be short. `b` is copied unless it is stored by columns, as `linear.weight.T` is.
     """
-    require(
-        a.shape[:-1] == a_scales.shape[:-1] and a_scales.ndim > 0,
-        "a_scales must have the axes of a, and but for the last, the same sizes",
-    )
-    return over_leading_axes("a", a, lambda rows: _scaled_matmul(rows, b, as_matrix(a_scales), b_scales, out_dtype))
+    scales = scales_by_row(a, a_scales)
+    return over_leading_axes("a", a, lambda rows: _scaled_matmul(rows, b, scales, b_scales, out_dtype))
 
 
 def _outputs(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -45,7 +42,7 @@ def _outputs(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, out_dtype
             f"the scales must have one block for each {BLOCK} of {axis}",
             f"a_scales has the shape (M, K / {BLOCK}) and b_scales (K / {BLOCK}, N / {BLOCK}), rounded up",
         )
-    require(out_dtype in FLOATS, f"out_dtype must be bfloat16, float16 or float32, but is {out_dtype}")
+    check_out_dtype(out_dtype)
     return a.new_empty((axes["M"], axes["N"]), dtype=out_dtype)
 
 
