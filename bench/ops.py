@@ -19,10 +19,10 @@ import torch
 from contests.contest import EXAMPLES_VARIABLE, Contest, Result
 from report import TITLES, Report, Row, describe
 from timing import Call, device_seconds, host_seconds
-from workloads import relative_error
+from workloads import check_and_poison
 
 WORKERS = multiprocessing.get_context("forkserver")
-ROUNDS, REST, LEAD = 5, 0.02, 8_000_000
+ROUNDS, REST_SECONDS, LEAD_CLOCKS = 5, 0.02, 8_000_000
 TIMED_ON_THE_HOST = ("decode_attention_1", "matmul_o_16")
 
 
@@ -52,10 +52,7 @@ def compile_by_calling(name: str, who: str) -> None:
 def check(result: Result, reference: Result, tolerance: float) -> None:
     results, references = ([it] if isinstance(it, torch.Tensor) else it for it in (result, reference))
     for found, expected in zip(results, references, strict=True):
-        error = relative_error(found.detach().reshape(expected.shape), expected)
-        found.detach().fill_(torch.nan)  # the next entrant may be given the same memory
-        if not error < tolerance:
-            raise AssertionError(f"relative error {error:.2e}")
+        check_and_poison(found.detach(), expected, tolerance)
 
 
 def measure(name: str) -> Iterator[Row]:
@@ -69,7 +66,7 @@ def measure(name: str) -> Iterator[Row]:
             calls[who] = call
         except Exception as fault:
             row.notes.append(f"{who}: {describe(fault)}")
-    seconds = device_seconds(list(calls.values()), ROUNDS, REST, LEAD)
+    seconds = device_seconds(list(calls.values()), ROUNDS, REST_SECONDS, LEAD_CLOCKS)
     row.values = {who: contest.work / time / 1e12 for who, time in zip(calls, seconds, strict=True)}
     row.failed = "pytile" not in calls
     yield row

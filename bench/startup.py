@@ -62,7 +62,7 @@ class Probes:
                 if not is_cold:
                     whole.values[compiler] = importing + rows[title].values[compiler]
         yield from (*rows.values(), whole)
-        yield Row("startup", "import after torch", "s", {who: statistics.median(all) for who, all in imports.items()})
+        yield Row("startup", "import after torch", "s", {who: statistics.median(it) for who, it in imports.items()})
 
 
 def _first_job(settings: Settings, name: str, compiler: str) -> Job:

@@ -10,7 +10,7 @@ from catalogue import sections
 from compilers import Kernel, factory
 from report import Row, describe
 from timing import DEVICE, Call, device_seconds, host_seconds, synchronize
-from workloads import WORKLOADS, Values, Workload, randn, relative_error
+from workloads import WORKLOADS, Values, Workload, check_and_poison, randn
 
 SCREENING_REST = 0.02
 CLOSE_ENOUGH = 1.02  # a runner-up this near the best in screening is timed in full too
@@ -136,10 +136,7 @@ def time_on_host(settings: Settings, section: str, name: str, unbuilt: frozenset
 def check(settings: Settings, name: str, result: torch.Tensor | list[torch.Tensor] | None) -> None:
     """A kernel that returns nothing has written into its last argument."""
     output = result if isinstance(result, torch.Tensor) else inputs(settings, name)[-1]
-    error = relative_error(output, reference(settings, name))
-    output.fill_(torch.nan)  # the next kernel may be given the same memory
-    if not error < workload(settings, name).tolerance:
-        raise AssertionError(f"relative error {error:.2e}")
+    check_and_poison(output, reference(settings, name), workload(settings, name).tolerance)
 
 
 def _enter(row: Row, who: str, entrant: Entrant) -> Entrant:

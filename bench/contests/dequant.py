@@ -7,6 +7,9 @@ sides give the same result. The example of int4 has no scales, while pytile read
 from functools import partial
 
 import torch
+from compilers import Kernel
+from timing import Call
+from torch import Tensor
 
 from contests.contest import Contest, example
 from pytile.ops import dequant_matmul, reference
@@ -26,7 +29,7 @@ TILE_NAMES = ("block_M", "block_N", "block_K", "num_stages", "threads")
 TWIDDLED = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 11, 10, 13))
 
 
-def inputs(format, M, N, K):
+def inputs(format: str, M: int, N: int, K: int) -> list[Tensor]:
     codes = torch.randint(256, (N, K // 2), dtype=torch.uint8)
     if format == "int4":  # no negative values
         return [torch.randn(M, K).half(), codes | 0x88, torch.ones(N, K // 128).half()]
@@ -35,26 +38,26 @@ def inputs(format, M, N, K):
     return [torch.randn(M, K).bfloat16(), codes, torch.randint(127, 131, (N, K // 32), dtype=torch.uint8)]
 
 
-def their_kernel(format, M, N, K, tiles):
-    tiles = dict(zip(TILE_NAMES, tiles, strict=True))
+def their_kernel(format: str, M: int, N: int, K: int, tiles: tuple[int, ...]) -> Kernel:
+    named = dict(zip(TILE_NAMES, tiles, strict=True))
     if format == "int4":
         factory = example("dequantize_gemm/example_dequant_gemm_fine_grained.py").matmul
-        return factory(M, N, K, in_dtype="float16", out_dtype="float16", accum_dtype="float32", **tiles)
+        return factory(M, N, K, in_dtype="float16", out_dtype="float16", accum_dtype="float32", **named)
     if format == "fp4":
         factory = example("dequantize_gemm/example_dequant_gemm_fp4_hopper.py").matmul
-        return factory(M, N, K, "float16", "float16", "float32", **tiles, split=1)
+        return factory(M, N, K, "float16", "float16", "float32", **named, split=1)
     factory = example("dequantize_gemm/example_dequant_gemm_bf16_mxfp4_hopper.py").matmul
-    return factory(M, N, K, "bfloat16", "bfloat16", "float32", **tiles, split=1)
+    return factory(M, N, K, "bfloat16", "bfloat16", "float32", **named, split=1)
 
 
-def twiddle(weight):
+def twiddle(weight: Tensor) -> Tensor:
     fours = weight.view(torch.int16).int()
     moves = ((4 * n + 3 - bit, to) for n, places in enumerate(TWIDDLED) for bit, to in enumerate(places))
     word = sum((fours >> source & 1) << to for source, to in moves)
     return torch.stack((word >> 8, word & 255), -1).flatten(1).to(torch.uint8)
 
 
-def theirs(format, tiles, a, weight, scales=None):
+def theirs(format: str, tiles: tuple[int, ...], a: Tensor, weight: Tensor, scales: Tensor | None = None) -> Call:
     kernel = their_kernel(format, a.shape[0], weight.shape[0], a.shape[1], tiles)
     if format == "int4":
         return partial(kernel, a, (weight & 0x77).view(torch.int8))
@@ -64,7 +67,7 @@ def theirs(format, tiles, a, weight, scales=None):
     return partial(kernel, a, twiddle(weight), scales - 127, unused_bias)
 
 
-def contest(format, size):
+def contest(format: str, size: str) -> Contest:
     M, N, K = SHAPES[size]
     return Contest(
         partial(inputs, format, M, N, K),

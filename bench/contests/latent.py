@@ -4,11 +4,15 @@ Its examples of decoding take only float16, and the two parts of a row as separa
 arranged. Each of its sparse examples is met on its own default shape, and with its own pattern of masked indices.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from timing import Call
+from torch import Tensor
+from workloads import randn
 
-from contests.contest import Contest, example
+from contests.contest import Contest, Entrant, Result, example
 from pytile.ops import mla_decode, reference, sparse_mla
 
 VALUE_DIM, ROTARY_DIM, PAGE_SIZE = 512, 64, 64
@@ -17,11 +21,7 @@ QUERIES, LENGTH, CHOSEN = 4096, 8192, 2048
 AT_ONCE = 256  # queries whose keys the reference gathers
 
 
-def randn(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
-
-
-def decode_inputs(batch, heads, length, is_paged):
+def decode_inputs(batch: int, heads: int, length: int, is_paged: bool) -> list[Tensor]:
     q, cache, lengths = randn(batch, heads, DIM), randn(batch, length, DIM), torch.full((batch,), length).int()
     if not is_paged:
         return [q, cache, lengths]
@@ -33,11 +33,15 @@ def decode_inputs(batch, heads, length, is_paged):
     ]
 
 
-def decode_with(function, q, cache, lengths, page_table=None):
+def decode_with(
+    function: Callable[..., Result], q: Tensor, cache: Tensor, lengths: Tensor, page_table: Tensor | None = None
+) -> Result:
     return function(q, cache, lengths, page_table=page_table)
 
 
-def their_decode(length, splits, q, cache, lengths, page_table=None):
+def their_decode(
+    length: int, splits: int, q: Tensor, cache: Tensor, lengths: Tensor, page_table: Tensor | None = None
+) -> Call:
     batch, heads, _ = q.shape
     sizes = (batch, heads, 1, length, VALUE_DIM, ROTARY_DIM, 64, min(heads, 64), splits)
     if page_table is None:
@@ -51,7 +55,7 @@ def their_decode(length, splits, q, cache, lengths, page_table=None):
     return partial(kernel, *parts, *tables, *spare)
 
 
-def decode(batch, heads, length, is_paged=False, their_splits=1):
+def decode(batch: int, heads: int, length: int, is_paged: bool = False, their_splits: int = 1) -> Contest:
     return Contest(
         partial(decode_inputs, batch, heads, length, is_paged),
         partial(decode_with, reference.mla_decode),
@@ -62,34 +66,34 @@ def decode(batch, heads, length, is_paged=False, their_splits=1):
     )
 
 
-def sparse_inputs(batch, heads, past):
+def sparse_inputs(batch: int, heads: int, past: int) -> list[Tensor]:
     """Each query chooses among the positions before its own. If they are too few, the other indices lie outside."""
     is_earlier = torch.arange(LENGTH) < (past + torch.arange(QUERIES)[:, None]).clamp(min=1)
     ranks, indices = torch.rand(batch, QUERIES, LENGTH).where(is_earlier, -1).topk(CHOSEN)
     return [randn(batch, QUERIES, heads, DIM), randn(batch, LENGTH, DIM), indices.where(ranks >= 0, LENGTH).int()]
 
 
-def in_pieces(*tensors):
+def in_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(it.split(AT_ONCE, dim=1) for it in tensors), strict=True)
 
 
-def sparse_reference(q, cache, indices):
+def sparse_reference(q: Tensor, cache: Tensor, indices: Tensor) -> Tensor:
     return torch.cat([reference.sparse_mla(some, cache, chosen) for some, chosen in in_pieces(q, indices)], dim=1)
 
 
-def their_plain(q, cache, indices):
+def their_plain(q: Tensor, cache: Tensor, indices: Tensor) -> Call:
     forward = example("deepseek_v32/sparse_mla_fwd.py").sparse_mla_fwd_interface
     return lambda: forward(q, cache[:, :, None], indices[:, :, None])[0]
 
 
-def their_scheduled(name, past, q, cache, indices):
+def their_scheduled(name: str, past: int, q: Tensor, cache: Tensor, indices: Tensor) -> Call:
     inputs, start = (q, cache[:, :, None], indices[:, :, None]), indices.new_tensor([past])
     forward = example(f"deepseek_v32/sparse_mla_fwd_{name}.py").sparse_mla_fwd_interface
     kernel = forward(*inputs, past, kv_stride=1, return_kernel=True)
     return lambda: kernel(*inputs, start)[0]
 
 
-def sparse(batch, past, theirs, heads=128):
+def sparse(batch: int, past: int, theirs: Entrant, heads: int = 128) -> Contest:
     return Contest(
         partial(sparse_inputs, batch, heads, past),
         sparse_reference,
@@ -100,25 +104,25 @@ def sparse(batch, past, theirs, heads=128):
     )
 
 
-def backward_reference(q, cache, indices, d_out):
+def backward_reference(q: Tensor, cache: Tensor, indices: Tensor, d_out: Tensor) -> Result:
     q, cache = q.float().requires_grad_(), cache.float().requires_grad_()
     for some, chosen, d_some in in_pieces(q, indices, d_out):
         reference.sparse_mla(some, cache, chosen).backward(d_some.float())
     return q.grad, cache.grad
 
 
-def our_backward(q, cache, indices, d_out):
+def our_backward(q: Tensor, cache: Tensor, indices: Tensor, d_out: Tensor) -> Call:
     leaves = q.detach().requires_grad_(), cache.detach().requires_grad_()
     return partial(torch.autograd.grad, sparse_mla(*leaves, indices), leaves, d_out, retain_graph=True)
 
 
-def their_backward(q, cache, indices, d_out):
+def their_backward(q: Tensor, cache: Tensor, indices: Tensor, d_out: Tensor) -> Call:
     cache, indices = cache[:, :, None], indices[:, :, None]
     out, lse = example("deepseek_v32/sparse_mla_fwd.py").sparse_mla_fwd_interface(q, cache, indices)
     return partial(example("deepseek_v32/sparse_mla_bwd.py").sparse_mla_bwd, q, cache, out, d_out, indices, lse)
 
 
-def sparse_backward(heads):
+def sparse_backward(heads: int) -> Contest:
     return Contest(
         lambda: [*sparse_inputs(1, heads, 0), randn(1, QUERIES, heads, VALUE_DIM)],
         backward_reference,

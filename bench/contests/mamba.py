@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from contests.contest import Contest
 from pytile.ops import mamba_chunk_scan, reference
@@ -10,7 +11,7 @@ from pytile.ops import mamba_chunk_scan, reference
 BATCH, LENGTH, HEADS, DIM, STATE = 8, 4096, 80, 64, 128
 
 
-def inputs():
+def inputs() -> list[Tensor]:
     x, dt = torch.randn(BATCH, LENGTH, HEADS, DIM).bfloat16(), torch.rand(BATCH, LENGTH, HEADS) / 10
     return [x, dt, -torch.rand(HEADS), *torch.randn(2, BATCH, LENGTH, 1, STATE).bfloat16()]
 

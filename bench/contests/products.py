@@ -3,6 +3,8 @@
 from functools import partial
 
 import torch
+from timing import Call
+from torch import Tensor
 
 from contests.contest import Contest
 from pytile.ops import compress_sparse, grouped_matmul, matmul, reference, scaled_matmul, sparse_matmul
@@ -11,7 +13,7 @@ from pytile.ops import compress_sparse, grouped_matmul, matmul, reference, scale
 LAYER = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 
 
-def linear(M, N, K):
+def linear(M: int, N: int, K: int) -> Contest:
     return Contest(
         lambda: [torch.randn(M, K).bfloat16(), torch.randn(N, K).bfloat16().T],
         reference.matmul,
@@ -23,8 +25,8 @@ def linear(M, N, K):
     )
 
 
-def scaled(M, N, K):
-    def inputs():
+def scaled(M: int, N: int, K: int) -> Contest:
+    def inputs() -> list[Tensor]:
         a, weight = (torch.randn(rows, K).to(torch.float8_e4m3fn) for rows in (M, N))
         return [a, weight.T, torch.rand(K // 128, M).T, torch.rand(N // 128, K // 128).T]  # stored as cuBLAS needs
 
@@ -38,8 +40,8 @@ def scaled(M, N, K):
     )
 
 
-def grouped(groups, M, N, K):
-    def inputs():
+def grouped(groups: int, M: int, N: int, K: int) -> Contest:
+    def inputs() -> list[Tensor]:
         sizes = torch.randint(groups, (M,)).bincount(minlength=groups)
         offsets = torch.cat((sizes.new_zeros(1), sizes.cumsum(0))).int()
         return [torch.randn(M, K).bfloat16(), torch.randn(groups, N, K).bfloat16().mT, offsets]
@@ -54,12 +56,12 @@ def grouped(groups, M, N, K):
     )
 
 
-def sparse(M, N, K):
-    def inputs():
+def sparse(M: int, N: int, K: int) -> Contest:
+    def inputs() -> list[Tensor]:
         is_kept = (torch.rand(M, K // 4, 4).argsort() < 2).flatten(1)
         return [torch.randn(M, K).half() * is_kept, torch.randn(N, K).half().T]
 
-    def cusparselt(a, b):
+    def cusparselt(a: Tensor, b: Tensor) -> Call:
         """With the best algorithm that its own search finds."""
         compressed = torch._cslt_compress(a)
         return partial(torch._cslt_sparse_mm, compressed, b, alg_id=torch._cslt_sparse_mm_search(compressed, b))

@@ -1,16 +1,18 @@
 """The operators along the last axis, against torch's."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from contests.contest import Contest
 from pytile import ops
 from pytile.ops import reference
 
 
-def contest(name, library, dtype, *shapes):
+def contest(name: str, library: Callable[..., Tensor], dtype: torch.dtype, *shapes: tuple[int, ...]) -> Contest:
     return Contest(
         lambda: [torch.randn(shape).to(dtype) for shape in shapes],
         getattr(reference, name),

@@ -1,4 +1,4 @@
-"""Models to decode with: a checkpoint's, or one with random weights."""
+"""Models with random weights, for when there is no checkpoint."""
 
 import torch
 from rich.progress import track
