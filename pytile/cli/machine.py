@@ -12,7 +12,7 @@ from pytile.runtime import cache_space, devices, toolchains
 from pytile.runtime.toolchains import Toolchain
 from pytile.targets import TARGETS, Target
 
-Clear = Annotated[bool, typer.Option("--clear", help="Delete every entry. Other files in the folder stay.")]
+Clear = Annotated[bool, typer.Option("--clear", help="Delete every entry. Tuning results and other files stay.")]
 
 
 @app.command()
