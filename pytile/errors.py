@@ -78,6 +78,12 @@ def located(location: Location | None) -> Iterator[None]:
     except PytileError as error:
         error.location = error.location or location
         raise
+    except RecursionError:  # tracing's limits miss a deep caller, and what the passes build by looking through names
+        raise CompileError(
+            "this is nested too deeply for what is left of Python's recursion limit",
+            "keep parts of a long integer expression in a T.alloc_var, or raise the limit with sys.setrecursionlimit",
+            location,
+        ) from None
 
 
 def warn_slow(message: str, location: Location | None) -> None:

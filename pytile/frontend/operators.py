@@ -85,6 +85,7 @@ def _only_if(holds: Expr, operand: Lazy) -> promotion.Term:
             )
         if isinstance(result, Expr):
             result = substitute(result, {stmt.var: stmt.value})
+            trace.budget.measure(result)
     return result
 
 

@@ -21,6 +21,7 @@ from pytile.ir.walk import loads, map_operands, subexpressions, substitute
 
 EXACT = (INT32, INT64)
 _LARGEST_DEFINITION = 128  # nodes; a chain of names that each use the last twice would double at every link
+_LONGEST_CHAIN, _RUN = 140, 32  # terms; a longer sum is built in runs, as the passes recurse once for each link
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
@@ -88,6 +89,8 @@ class Sum:
         def constant(value: int) -> Expr:
             return cast(Const(value, INT64), dtype) if dtype != INT64 else Const(value, INT64)
 
+        if len(self.terms) > _LONGEST_CHAIN:
+            return self._build_in_runs(dtype)
         if self.constant > 0 and self.terms and max(self.terms.values()) < 0:
             return reduce(
                 partial(Binary, "-"),
@@ -104,6 +107,13 @@ class Sum:
         if self.constant:
             return Binary("+" if self.constant > 0 else "-", result, constant(abs(self.constant)))
         return result
+
+    def _build_in_runs(self, dtype: DType) -> Expr:
+        if len(items := list(self.terms.items())) <= _RUN:
+            return self.build(dtype)
+        half = len(items) // 2
+        first, second = Sum(dict(items[:half])), Sum(dict(items[half:]), self.constant)
+        return Binary("+", first._build_in_runs(dtype), second._build_in_runs(dtype))
 
 
 @record()

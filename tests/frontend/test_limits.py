@@ -1,6 +1,7 @@
 """What would take the compiler hours or gigabytes is refused at its line."""
 
 import itertools
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,21 @@ HEADER = """\
 @T.prim_func
 def main(X: T.Tensor((8,), "int32"), G: T.Tensor((10**6, 10**6), "float32")):
 """
+SQUARES = "def squares(x):\n    for i in T.static_range(40):\n        x = x * x\n    return x"
+
+
+def branches(count, body):
+    return f"""\
+with ExitStack() as stack:
+    for i in T.static_range({count}):
+        stack.enter_context(T.If(X[1] > i))  # here
+        stack.enter_context(T.Then())
+    {body}"""
 
 
 def traced(body, before="pass"):
     text = HEADER + indented(before, 1) + "    with T.Kernel(1, threads=128):\n" + indented(body, 2)
-    return execute(text, count=itertools.count)["main"]
+    return execute(text, count=itertools.count, ExitStack=ExitStack)["main"]
 
 
 def assert_refused(words, *parts):
@@ -45,6 +56,12 @@ def assert_refused(words, *parts):
         ("T.copy(G[:100, :], G[100:200, :])  # here", "100,000,000 elements"),
         ("X[0] = sum(X[i % 8] for i in range(5000))  # here", "140 levels"),
         ("x = [X[0]]\nfor i in T.static_range(60):\n    x.append(x[-1] * x[-1])  # here", "50,000 terms"),
+        ("X[0] = X[1] ** 10**9  # here", "50,000 terms"),
+        (f"{SQUARES}\nX[0] = squares(X[1]) if X[2] else 0  # here", "50,000 terms"),
+        ("for at in T.grid(*[X[1]] * 2000):  # here\n    X[0] += 1", "nested in 141 .* 140 levels"),
+        ("for i in T.static_range(2000):\n    if X[0] == i:  # here\n        T.thread_return()", "nested in .* 140"),
+        (branches(2000, "X[0] = 1"), "nested in 141 .* 140 levels"),
+        ("for at in T.grid(*[2] * 50):\n    X[0] = sum(X[i % 8] for i in range(99))  # here", "around it take 50"),
     ],
 )
 def test_refusals(body, words):
@@ -82,10 +99,21 @@ def test_endless_work_uses_up_the_budget(monkeypatch, body, words):
         "def nest(n):\n    if n:\n        nest(n - 1)\nnest(50)\nX[0] = 1",
         "X[0] = sum(X[i % 8] for i in range(139))",
         "x = [G[0, 0]]\nfor i in T.static_range(139):\n    x.append(T.exp(x[-1]))\nG[1, 1] = x[-1]",
+        branches(138, "X[0] = 1"),
+        "for at in T.grid(*[2] * 138):\n    X[0] += 1",
+        "for i in T.static_range(137):\n    if X[0] == i:\n        T.thread_return()\n    X[1] = i",
     ],
 )
 def test_what_is_within_the_limits_compiles(body):
     assert "] = " in pytile.JITKernel(traced(body), target="sm_80").get_kernel_source().replace("+=", "=")
+
+
+def test_what_the_passes_deepen_by_looking_through_names_is_refused():
+    chain = "x = [{}]\nfor i in T.static_range(120):\n    x.append(~x[-1])\n"
+    body = chain.format("T.get_thread_binding()") + "y = x[-1]\n" + chain.format("y") + "X[x[-1]] = 1"
+    with pytest.raises(CompileError, match="recursion limit") as caught:
+        pytile.JITKernel(traced(body), target="sm_80").get_kernel_source()
+    assert caught.value.location
 
 
 def test_the_manual_gives_the_limits():

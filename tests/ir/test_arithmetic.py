@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic import Facts, evaluate
 from pytile.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, UINT32
 from pytile.ir.expressions import Binary, Call, Cast, Const, Select, Unary, Var
 from pytile.ir.walk import subexpressions
@@ -189,6 +189,15 @@ def test_a_long_chain_of_names_does_not_grow_exponentially():
         name = Var("hash")
         facts, value = facts.binding(name, Binary("^", value, Binary(">>", value, Const(3)))), name
     assert len(list(subexpressions(facts.expand(value)))) < 500
+
+
+def test_a_sum_of_many_terms_is_not_built_as_one_chain():
+    names = [Var("x") for _ in range(400)]
+    parts = [name * (n % 7 - 3 or 5) + 1 for n, name in enumerate(names)]
+    while len(parts) > 1:
+        parts = [*parts[2:], parts[0] - parts[1]]
+    values, facts = {name: n * n % 101 for n, name in enumerate(names)}, Facts()
+    assert evaluate(facts.simplify(facts.simplify(parts[0])), values) == evaluate(parts[0], values)
 
 
 def test_a_count_of_tiles_over_an_unbounded_size_is_not_negative():

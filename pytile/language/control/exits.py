@@ -30,7 +30,7 @@ def thread_return() -> None:
     trace.emit(_Return())
     for scope in trace.scope.since(trace.root):
         scope.is_certain = False
-    trace.require_kernel().has_returns = True
+    trace.require_kernel().returns += 1
     leaving = trace.scope.threads
     for scope in trace.scope.outwards():
         scope.threads &= ~leaving

@@ -21,7 +21,7 @@ MOST_UNROLLED_TRIPS = 1 << 16
 MOST_ITERATIONS = 1 << 24  # a layout's table has an entry for each
 MOST_TILE_ELEMENTS = 1 << 22
 MOST_LOCAL_BYTES = 512 << 10  # what CUDA gives a thread
-MOST_LEVELS = 140  # the passes recurse through an expression, with up to six of Python's 1,000 frames for each level
+MOST_LEVELS = 140  # of blocks and expressions together: the passes take up to six of Python's 1,000 frames for each
 MOST_NODES = 50_000
 
 _USE_A_DEVICE_LOOP = "a device loop, such as T.serial, is traced once; end a macro's recursion on a static condition"
@@ -48,12 +48,11 @@ class Budget:
             self.step()
             yield item
 
-    def admit(self, stmt: Stmt, facts: Facts) -> None:
+    def admit(self, stmt: Stmt, facts: Facts, nesting: int) -> None:
         self._statements += 1
         if self._statements > MOST_STATEMENTS:
             raise CompileError(f"the function passes the limit of {MOST_STATEMENTS:,} statements", _USE_A_DEVICE_LOOP)
-        for operand in operands(stmt):
-            self.measure(operand)
+        check_depth(nesting, max((self.measure(operand)[0] for operand in operands(stmt)), default=0))
         match stmt:
             case Parallel():
                 _check_iterations(stmt.extents, facts)
@@ -76,6 +75,18 @@ class Budget:
                 raise _too_long(f"{MOST_LEVELS} levels" if levels > MOST_LEVELS else f"{MOST_NODES:,} terms")
             self._measures[id(expr)] = levels, nodes, expr
         return self._measures[id(expr)][:2]
+
+
+def check_depth(nesting: int, levels: int = 0) -> None:
+    """For an expression of so many levels, inside so many device branches and loops."""
+    if nesting + levels <= MOST_LEVELS:
+        return
+    if levels > nesting:
+        raise _too_long(f"{MOST_LEVELS} levels, of which the device blocks around it take {nesting}")
+    raise CompileError(
+        f"this is nested in {nesting} device branches and loops, and passes the limit of {MOST_LEVELS} levels",
+        "each `elif` and each earlier T.thread_return is a level: use separate `if` statements, a table or a loop",
+    )
 
 
 def check_expansion(numbers: range) -> range:

@@ -21,7 +21,7 @@ from pytile.ir.records import record
 from pytile.ir.statements import Assume, Atomic, Block, Fill, Gemm, Invoke, Let, Parallel, Stmt, Store, TileOp, TmemCopy
 from pytile.ir.walk import loads, operands, variables
 from pytile.language.core.indexing import check_indices
-from pytile.language.core.limits import Budget
+from pytile.language.core.limits import Budget, check_depth
 from pytile.language.core.promotion import negation
 from pytile.language.core.ranges import admitted
 from pytile.layout import Layout, Swizzle
@@ -85,7 +85,7 @@ class KernelDraft:
     irregular_layouts: list[Location | None] = field(default_factory=list)  # of loops, which were left out
     teams: dict[Buffer, set[int]] = field(default_factory=lambda: defaultdict(set))  # whose tile operations use each
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)  # what a load outside each gives, if not 0
-    has_returns: bool = False
+    returns: int = 0  # how many T.thread_return have been traced
     swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
     used: set[Buffer] = field(default_factory=set)
 
@@ -117,6 +117,7 @@ class Trace:
         self.assumptions: list[Assume] = []  # checked at launch, so they hold in every kernel
         self.preludes: list[str] = []
         self.may_overlap: set[Buffer] = set()
+        self.foreign_callees: dict[str, str] = {}  # by the name of the adapter that calls each
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str | Sequence[str]] = []
         self.matched: dict[Expr, Buffer] = {}  # the pointer parameters that T.match_buffer has made tensors
@@ -143,6 +144,11 @@ class Trace:
             )
         return self.draft
 
+    def _nesting(self) -> int:
+        """How deep a statement here may end up. Each return puts what follows it under a branch."""
+        blocks = sum(scope.is_control_flow and scope.condition is None for scope in self.scope.outwards())
+        return blocks + self.require_kernel().returns
+
     def require_outside_parallel(self) -> None:
         if self.within("parallel"):
             raise CompileError(
@@ -155,7 +161,7 @@ class Trace:
 
     @contextmanager
     def block(self, kind: ScopeKind) -> Iterator[Scope]:
-        self.require_kernel()
+        check_depth(self._nesting())
         outer, location = self.scope, self.location
         self.scope = scope = Scope(kind, outer, outer.facts, threads=outer.threads, is_dead=outer.is_dead)
         try:
@@ -209,7 +215,7 @@ class Trace:
 
     def emit(self, stmt: Stmt) -> None:
         kernel, scopes = self.require_kernel(), self.scope.outwards()
-        self.budget.admit(stmt, self.facts)
+        self.budget.admit(stmt, self.facts, self._nesting())
         if isinstance(stmt, TileOp) and not isinstance(stmt, Parallel):
             self.require_outside_parallel()
         parameters = {var for it in operands(stmt) if isinstance(it, Lambda) for var in it.params}

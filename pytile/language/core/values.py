@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from numbers import Integral, Real
 
 import numpy as np
@@ -201,4 +202,9 @@ def _power(base: Value, exponent: Scalar) -> Value:
         # Under fast math, pow has no result for a negative base.
         size = float_call("pow", abs(base), count)
         return float_call("copysign", size, base) if count % 2 else size
-    return _power(base, count // 2) * _power(base, count - count // 2)
+
+    @cache  # so that a huge power soon meets the limit on terms
+    def product(factors: int) -> Value:
+        return base if factors == 1 else product(factors // 2) * product(factors - factors // 2)
+
+    return product(count)

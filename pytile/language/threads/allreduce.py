@@ -145,7 +145,7 @@ def _fold_threads(reducer: comm_reducer, totals: Sequence[Element], stride: int,
     _require_whole_runs(stride, extent)
     near = math.gcd(extent, NARROWEST_WARP // stride) if NARROWEST_WARP % stride == 0 else 1
     mask: Index = ALL_LANES
-    if trace.within("branch") or trace.require_kernel().has_returns:  # which the warp's other runs may not have taken
+    if trace.within("branch") or trace.require_kernel().returns:  # which the warp's other runs may not have taken
         first = (thread - thread // stride % near * stride) % NARROWEST_WARP
         mask = Value(converted(sum(1 << (step * stride) for step in range(near)), UINT32)) << first.astype(UINT32)
     for bit in range(near.bit_length() - 1):

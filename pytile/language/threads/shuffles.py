@@ -79,7 +79,7 @@ def activemask() -> Value:
     """A uint64 with a bit for each lane that takes the branches around this call."""
     trace, draft = current(), current().require_kernel()
     here = trace.scope
-    if draft.has_returns or any(scope.kind in LOOPS for scope in here.outwards()):
+    if draft.returns or any(scope.kind in LOOPS for scope in here.outwards()):
         raise CompileError(
             "in a loop, or after T.thread_return, it is not known which lanes are together",
             "call T.activemask() earlier, and narrow it with T.ballot_sync(condition, mask)",
