@@ -111,6 +111,21 @@ def test_reductions_of_slices_magnitudes_and_nan(scope):
     np.testing.assert_equal(run(reduction(T.reduce_max, scope, 1, nan_propagate=True), spoilt), spoilt.max(1))
 
 
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("clear", [True, False])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_reduction_into_part_of_its_input(scope, clear, row):
+    @T.prim_func
+    def main(A: T.Tensor((4, 8), "int32")):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_buffer((4, 8), "int32", scope)
+            T.copy(A, tile)
+            T.reduce_sum(tile, tile[row, :], 0, clear)
+            T.copy(tile, A)
+
+    assert run(main, M)[row] == (M.sum(0) + (0 if clear else M[row])).tolist()
+
+
 @pytest.mark.parametrize(
     ("scan", "part", "expected"),
     [

@@ -11,13 +11,14 @@ from pytile.ir.statements import Reduce, ReduceOp, Scan
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
 from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.lenses import owner
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value, index, static_int
 from pytile.language.scalars import maths
 from pytile.language.storage.allocation import scratch
 from pytile.language.tiles.copies import copy, fill
 from pytile.language.tiles.moves import each_position
-from pytile.language.tiles.staging import ordinary
+from pytile.language.tiles.staging import copied, ordinary
 
 
 def reduce_sum(buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
@@ -117,6 +118,8 @@ def _reduce_keeping_nan(op: ReduceOp, src: Array, dst: Array, axis: int, clear: 
 
 def _reduce_in_each_thread(op: ReduceOp, src: Array, dst: Array, axis: int, clear: bool, keeps_nan: bool) -> None:
     dtype = dst.dtype
+    if owner(src.buffer) is owner(dst.buffer):  # the totals would overwrite what is yet to be read
+        src = copied(src, src.buffer.dtype, "local")
     if clear:
         lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
         fill(dst, {"max": lowest, "min": highest}.get(op, 0))
