@@ -81,6 +81,22 @@ def test_bytewise_builtins(chip):
     assert_equal(y, torch.stack([a + b, a - b, (a.int() - b).clamp(-128, 127), torch.cat([a, b], 1)[:, [5, 0, 7, 2]]]))
 
 
+def test_functions_whose_names_differ_only_in_punctuation(chip):
+    source = """
+    namespace add { __device__ int one(int x) { return x + 1; } }
+    __device__ int add_one(int x) { return x + 100; }
+    """
+
+    @T.prim_func
+    def main(Y: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=1, prelude=source):
+            for n, name in enumerate(["add::one", "add_one"] * 2):
+                Y[n] = T.call_extern("int32", name, n)
+
+    chip.run(main, y := poisoned(4, dtype="int32"))
+    assert y.tolist() == [1, 101, 3, 103]
+
+
 def test_nvrtc_needs_no_cuda_headers(hopper):
     flags = ["--std=c++17", "--gpu-architecture=sm_90a", f"-I{HEADERS}"]
     binary, _ = toolchains.find_nvrtc().compile(hopper.compile(plain).get_kernel_source(), flags)

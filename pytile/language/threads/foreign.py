@@ -131,7 +131,11 @@ def _argument(value: RawPointer | str | Scalar) -> Expr:
 
 def _adapter(function: str, count: int) -> str:
     """Defines a function that converts between the kernel's types and CUDA's, and returns its name."""
-    name = "call_" + "_".join(re.findall(r"\w+", function.replace("-", "minus")))
+    stem = "call_" + "_".join(re.findall(r"\w+", function.replace("-", "minus")))
+    name, number, callees = stem, 1, current().foreign_callees
+    while callees.setdefault(name, function) != function:  # `a::b` and `a_b` have one stem
+        number += 1
+        name = f"{stem}_{number}"
     types = "".join(f", class A{n}" for n in range(count))
     parameters = ", ".join(f"A{n} a{n}" for n in range(count))
     arguments = ", ".join(f"tl::foreign::known(a{n})" for n in range(count))
