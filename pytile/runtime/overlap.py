@@ -11,7 +11,7 @@ from pytile.emit.program import Program
 from pytile.errors import ArgumentError, warn_slow
 from pytile.ir.expressions import Buffer, Var
 
-_MOST_WORK = 100_000  # steps of NumPy's search for a shared byte
+_MOST_WORK: Any = 100_000  # steps of NumPy's search for a shared byte. Its stubs wrongly allow only 0 and -1
 _NOWHERE = np.empty(1, np.uint8)
 
 
@@ -26,7 +26,7 @@ class _Geometry(NamedTuple):
         size = tensor.element_size()
         return cls((*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1))
 
-    def at(self, offset: int) -> np.ndarray[Any, Any]:
+    def at(self, offset: int) -> Any:
         """An array that must never be read."""
         return np.lib.stride_tricks.as_strided(_NOWHERE, (2, *self.shape), (offset, *self.strides))[1]
 
