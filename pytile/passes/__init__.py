@@ -28,12 +28,13 @@ from pytile.passes.order.waits import defer_waits
 from pytile.passes.place import Setting
 from pytile.passes.schedule.accumulate import await_a_trip_later, clear_by_first_gemm
 from pytile.passes.schedule.blocks import arrange_blocks
-from pytile.passes.schedule.by_hand import check_registers, complete_waits, share_multicasts
+from pytile.passes.schedule.by_hand import complete_waits, share_multicasts
 from pytile.passes.schedule.depth import deepen_rings
 from pytile.passes.schedule.gathers import read_indices_early
 from pytile.passes.schedule.gemms import plan_gemms
 from pytile.passes.schedule.overlap import overlap_gemms
 from pytile.passes.schedule.pipeline import pipeline_loops
+from pytile.passes.schedule.registers import check_registers
 from pytile.passes.schedule.roles import split_roles
 from pytile.passes.schedule.stream_out import stream_results_out
 from pytile.passes.schedule.threads import add_threads
@@ -85,6 +86,7 @@ PASSES: tuple[Callable[[Kernel, Setting], Kernel], ...] = (
 
 
 def lower(kernel: Kernel, setting: Setting) -> Kernel:
+    """Where shared memory runs out, gives up one schedule after another and starts again."""
     # Each of these may cost shared memory: a persistent block's tiles, for one, are always in use, so none share bytes.
     with_tma = ("deeper_rings", "persistent", "streamed_stores", "warp_roles", "tma")
     for hungry in (*with_tma * setting.target.has_tma, "more_threads"):

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from pytile.ir.dtypes import DType
+from pytile.ir.dtypes import INT32, DType
 from pytile.ir.expressions import (
     TRUE,
     ZERO,
+    Address,
     Buffer,
     Const,
     Expr,
@@ -17,10 +18,12 @@ from pytile.ir.expressions import (
     View,
     all_of,
     as_index,
+    cast,
     indices,
     is_memory,
+    product,
 )
-from pytile.ir.statements import Block, For, If, Let, Parallel, Stmt
+from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Parallel, Stmt
 from pytile.ir.walk import substitute
 from pytile.layout import Digits, Layout
 from pytile.layout.fragment import places
@@ -71,6 +74,14 @@ def in_trip(loop: For, trip: Expr, block: Block) -> Block:
     fresh: dict[Var, Expr] = {stmt.var: replace(stmt.var) for stmt in block if isinstance(stmt, Let)}
     copies = (replace(stmt, var=fresh[stmt.var]) if isinstance(stmt, Let) else stmt for stmt in block)  # type: ignore[arg-type]
     return tuple(substitute(stmt, fresh | {loop.var: trip}) for stmt in copies)
+
+
+def barrier_init(barrier: Buffer, index: Expr, arrivals: int) -> Invoke:
+    return Invoke("barrier_init", (Address(barrier, (index,)), as_index(arrivals)), touches=(Access(barrier, "write"),))
+
+
+def bytes_of(view: View) -> Expr:
+    return cast(product(view.extents) * view.buffer.dtype.bytes, INT32)
 
 
 def flag(value: bool) -> str:

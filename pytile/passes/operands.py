@@ -18,6 +18,8 @@ def localise_fragments(kernel: Kernel, setting: Setting) -> Kernel:
     arrays = {
         it: (replace(it, scope="local"), ()) for it in private if it.scope == "fragment" and it.bytes > it.dtype.bytes
     }
+    if not arrays:
+        return kernel
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if not isinstance(stmt, Fill) or stmt.dst.buffer.scope != "local":
@@ -28,11 +30,7 @@ def localise_fragments(kernel: Kernel, setting: Setting) -> Kernel:
             body = (For(var, extent, body),)
         return body
 
-    return (
-        rewrite_kernel(replace(kernel, body=tuple(redirect(it, arrays) for it in kernel.body)), setting, change)
-        if arrays
-        else kernel
-    )
+    return rewrite_kernel(replace(kernel, body=tuple(redirect(it, arrays) for it in kernel.body)), setting, change)
 
 
 def place_operands(kernel: Kernel, setting: Setting) -> Kernel:

@@ -1,3 +1,5 @@
+"""The switches of the passes, which `pass_configs` sets."""
+
 from dataclasses import dataclass
 
 

@@ -1,16 +1,17 @@
-"""What a pass knows at a statement, and the two traversals that keep track of it."""
+"""What a pass knows at a statement, and the traversals that keep track of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from pytile.errors import located
 from pytile.ir.arithmetic import Facts
 from pytile.ir.expressions import Expr, Unary, Var, binary
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Assume, Block, For, If, Let, Parallel, Split, Stmt
-from pytile.ir.walk import blocks, map_blocks
+from pytile.ir.walk import blocks, map_blocks, statements
 from pytile.passes.options import Options
 from pytile.targets import Target
 from pytile.targets.matrices import WARPGROUP
@@ -62,8 +63,12 @@ class Place(Setting):
     def is_first(self) -> Expr:
         return binary("==", self.thread, self.first)
 
+    def leads(self, step: int) -> Expr:
+        """Whether the thread's index is a multiple of `step` or, if that is 0, the team's first."""
+        return binary("==", self.thread % step, 0) if step else self.is_first
+
     def knowing(self, facts: Facts) -> Place:
-        return replace(self, facts=facts)
+        return self if facts is self.facts else replace(self, facts=facts)
 
     def after(self, stmt: Stmt) -> Place:
         if isinstance(stmt, Let) and stmt.below is not None:
@@ -74,6 +79,8 @@ class Place(Setting):
 
     def inside(self, stmt: Stmt) -> list[Place]:
         """One for each of the statement's blocks."""
+        if not blocks(stmt):
+            return []
         facts = self.facts
         match stmt:
             case If(condition):
@@ -85,7 +92,7 @@ class Place(Setting):
                     facts = facts.counting(var, extent)
             case Split(boundary):
                 return [self.among(range(boundary, self.team.stop)), self.among(range(self.first, boundary))]
-        return [self.knowing(facts)] * len(blocks(stmt))
+        return [self.knowing(facts)]
 
     def among(self, team: range) -> Place:
         facts = self.facts.ranging(self.thread, team[0], team[-1])
@@ -96,6 +103,7 @@ class Place(Setting):
 
 
 Change = Callable[[Stmt, Place], Block | None]
+Kind = TypeVar("Kind", bound=Stmt)
 
 
 def visit(block: Block, place: Place) -> Iterator[tuple[Stmt, Place]]:
@@ -105,6 +113,18 @@ def visit(block: Block, place: Place) -> Iterator[tuple[Stmt, Place]]:
         for inner, inside in zip(blocks(stmt), place.inside(stmt), strict=True):
             yield from visit(inner, inside)
         place = place.after(stmt)
+
+
+def find(kind: type[Kind], kernel: Kernel, setting: Setting) -> list[tuple[Kind, Place]]:
+    """The statements of one kind, in order."""
+    if not contains(kind, kernel):
+        return []
+    return [(stmt, place) for stmt, place in visit(kernel.body, setting.enter(kernel)) if isinstance(stmt, kind)]
+
+
+def contains(kind: type[Stmt], kernel: Kernel) -> bool:
+    """Far cheaper than a traversal that keeps track of places, so a pass for rare statements asks this first."""
+    return any(isinstance(stmt, kind) for stmt in statements(kernel.body))
 
 
 def rewrite(block: Block, place: Place, change: Change) -> Block:

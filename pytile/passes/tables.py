@@ -112,8 +112,11 @@ def keeps_to_own_elements(block: Block, place: Place) -> bool:
     if changed & ({access.buffer for access in by_others} | exposed(*block)):
         return False
     threads = {place.thread: np.array(place.team)[:, None]}
+    by_buffer: dict[Buffer, list[Use]] = defaultdict(list)
+    for use in uses(block, place) if changed else ():
+        by_buffer[use.buffer].append(use)
     for buffer in changed:
-        found = [use for use in uses(block, place) if use.buffer is buffer]
+        found = by_buffer[buffer]
         tables = [table for use in found if (table := tabulate(use.plain_indices, threads, use.facts)) is not None]
         if len(tables) < len(found):
             return False

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Break, Continue, Fill, If, NamedBarrier, Parallel, Split, Stmt
 from pytile.ir.walk import jumps, redirect, statements, transform
 from pytile.layout.fragment import Table
-from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, find, rewrite, rewrite_kernel, visit
 from pytile.passes.tables import keeps_to_own_elements, tabulate
 from pytile.passes.uniformity import Uniformity, is_scalar, needs_team
 from pytile.targets import Target
@@ -107,11 +107,12 @@ def _refuse_named_barriers(branch: Stmt, target: Target) -> None:
 
 def _check_barrier_counts(kernel: Kernel, setting: Setting) -> None:
     """A named barrier that counts more threads than can reach it would wait for ever."""
-    uses = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, NamedBarrier)]
-    numbers = [place.facts.bounds(place.facts.expand(barrier.number)) for barrier, place in uses]
-    teams = [place.facts.bounds(place.thread) for _, place in uses]
-    for (barrier, _), own in zip(uses, numbers, strict=True):
-        others = (team for team, (low, high) in zip(teams, numbers, strict=True) if low <= own.high and own.low <= high)
+    barriers = find(NamedBarrier, kernel, setting)
+    # The ids that each may have, and the threads that may reach it.
+    reach = [(at.facts.bounds(at.facts.expand(it.number)), at.facts.bounds(at.thread)) for it, at in barriers]
+    distinct = set(reach)
+    for (barrier, _), (own, _) in zip(barriers, reach, strict=True):
+        others = (team for (low, high), team in distinct if low <= own.high and own.low <= high)
         if (present := len({thread for first, last in others for thread in range(first, last + 1)})) < barrier.count:
             raise CompileError(
                 f"this barrier counts {barrier.count} threads, but only {present} use its id, so it would hang",
@@ -168,6 +169,10 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
         ):
             raise _held_elsewhere(fragment, home, team, stmt)
 
+    @cache
+    def own_copies(team: Team) -> dict[Buffer, tuple[Buffer, tuple[Expr, ...]]]:
+        return {fragment: (known[team], ()) for fragment, known in homes.items() if team in known}
+
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, Fill) and stmt.dst.is_whole and (known := homes.get(stmt.dst.buffer)):
             inner = {team: own for team, own in known.items() if _holds(place.team, team)}
@@ -179,7 +184,7 @@ def _house_fragments(kernel: Kernel, setting: Setting) -> Kernel:
             return tuple(_only(team, fill, place.team) for team, fill in fills)
         if any(isinstance(inner, Split) for inner in statements((stmt,))):
             return None
-        return (redirect(stmt, {it: (known[place.team], ()) for it, known in homes.items() if place.team in known}),)
+        return (redirect(stmt, own_copies(place.team)),)
 
     return rewrite_kernel(kernel, setting, change)
 

@@ -29,10 +29,13 @@ def separate_iterations(loop: Parallel, place: Place) -> Block:
     serial: set[int] = set()
     updated = {buffer for buffer in read(loop) if buffer.scope != "local"}
     inside = place.inside(loop)[0]
+    # A name that was bound to a load, or to an atomic's result, may differ in every iteration.
+    moving = {var for stmt in statements((loop,)) if not isinstance(stmt, For) for var in bound_by(stmt)}
     for store, conditions, facts in _stores(loop.body, (), inside):
         # Not by what the branches around it imply: those may pin a variable under a condition that no table can follow.
         at = tuple(map(facts.expand, store.indices))
-        if store.buffer.root not in updated or not (axes := _colliding_axes(loop, at, conditions, inside.facts)):
+        axes = _colliding_axes(loop, at, conditions, moving, inside.facts) if store.buffer.root in updated else set()
+        if not axes:
             continue
         if reduced := _as_reduction(loop, store, axes, facts, place):
             return *separate_iterations(reduced[0], place), *reduced[1]
@@ -103,15 +106,15 @@ def _stores(
         place = place.after(stmt)
 
 
-def _colliding_axes(loop: Parallel, at: tuple[Expr, ...], conditions: tuple[Expr, ...], facts: Facts) -> set[int]:
+def _colliding_axes(
+    loop: Parallel, at: tuple[Expr, ...], conditions: tuple[Expr, ...], moving: set[Var], facts: Facts
+) -> set[int]:
     """The axes to walk in order, after which no two iterations meet. Indices that depend on data are trusted."""
     shape = tuple(map(static, loop.extents))
     if math.prod(shape) > MOST_ENTRIES:
         return set()
     grid = iterations(loop.vars, shape)
-    # A name that was bound to a load, or to an atomic's result, may differ in every iteration.
-    bound = {var for stmt in statements(loop.body) if not isinstance(stmt, For) for var in bound_by(stmt)}
-    table = tabulate([_moving_part(index, {*loop.vars, *bound}, facts) for index in at], grid, Facts())
+    table = tabulate([_moving_part(index, moving, facts) for index in at], grid, Facts())
     if table is None:
         return set()
     runs = np.ones(len(table), bool)

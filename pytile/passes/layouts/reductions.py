@@ -11,13 +11,15 @@ from pytile.layout.fragment import places
 from pytile.passes.build import Position, coordinates, element, parallel, temporary
 from pytile.passes.layouts.repair import copy_loop
 from pytile.passes.operands import combined
-from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.place import Place, Setting, contains, rewrite_kernel
 
 _OPERATORS = {"sum": "tl::Sum", "max": "tl::Max", "min": "tl::Min", "absmax": "tl::AbsMax"}
 _MOST_UNROLLED_PARTS = 32
 
 
 def expand_reductions(kernel: Kernel, setting: Setting) -> Kernel:
+    if not contains(Reduce, kernel):
+        return kernel
     layouts = dict(kernel.layouts)
 
     def change(stmt: Stmt, place: Place) -> Block | None:

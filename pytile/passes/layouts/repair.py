@@ -10,8 +10,9 @@ from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Para
 from pytile.ir.walk import bound_by, is_collective, jumps, loads, map_blocks, redirect, statements, variables
 from pytile.layout import Layout
 from pytile.passes.build import parallel, temporary
-from pytile.passes.layouts.inference import Site, reduced_layout
+from pytile.passes.layouts.inference import reduced_layout
 from pytile.passes.layouts.ownership import Walk
+from pytile.passes.layouts.sites import Site
 from pytile.passes.operands import through_result
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
 from pytile.passes.schedule.swizzles import natural_swizzle
@@ -60,21 +61,21 @@ class _Repair:
         before: list[Stmt] = []
         after: list[Stmt] = []
 
-        def as_needed(view: View, layout: Layout, written: bool) -> View:
+        def as_needed(view: View, layout: Layout, is_result: bool) -> View:
             if self.layouts[view.buffer] == layout:
                 return view
-            if written and gemm.by_hand:
+            if is_result and gemm.by_hand:
                 cause = f"WGMMA cannot give {view.buffer.name} the layout that an annotation or another gemm has fixed"
                 raise CompileError(cause, "remove the annotation, or use T.gemm")
             held = temporary(view.buffer, "fragment", view.extents)
             self.layouts[held] = layout
             before.append(copy_loop(view.buffer, held, layout))
-            after.extend([copy_loop(held, view.buffer, self.layouts[view.buffer])] if written else [])
+            after.extend([copy_loop(held, view.buffer, self.layouts[view.buffer])] if is_result else [])
             return View.whole(held)
 
-        c = as_needed(gemm.c, accumulator_layout(gemm, place.threads), written=True)
+        c = as_needed(gemm.c, accumulator_layout(gemm, place.threads), is_result=True)
         in_registers = gemm.a.buffer.scope == "fragment"
-        a = as_needed(gemm.a, operand_layout(gemm, place.threads), written=False) if in_registers else gemm.a
+        a = as_needed(gemm.a, operand_layout(gemm, place.threads), is_result=False) if in_registers else gemm.a
         return *self._checked(before, gemm, place), replace(gemm, a=a, c=c), *self._checked(after, gemm, place)
 
     def _tmem_copy(self, copy: TmemCopy, place: Place) -> Block:
@@ -103,8 +104,7 @@ class _Repair:
         site, replicas = Site(loop, place), loop.layout.replicas
         walk = site.walk(loop.layout)
         missed = [use for use in site.fragments if not walk.holds(use, self.layouts[use.buffer])]
-        for use in missed:
-            self._refuse_serial_walk(loop, use)
+        self._refuse_serial_walks(loop, missed)
         # Every copy of an element must get its new value.
         stores = [use for use in site.fragments if use.writes]
         missed += [use for use in stores if self.layouts[use.buffer].replicas != replicas]
@@ -115,13 +115,15 @@ class _Repair:
             missed += stores
         return self._through_shared(loop, missed)
 
-    def _refuse_serial_walk(self, loop: Parallel, use: Use) -> None:
+    def _refuse_serial_walks(self, loop: Parallel, missed: list[Use]) -> None:
         serial = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, For)}
-        if use.buffer in self._accumulators and any(variables(index) & serial for index in use.plain_indices):
-            raise CompileError(
-                f"a serial loop walks along {use.buffer.name}, a thread-distributed fragment that a gemm has laid out",
-                "use T.reduce_sum or another reduction, or copy the fragment to shared memory first",
-            )
+        for use in missed:
+            if use.buffer in self._accumulators and any(variables(index) & serial for index in use.plain_indices):
+                raise CompileError(
+                    f"a serial loop walks along {use.buffer.name}, "
+                    "a thread-distributed fragment that a gemm has laid out",
+                    "use T.reduce_sum or another reduction, or copy the fragment to shared memory first",
+                )
 
     def _bare(self, stmt: Stmt, place: Place) -> Block:
         walk = Walk.bare(place)
@@ -146,16 +148,19 @@ class _Repair:
         return map_blocks(stmt, lambda block: tuple(self._once(inner, place) for inner in block))
 
     def _through_shared(self, stmt: Stmt, missed: list[Use]) -> Block:
+        if not missed:
+            return (stmt,)
         before, after, targets = [], [], {}
+        sources, changed = read(stmt), written(stmt)
         for buffer in dict.fromkeys(use.buffer for use in missed):
             scratch = temporary(buffer, "shared", buffer.shape)
             targets[buffer] = (scratch, ())
             if swizzle := natural_swizzle(scratch):
                 self.swizzles[scratch] = swizzle
-            if buffer in read(stmt) or getattr(stmt, "overwrites", None) is not buffer:
+            if buffer in sources or getattr(stmt, "overwrites", None) is not buffer:
                 before.append(copy_loop(buffer, scratch, self.layouts[buffer]))
-            if buffer in written(stmt):
+            if buffer in changed:
                 after.append(copy_loop(scratch, buffer, self.layouts[buffer]))
             cause = f"threads use elements of {buffer.name} that others hold"
             warn_slow(f"{cause}, so its {buffer.bytes} bytes pass through shared memory", stmt.location)
-        return *before, redirect(stmt, targets) if targets else stmt, *after
+        return *before, redirect(stmt, targets), *after

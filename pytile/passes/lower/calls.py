@@ -46,12 +46,13 @@ from pytile.ir.statements import (
     TmemCopy,
     Wait,
 )
+from pytile.math import cdiv
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
-from pytile.passes.build import flag, inside, unrolled, when, zero
+from pytile.passes.build import bytes_of, flag, inside, unrolled, when, zero
 from pytile.passes.lower import tmem
 from pytile.passes.lower.gemms import gemm_call
 from pytile.passes.order.memory import SharedMemoryError
-from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, find, rewrite_kernel
 
 _NAMED_BARRIERS = 16
 
@@ -66,7 +67,7 @@ def lower_calls(kernel: Kernel, setting: Setting) -> Kernel:
 def _with_counters(kernel: Kernel, counters: list[Buffer], setting: Setting) -> Kernel:
     """Those of the teams' barriers go after all else in shared memory."""
     for counter in counters:
-        start = -(-kernel.shared_bytes // WIDEST_ACCESS) * WIDEST_ACCESS
+        start = cdiv(kernel.shared_bytes, WIDEST_ACCESS) * WIDEST_ACCESS
         kernel = replace(kernel, offsets={**kernel.offsets, counter: start})
 
     def clear(counter: Buffer) -> Block:
@@ -90,7 +91,7 @@ class _Lowering:
     def __init__(self, kernel: Kernel, setting: Setting) -> None:
         self._kernel = kernel
         self._barrier_numbers: dict[range, int] = {}
-        named = ((it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, NamedBarrier))
+        named = find(NamedBarrier, kernel, setting)
         taken = [place.facts.bounds(place.facts.expand(it.number)) for it, place in named]
         self._free_numbers = [n for n in range(1, _NAMED_BARRIERS) if not any(low <= n <= high for low, high in taken)]
         self.warpgroup = Var("warpgroup")
@@ -108,9 +109,8 @@ class _Lowering:
                 return (gemm_call(stmt, place, self._kernel.swizzles, self.warpgroup),)
             case Scan():
                 return (self._scan(stmt, place),)
-            case TmaCopy(leader_step=step):
-                leads = binary("==", place.thread % step, 0) if step else place.is_first
-                return when(place.facts.simplify(leads), *_tma(stmt))
+            case TmaCopy():
+                return when(place.facts.simplify(place.leads(stmt.leader_step)), *_tma(stmt))
             case AsyncCopy(src, dst, wanted):
                 ends = (src.origin, src.at(tuple(extent - 1 for extent in src.shape)))
                 present = all_of(
@@ -157,11 +157,11 @@ class _Lowering:
         if place.shares_warps:
             cause = f"threads {first} to {last} need a barrier here, which takes whole warps"
             raise CompileError(cause, f"bound the range by multiples of {warp}")
-        if place.team not in self._barrier_numbers and not self._free_numbers:
-            raise CompileError("the block's 16 named barriers are all in use", "use fewer, or fewer thread ranges")
         if place.team not in self._barrier_numbers:
+            if not self._free_numbers:
+                raise CompileError("the block's 16 named barriers are all in use", "use fewer, or fewer thread ranges")
             self._barrier_numbers[place.team] = self._free_numbers.pop(0)
-        return (Invoke("sync_threads", indices(self._barrier_numbers[place.team], -(-place.threads // warp) * warp)),)
+        return (Invoke("sync_threads", indices(self._barrier_numbers[place.team], cdiv(place.threads, warp) * warp)),)
 
     def _scan(self, scan: Scan, place: Place) -> Stmt:
         shape = tuple(map(static, scan.dst.shape))
@@ -189,7 +189,7 @@ class _Lowering:
 
 def _tma(copy: TmaCopy) -> Block:
     tensor, tile = (copy.src, copy.dst) if copy.barrier else (copy.dst, copy.src)
-    size = cast(product(tile.extents) * tile.buffer.dtype.bytes, INT32)
+    size = bytes_of(tile)
     barrier = (_start(copy.barrier),) if copy.barrier else ()
     mask = () if copy.multicast is None else (copy.multicast,)
     action = "add" if copy.adds else "multicast" if mask else "load" if barrier else "store"

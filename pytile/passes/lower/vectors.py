@@ -1,8 +1,10 @@
 """Wide accesses for a run of independent iterations. Arithmetic stays scalar, between the loads and the stores."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -242,7 +244,7 @@ class _Staging:
             isinstance(value, Cast) and value.value.dtype == FLOAT32 and value.dtype.is_float and value.dtype.bits < 32
         )
         run = self._run(buffer, store.indices) if path.exact and (narrows or buffer.scope != "local") else None
-        if not run or run.count != self._lanes.width or not self._is_last_use(buffer):
+        if not run or run.count != self._lanes.width or buffer.root not in self._stored_last:
             return (store,)
         value = value.value if isinstance(value, Cast) and narrows else value
         if isinstance(value, Load) and value.buffer in self._loads.values() and value.indices == (run.offset,):
@@ -252,9 +254,13 @@ class _Staging:
         self._stores.append((run, all_of(*path.conditions), array))
         return (replace(store, buffer=array, indices=(run.offset,), value=value),)
 
-    def _is_last_use(self, buffer: Buffer) -> bool:
-        modes = [access.mode for access in accesses(*self._body) if access.buffer is buffer.root]
-        return modes.index("write") == len(modes) - 1 and "atomic" not in modes
+    @cached_property
+    def _stored_last(self) -> set[Buffer]:
+        """Those whose only store is their last use."""
+        modes: dict[Buffer, list[str]] = defaultdict(list)
+        for access in accesses(*self._body):
+            modes[access.buffer].append(access.mode)
+        return {buffer for buffer, (*earlier, last) in modes.items() if last == "write" and set(earlier) <= {"read"}}
 
     def _run(self, buffer: Buffer, at: tuple[Expr, ...]) -> _Run | None:
         if any(

@@ -1,5 +1,6 @@
 """Places buffers in shared memory. Those that are never in use together may lie on the same bytes."""
 
+from bisect import insort
 from dataclasses import replace
 from itertools import count
 
@@ -10,6 +11,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.statements import AsyncCopy, Block, For, Loop, Parallel, Split, TmaCopy
 from pytile.ir.walk import blocks, is_collective, statements
+from pytile.math import cdiv
 from pytile.passes.place import Setting
 from pytile.passes.schedule.by_hand import signals_by_hand
 from pytile.passes.schedule.tma import SHARED_ALIGNMENT
@@ -75,15 +77,16 @@ def _pack(kernel: Kernel, lifetimes: dict[Buffer, range], smallest_shared: int) 
             return swizzle.alignment
         return SHARED_ALIGNMENT if buffer in by_tma and buffer.scope == "shared" else 16
 
-    def may_share(a: Buffer, b: Buffer) -> bool:
-        apart = lifetimes[a].stop <= lifetimes[b].start or lifetimes[b].stop <= lifetimes[a].start
-        return apart and a.scope == b.scope == "shared" and min(a.bytes, b.bytes) >= smallest_shared
-
+    # One that may not share its bytes counts as always in use.
+    always = range(max((life.stop for life in lifetimes.values()), default=0))
     offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int, int]] = []  # from and to which byte, and from and to which time, in order
     for buffer in sorted(lifetimes, key=lambda buffer: (-alignment(buffer), -buffer.bytes)):
-        offset, step = 0, alignment(buffer)
-        for start, other in sorted(((at, it) for it, at in offsets.items()), key=lambda pair: pair[0]):
-            if start < offset + buffer.bytes and not may_share(buffer, other):
-                offset = max(offset, -(-(start + other.bytes) // step) * step)
+        offset, size, step = 0, buffer.bytes, alignment(buffer)
+        life = lifetimes[buffer] if buffer.scope == "shared" and size >= smallest_shared else always
+        for start, end, first, last in taken:
+            if first < life.stop and life.start < last and start < offset + size:
+                offset = max(offset, cdiv(end, step) * step)
         offsets[buffer] = offset
+        insort(taken, (offset, offset + size, life.start, life.stop), key=lambda it: it[0])
     return offsets

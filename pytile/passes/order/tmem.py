@@ -6,9 +6,11 @@ from pytile.errors import CompileError
 from pytile.ir import tmem
 from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.effects import touched
-from pytile.ir.expressions import ZERO, Address, Buffer, Load, Var, View, as_index, binary, indices
+from pytile.ir.expressions import ZERO, Address, Buffer, Load, Var, View, binary, indices
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Access, Arrive, AwaitPhase, Block, If, Invoke, Let, Stmt, Store, Sync, Wait
+from pytile.math import cdiv, next_power_of_2
+from pytile.passes.build import barrier_init
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.targets.matrices import WARP
 
@@ -17,7 +19,7 @@ _ALIGNMENT, _FEWEST = 16, 32  # columns of one array, and of an allocation
 
 def _columns(kernel: Kernel) -> dict[Buffer, int]:
     arrays = (buffer for buffer in touched(*kernel.body) if buffer.scope == "tmem")
-    return {it: -(-tmem.columns_of(it) // _ALIGNMENT) * _ALIGNMENT for it in arrays}
+    return {it: cdiv(tmem.columns_of(it), _ALIGNMENT) * _ALIGNMENT for it in arrays}
 
 
 def columns_used(kernel: Kernel) -> int:
@@ -36,7 +38,7 @@ def plan_tmem(kernel: Kernel, setting: Setting) -> Kernel:
         )
     setup, body = _with_barriers(kernel, setting)
     slot, base = Buffer("tmem_slot", indices(1), INT32, "shared", internal=True), Var("tmem")
-    size, is_first_warp = (max(_FEWEST, 1 << (used - 1).bit_length()),), kernel.thread < WARP
+    size, is_first_warp = (max(_FEWEST, next_power_of_2(used)),), kernel.thread < WARP
     addresses, lets, offset = {}, [], 0
     for buffer in sorted(columns, key=lambda it: -columns[it]):
         addresses[buffer] = Var(buffer.name)
@@ -66,9 +68,6 @@ def _with_barriers(kernel: Kernel, setting: Setting) -> tuple[Block, Block]:
         )
 
     body = rewrite_kernel(kernel, setting, change).body
-    inits = tuple(
-        Invoke("barrier_init", (Address(done, (ZERO,)), as_index(len(team) // WARP)), touches=(Access(done, "write"),))
-        for team, (done, _) in phases.items()
-    )
+    inits = tuple(barrier_init(done, ZERO, len(team) // WARP) for team, (done, _) in phases.items())
     setup = If(binary("==", kernel.thread, 0), (*inits, Invoke("barrier_init_fence")) if inits else ())
     return (setup, *(Store(phase, (), ZERO) for _, phase in phases.values())), body

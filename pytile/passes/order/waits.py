@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from pytile.ir.effects import accesses, conflict
+from pytile.ir.effects import accesses, touched, written
+from pytile.ir.expressions import View
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
@@ -31,13 +33,26 @@ from pytile.targets import Target
 _UNCOUNTED = ("tma_store", "tcgen05")
 
 
-@dataclass(frozen=True, eq=False)
+class _Queue(NamedTuple):
+    """Instructions of one shape queue up on an accumulator by themselves."""
+
+    accumulator: View
+    n: int
+    k: int
+
+
+@dataclass(eq=False)
 class _Group:
     """Work that one wait can tell apart from the work before and after it."""
 
     unit: AsyncUnit
     origin: Stmt
     accesses: tuple[Access, ...]
+
+    def __post_init__(self) -> None:
+        self.reads = {access.buffer for access in self.accesses if not access.writes}
+        self.writes = {access.buffer for access in self.accesses if access.writes}
+        self.queue = _queue(self.origin)
 
 
 def defer_waits(kernel: Kernel, setting: Setting) -> Kernel:
@@ -66,9 +81,8 @@ class _Deferral:
 
     def _release(self, release: Arrive) -> None:
         """tcgen05 can free the tiles that it alone reads."""
-        units = {group.unit for group in self._flying if _must_land(group, release)}
-        uses = (access for access in accesses(*self._result) if access.buffer in release.releases)
-        if units == {"tcgen05"} and all(access.by_proxy for access in uses):
+        units = {group.unit for group in _due(self._flying, release)}
+        if units == {"tcgen05"} and all(it.by_proxy for it in accesses(*self._result) if it.buffer in release.releases):
             self._result.append(replace(release, after_gemms=True))
         else:
             (self._held if units else self._result).append(release)
@@ -77,8 +91,8 @@ class _Deferral:
         if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending:
             ended = [group for group in self._flying if group.unit == "wgmma"]
             stmt = replace(stmt, completes=(*stmt.completes, *(it for group in ended for it in group.accesses)))
-            self._flying = [group for group in self._flying if group not in ended]
-        self._land([group for group in self._flying if _must_land(group, stmt)], stmt)
+            self._flying = [group for group in self._flying if group.unit != "wgmma"]
+        self._land(_due(self._flying, stmt), stmt)
         match stmt:
             case Gemm(is_async=True, by_hand=False):
                 self._start("wgmma" if stmt.is_wgmma else "tcgen05", stmt)
@@ -102,7 +116,7 @@ class _Deferral:
             trip = _Deferral(self._target, in_loop, carried)
             trip._add_all(loop.body)
             running_on = [it for it in trip._flying if it.unit in _UNCOUNTED]
-            running_on = [it for it in running_on if not any(_must_land(it, release) for release in trip._held)]
+            running_on = [it for it in running_on if not any(_due([it], release) for release in trip._held)]
             trip._land([it for it in trip._flying if it not in running_on], None)
             if not (carried := trip._flying):
                 break
@@ -119,33 +133,41 @@ class _Deferral:
 
     def _land(self, needed: list[_Group], before: Stmt | None) -> None:
         for unit, last in {group.unit: group for group in needed}.items():
-            queue = [group for group in self._flying if group.unit == unit]
-            landed = queue if unit in _UNCOUNTED else queue[: queue.index(last) + 1]
+            started = [group for group in self._flying if group.unit == unit]
+            landed = dict.fromkeys(started if unit in _UNCOUNTED else started[: started.index(last) + 1])
             completes = tuple(dict.fromkeys(access for group in landed for access in group.accesses))
-            written = unit == "tma_store" and any(access.writes for access in completes)
+            is_written = unit == "tma_store" and any(access.writes for access in completes)
             location = (before or last.origin).location
-            self._result.append(Wait(unit, len(queue) - len(landed), completes, written, location=location))
+            self._result.append(Wait(unit, len(started) - len(landed), completes, is_written, location=location))
             self._flying = [group for group in self._flying if group not in landed]
-        free = [it for it in self._held if not any(_must_land(group, it) for group in self._flying)]
+        free = [it for it in self._held if not _due(self._flying, it)]
         self._result += free
         self._held = [it for it in self._held if it not in free]
 
 
-def _must_land(group: _Group, stmt: Stmt) -> bool:
-    if jumps(stmt) or any(map(_may_publish, statements((stmt,)))):
-        return True
+def _due(flying: list[_Group], stmt: Stmt) -> list[_Group]:
+    """Those that must land before the statement."""
+    if not flying or jumps(stmt) or any(map(_may_publish, statements((stmt,)))):
+        return flying
     # ptxas serialises WGMMA that is in flight across control flow with tile work in it.
-    if group.unit == "wgmma" and blocks(stmt) and not isinstance(stmt, Parallel) and is_collective(stmt):
-        return True
-    later = accesses(stmt)
-    later += [Access(buffer, "write") for it in statements((stmt,)) if isinstance(it, Arrive) for buffer in it.releases]
-    match group.origin, stmt:
-        case Gemm(plan=first) as earlier, Gemm(plan=second, is_async=True) if first and second and earlier.c == stmt.c:
-            # Instructions of one shape queue up on an accumulator by themselves, unless another trip has moved it.
-            is_alike = first.instruction.k == second.instruction.k and first.instruction.n == second.instruction.n
-            if is_alike and not variables(stmt.c.origin[-1]):
-                later = [access for access in later if access.buffer is not stmt.c.buffer]
-    return conflict(group.accesses, later)
+    ends_wgmma = bool(blocks(stmt)) and not isinstance(stmt, Parallel) and is_collective(stmt)
+    freed = {buffer.root for it in statements((stmt,)) if isinstance(it, Arrive) for buffer in it.releases}
+    changed, used, queue = written(stmt) | freed, touched(stmt).keys() | freed, _queue(stmt)
+
+    def is_due(group: _Group) -> bool:
+        met = group.reads & changed | group.writes & used
+        if queue and queue == group.queue:
+            met -= {queue.accumulator.buffer}
+        return bool(met) or (ends_wgmma and group.unit == "wgmma")
+
+    return list(filter(is_due, flying))
+
+
+def _queue(stmt: Stmt) -> _Queue | None:
+    """An accumulator whose columns are not constant may have moved since another trip."""
+    if isinstance(stmt, Gemm) and stmt.plan and stmt.is_async and not variables(stmt.c.origin[-1]):
+        return _Queue(stmt.c, stmt.plan.instruction.n, stmt.plan.instruction.k)
+    return None
 
 
 def _may_publish(stmt: Stmt) -> bool:

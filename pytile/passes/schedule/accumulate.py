@@ -8,7 +8,7 @@ from pytile.ir.effects import accesses, touched
 from pytile.ir.expressions import TRUE, Buffer, Const, Load, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Arrive, Block, Fill, For, Gemm, If, Let, Stmt, Store, Wait
-from pytile.ir.walk import jumps, map_blocks, substitute
+from pytile.ir.walk import jumps, map_blocks, statements, substitute
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.schedule.overlap import is_bookkeeping
 from pytile.targets.matrices import WARPGROUP
@@ -19,32 +19,36 @@ def clear_by_first_gemm(kernel: Kernel, setting: Setting) -> Kernel:
 
     def clear(block: Block, place: Place) -> Block:
         result: list[Stmt] = []
+        zeros: dict[Buffer, Fill] = {}  # that nothing has used since
+        spared: set[Stmt] = set()
         for stmt in block:
             places = iter(place.inside(stmt))
             stmt = map_blocks(stmt, lambda inner: clear(inner, next(places)))  # noqa: B023
-            if isinstance(stmt, For) and place.facts.proves(stmt.extent > 0) and not jumps(*stmt.body):
-                for fill in _unread_zeros(result):
-                    if (loop := _starting_afresh(stmt, fill.dst.buffer)) is not None:
-                        stmt = loop
-                        result.remove(fill)
+            for fill in (zeros.pop(it) for it in (touched(stmt) if zeros else ()) if it in zeros):
+                if isinstance(stmt, For) and (loop := _starting_afresh(stmt, fill.dst.buffer, place)):
+                    stmt = loop
+                    spared.add(fill)
+            if jumps(stmt):
+                zeros.clear()
+            elif isinstance(stmt, Fill) and _clears(stmt):
+                zeros[stmt.dst.buffer] = stmt
             result.append(stmt)
             place = place.after(stmt)
-        return tuple(result)
+        return tuple(stmt for stmt in result if stmt not in spared)
 
+    if not any(isinstance(stmt, Gemm) and stmt.is_async for stmt in statements(kernel.body)):
+        return kernel
     return replace(kernel, body=clear(kernel.body, setting.enter(kernel)))
 
 
-def _unread_zeros(block: list[Stmt]) -> list[Fill]:
-    return [
-        stmt
-        for at, stmt in enumerate(block)
-        if isinstance(stmt, Fill) and stmt.dst.is_whole and stmt.dst.buffer not in touched(*block[at + 1 :])
-        if not jumps(*block[at + 1 :])
-        if isinstance(stmt.value, Const) and stmt.value.value == 0 and math.copysign(1, stmt.value.value) > 0
-    ]
+def _clears(fill: Fill) -> bool:
+    value = fill.value
+    return fill.dst.is_whole and isinstance(value, Const) and value.value == 0 and math.copysign(1, value.value) > 0
 
 
-def _starting_afresh(loop: For, accumulator: Buffer) -> For | None:
+def _starting_afresh(loop: For, accumulator: Buffer, place: Place) -> For | None:
+    if not place.facts.proves(loop.extent > 0) or jumps(*loop.body):
+        return None
     gemm = next((stmt for stmt in loop.body if accumulator in touched(stmt)), None)
     if not (isinstance(gemm, Gemm) and gemm.is_async and gemm.c.buffer is accumulator and gemm.accumulate == TRUE):
         return None
@@ -55,7 +59,7 @@ def await_a_trip_later(kernel: Kernel, setting: Setting) -> Kernel:
     """Each trip starts its gemms before it waits for those of the last, and only then frees that one's tiles."""
 
     def change(loop: Stmt, place: Place) -> Block | None:
-        if not isinstance(loop, For) or loop.stages < 3 or not setting.options.late_waits:
+        if not isinstance(loop, For) or loop.stages < 3:
             return None
         # Two warpgroups fill each other's gaps, and gain more from the slot that this would hold back.
         if place.threads > WARPGROUP:
@@ -80,4 +84,5 @@ def await_a_trip_later(kernel: Kernel, setting: Setting) -> Kernel:
         body = tuple(new for stmt in loop.body for new in steps.get(stmt, (stmt,)))
         return replace(loop, body=body), Wait("wgmma", 0, used), If(loop.extent > 0, free)
 
-    return rewrite_kernel(kernel, setting, change)
+    is_wanted = setting.options.late_waits and setting.target.has_wgmma
+    return rewrite_kernel(kernel, setting, change) if is_wanted else kernel

@@ -13,8 +13,9 @@ from pytile.ir.expressions import ONE, Call, Var, as_index, binary, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, For, If, Let, Stmt
 from pytile.ir.walk import bound_by, is_collective, statements, variables
+from pytile.math import cdiv
 from pytile.passes import journal
-from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, find, rewrite_kernel
 from pytile.passes.schedule.depth import fits_one_wave
 from pytile.passes.schedule.roles import PAIR, half_of, producer_loads
 from pytile.passes.schedule.staging import loaded_tile, meets_other_blocks
@@ -59,7 +60,7 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
     if options.block_order and (growing := _growing_axis(kernel, setting, uneven)) is not None:
         tiles = setting.facts.constant(kernel.grid[growing]) or setting.target.processors
         others = tuple(axis for axis in range(3) if axis != growing)
-        order = _Order(others, growing, -(-2 * setting.target.processors // tiles), backwards=True)
+        order = _Order(others, growing, cdiv(2 * setting.target.processors, tiles), backwards=True)
     elif options.block_order and any(shared):
         pairs = [persists and _pairs_pay(kernel, setting, axis, shared[axis]) for axis in (0, 1)]
         fast = max((0, 1), key=lambda axis: (pairs[axis], shared[axis], axis))
@@ -82,9 +83,7 @@ def _block_axes_behind(kernel: Kernel) -> dict[Var, set[int]]:
 
 def _growing_axis(kernel: Kernel, setting: Setting, uneven: set[int]) -> int | None:
     """One along which a pipelined loop gets longer, as in causal attention."""
-    loops = [
-        (it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, For) and it.stages
-    ]
+    loops = [(loop, place) for loop, place in find(For, kernel, setting) if loop.stages]
     for loop, place in loops:
         trips = place.facts.expand(loop.extent)
         start = dict.fromkeys(variables(trips), _LONG) | dict.fromkeys(kernel.blocks, 0)
@@ -125,11 +124,11 @@ def _numbered(kernel: Kernel, setting: Setting, order: _Order, persists: bool) -
     )
     thickness = facts.simplify(binary("min", breadth, order.thickness))
     within, first, size = Var("within"), Var("band"), Var("thickness")
-    place = tile % (breadth * length)
+    in_plane = tile % (breadth * length)
     is_ragged = facts.constant(breadth % thickness) != 0
     lets = [
-        Let(first, place // (thickness * length) * thickness),
-        Let(within, place % (thickness * length)),
+        Let(first, in_plane // (thickness * length) * thickness),
+        Let(within, in_plane % (thickness * length)),
         Let(size, binary("min", thickness, breadth - first) if is_ragged else thickness),
     ]
     across, along = first + within % size, within // size

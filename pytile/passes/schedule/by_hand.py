@@ -1,14 +1,12 @@
-"""Checks and completes what the author scheduled by hand: multicasts, waits and registers."""
+"""Completes what the author scheduled by hand: multicasts and waits."""
 
 import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytile.errors import CompileError
-from pytile.ir.dtypes import INT32
 from pytile.ir.effects import accesses
-from pytile.ir.expressions import Address, Call, Const, binary, cast, product, static
+from pytile.ir.expressions import Address, Call, Const, binary, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
     Access,
@@ -23,7 +21,6 @@ from pytile.ir.statements import (
     If,
     Invoke,
     Loop,
-    MoveRegisters,
     NamedBarrier,
     Parallel,
     Stmt,
@@ -31,11 +28,8 @@ from pytile.ir.statements import (
     Wait,
 )
 from pytile.ir.walk import blocks, jumps, statements
-from pytile.passes.build import when
-from pytile.passes.place import Place, Setting, rewrite_kernel, visit
-from pytile.targets.matrices import WARPGROUP
-
-REGISTER_STEP, MOST_REGISTERS = 8, 255
+from pytile.passes.build import bytes_of, when
+from pytile.passes.place import Place, Setting, contains, rewrite_kernel, visit
 
 
 def unit_started_by(stmt: Stmt) -> AsyncUnit | None:
@@ -67,17 +61,16 @@ def share_multicasts(kernel: Kernel, setting: Setting) -> Kernel:
     def change(copy: Stmt, place: Place) -> Block | None:
         if not isinstance(copy, TmaCopy) or not copy.barrier or copy.multicast is None:
             return None
-        rank, mask, tile = Call("cluster_rank", ()), static(copy.multicast), copy.dst
-        size = cast(product(tile.extents) * tile.buffer.dtype.bytes, INT32)
+        rank, mask = Call("cluster_rank", ()), static(copy.multicast)
         address, touches = Address(copy.barrier.buffer, copy.barrier.origin), (Access(copy.barrier.buffer, "atomic"),)
-        leads = binary("==", place.thread % copy.leader_step, 0) if copy.leader_step else place.is_first
-        others = when(leads, Invoke("barrier_expect", (address, size), touches=touches, location=copy.location))
+        expect = Invoke("barrier_expect", (address, bytes_of(copy.dst)), touches=touches, location=copy.location)
+        others = when(place.leads(copy.leader_step), expect)
         if mask.bit_count() < math.prod(kernel.cluster):
             is_outside = binary("==", binary(">>", Const(mask), rank) % 2, 0)
             others = (If(is_outside, (replace(copy, multicast=None),), others),)
         return (If(binary("==", rank, (mask & -mask).bit_length() - 1), (copy,), others),)
 
-    return rewrite_kernel(kernel, setting, change)
+    return rewrite_kernel(kernel, setting, change) if contains(TmaCopy, kernel) else kernel
 
 
 class _Started(NamedTuple):
@@ -122,8 +115,9 @@ def complete_waits(kernel: Kernel, setting: Setting) -> Kernel:
             return None
         return (replace(stmt, completes=completes),) if isinstance(stmt, Wait) else (stmt, Wait("wgmma", 0, completes))
 
-    if any(map(unit_started_by, statements(kernel.body))):
-        follow(kernel.body, setting.enter(kernel), {})
+    if not any(map(unit_started_by, statements(kernel.body))):
+        return kernel
+    follow(kernel.body, setting.enter(kernel), {})
     return rewrite_kernel(kernel, setting, change)
 
 
@@ -132,42 +126,3 @@ def _started_by(stmt: Stmt, place: Place) -> _Flying:
         return {}
     on_chip = (it for it in accesses(stmt) if it.buffer.scope in ("shared", "fragment"))
     return {_Started(place.team, unit, replace(it, whole=False, deferred=False)): None for it in on_chip}
-
-
-def registers_at_entry(threads: int, pool: int) -> int:
-    return min(MOST_REGISTERS, pool // (-(-threads // WARPGROUP) * WARPGROUP) // REGISTER_STEP * REGISTER_STEP)
-
-
-def most_registers(kernel: Kernel, setting: Setting) -> int:
-    """For each thread of the warpgroups that get the most."""
-    grown = (stmt.count for stmt in statements(kernel.body) if isinstance(stmt, MoveRegisters))
-    return max([registers_at_entry(kernel.threads, setting.target.registers), *grown])
-
-
-def check_registers(kernel: Kernel, setting: Setting) -> Kernel:
-    """A warpgroup that asks for more than the others give up would wait for ever."""
-    moves = [(it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, MoveRegisters)]
-    at_entry = registers_at_entry(kernel.threads, setting.target.registers)
-    counts = dict.fromkeys(range(0, kernel.threads, WARPGROUP), at_entry)
-    for move, place in moves:
-        if not place.is_in_warpgroups:
-            hint = "put it directly under `with T.ws(...):`, or a range of a multiple of 128 threads"
-            raise CompileError("only whole warpgroups can move registers", hint, move.location)
-        counts.update(dict.fromkeys(place.team[::WARPGROUP], move.count))
-    most = max(moves, key=lambda pair: pair[0].count, default=None)
-    total, pool = sum(counts.values()) * WARPGROUP, at_entry * kernel.threads
-    if most and most[0].count > at_entry and total > pool:
-        raise CompileError(
-            f"the warpgroups ask for {' + '.join(map(str, counts.values()))} registers a thread, "
-            f"{total:,} in all, but the block has {pool:,}, so it would hang",
-            "ask for fewer, or have another warpgroup give up more",
-            most[0].location,
-        )
-    is_needed = setting.target.has_tma and most is not None and most[0].count > at_entry
-
-    def change(stmt: Stmt, place: Place) -> Block | None:
-        if isinstance(stmt, MoveRegisters):
-            return (replace(stmt, grows=stmt.count >= at_entry),) if is_needed else ()
-        return None
-
-    return rewrite_kernel(kernel, setting, change)

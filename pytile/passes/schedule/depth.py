@@ -7,7 +7,7 @@ from pytile.ir.effects import touched
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, For, Stmt
 from pytile.ir.walk import statements
-from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, find, rewrite_inside, rewrite_kernel
 from pytile.passes.schedule.roles import producer_loads
 from pytile.passes.schedule.staging import loaded_tile, meets_other_blocks
 
@@ -25,14 +25,13 @@ def deepen_rings(kernel: Kernel, setting: Setting) -> Kernel:
     # Blocks that wait for each other must all fit at once, on a smaller card too.
     if any(map(meets_other_blocks, statements(kernel.body))):
         return kernel
-    loads, depths = set(producer_loads(kernel, setting)), {}
-    loops = [
-        (it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, For) and it.stages
-    ]
+    if not (loads := set(producer_loads(kernel, setting))):
+        return kernel
+    depths = {}
+    loops = [(loop, place) for loop, place in find(For, kernel, setting) if loop.stages]
     used = sum(it.bytes for it in touched(*kernel.body) if it.scope == "shared")
-    room = (
-        setting.target.shared_bytes - _SPARE_BYTES - used - sum((it.stages - 1) * _stage_bytes(it) for it, _ in loops)
-    )
+    used += sum((loop.stages - 1) * _stage_bytes(loop) for loop, _ in loops)
+    room = setting.target.shared_bytes - _SPARE_BYTES - used
     for loop, place in loops:
         if loop.stages > 1 and loads & set(loop.body):
             wanted = min(_MOST_STAGES, place.facts.bounds(loop.extent).high // 2)

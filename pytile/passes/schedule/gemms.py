@@ -12,9 +12,9 @@ from pytile.ir.walk import statements
 from pytile.layout import Swizzle
 from pytile.passes import journal
 from pytile.passes.build import Position, entry, parallel, temporary, zero
-from pytile.passes.place import Place, Setting, rewrite, rewrite_kernel, visit
-from pytile.passes.schedule.by_hand import registers_at_entry
+from pytile.passes.place import Place, Setting, contains, find, rewrite, rewrite_kernel
 from pytile.passes.schedule.expansion import expanded
+from pytile.passes.schedule.registers import registers_at_entry
 from pytile.passes.schedule.swizzles import Swizzling, Widths
 from pytile.passes.schedule.tmem_gemms import plan_tcgen05
 from pytile.targets import matrices
@@ -22,9 +22,10 @@ from pytile.targets import matrices
 
 def plan_gemms(kernel: Kernel, setting: Setting) -> Kernel:
     swizzling = Swizzling(kernel, setting)
+    if not contains(Gemm, kernel):
+        return swizzling.applied_to(kernel)
     prepared = rewrite_kernel(plan_tcgen05(kernel, setting, swizzling), setting, _prepare)
-    everything = visit(prepared.body, setting.enter(prepared))
-    gemms = [(stmt, place) for stmt, place in everything if isinstance(stmt, Gemm) and not stmt.plan]
+    gemms = [(gemm, place) for gemm, place in find(Gemm, prepared, setting) if not gemm.plan]
     chained = any(gemm.a.buffer.scope == "fragment" for gemm, _ in gemms)
     # An accumulator has one layout, so its first gemm decides for the others.
     grids = {gemm.c.buffer: _choose_grid(gemm, place, chained, swizzling) for gemm, place in reversed(gemms)}

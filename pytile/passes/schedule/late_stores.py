@@ -6,12 +6,12 @@ for tile: loop; send     becomes     for tile: (loop, sending the last tile's pa
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from pytile.ir.effects import touched
 from pytile.ir.expressions import FALSE, Buffer, Const, Expr, Load, View, all_of, as_index, binary
 from pytile.ir.statements import Block, For, Gemm, Stmt, Store, TileOp
 from pytile.ir.walk import jumps, statements
 from pytile.passes.build import unrolled, when
 from pytile.passes.place import Place
+from pytile.passes.schedule.registers import fragment_bytes
 
 HOLDING_REGISTERS = 32  # for addresses and counters, beside the fragments and the held result
 _GUESSED_SPACING = 2  # trips from one panel to the next, in a loop of run-time length
@@ -33,7 +33,7 @@ class LateStores:
 
     def __init__(self, tiles: For, registers: int) -> None:
         self._tiles, self._registers = tiles, 0 if jumps(*tiles.body) else registers  # each trip must leave a result
-        self._held_bytes = sum(it.bytes for it in touched(tiles) if it.scope == "fragment")
+        self._held_bytes = fragment_bytes(tiles)
         self.after_last_tile: Block = ()
 
     def hold(self, result: Buffer, earlier: list[Stmt], place: Place) -> bool:

@@ -10,13 +10,14 @@ from functools import partial
 from itertools import takewhile
 
 from pytile.ir.effects import accesses, conflict, touched
-from pytile.ir.expressions import as_index, cast
+from pytile.ir.expressions import Var, as_index, cast
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, If, Invoke, Let, Stmt
 from pytile.ir.walk import bound_by, jumps, statements, variables
 from pytile.passes.build import in_trip
 from pytile.passes.place import Place, Setting, rewrite_kernel
-from pytile.passes.schedule.by_hand import most_registers, signals_by_hand
+from pytile.passes.schedule.by_hand import signals_by_hand
+from pytile.passes.schedule.registers import most_registers
 from pytile.targets.matrices import WARPGROUP
 
 _SPARE_REGISTERS = 24
@@ -24,7 +25,7 @@ _MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themsel
 
 
 def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
-    if not setting.options.overlap or signals_by_hand(kernel.body):
+    if not (setting.options.overlap and setting.target.has_wgmma) or signals_by_hand(kernel.body):
         return kernel
     registers = most_registers(kernel, setting)
 
@@ -59,16 +60,18 @@ def _parts(body: Block) -> tuple[Block, Block, Block] | None:
     bound = {var for stmt in (*head, *middle) for var in bound_by(stmt)}
     if any(variables(stmt) & bound for stmt in tail) or not any(isinstance(stmt, AwaitPhase) for stmt in tail):
         return None
-    return None if conflict(accesses(*head), accesses(*tail)) else (head, middle, tail)
+    return None if conflict(set(accesses(*head)), set(accesses(*tail))) else (head, middle, tail)
 
 
 def _without_idle_lets(block: Block) -> Block:
     """The address of a load stays behind when the load goes to the producer."""
-    kept: Block = ()
+    kept: list[Stmt] = []
+    used: set[Var] = set()
     for stmt in reversed(block):
-        if not isinstance(stmt, Let) or any(stmt.var in variables(it) for it in statements(kept)):
-            kept = (stmt, *kept)
-    return kept
+        if not isinstance(stmt, Let) or stmt.var in used:
+            kept.append(stmt)
+            used.update(*map(variables, statements((stmt,))))
+    return tuple(reversed(kept))
 
 
 def _pinned(middle: Block, tail: Block) -> Block:
@@ -76,7 +79,8 @@ def _pinned(middle: Block, tail: Block) -> Block:
 
     What follows that reduction then sinks past the wait. A second one would hold it back, which is slower than no pin.
     """
-    free = tuple(takewhile(lambda stmt: not conflict(accesses(stmt), accesses(*tail)), middle))
+    in_flight = set(accesses(*tail))
+    free = tuple(takewhile(lambda stmt: not conflict(accesses(stmt), in_flight), middle))
     is_lone = sum(isinstance(stmt, Invoke) and stmt.name == "Reduce" for stmt in free) == 1
     return (*free, Invoke("pin_order"), *middle[len(free) :]) if is_lone else middle
 

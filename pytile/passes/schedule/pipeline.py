@@ -34,12 +34,12 @@ _MOST_HELD_BYTES = 256  # by each thread
 
 def pipeline_loops(kernel: Kernel, setting: Setting) -> Kernel:
     """Groups of copies complete in order, so within a pipelined loop no other loop is pipelined."""
-    staging, swizzles = Staging(kernel.body), dict(kernel.swizzles)
+    staging, swizzles, has_signals = Staging(kernel.body), dict(kernel.swizzles), signals_by_hand(kernel.body)
 
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or loop.stages < 2 or not loads_tiles(loop):
             return None
-        if jumps(*loop.body) or signals_by_hand(kernel.body) or any(map(meets_other_blocks, statements(loop.body))):
+        if jumps(*loop.body) or has_signals or any(map(meets_other_blocks, statements(loop.body))):
             journal.decline(loop.location, _PATH, "the loop has a break or a continue, or waits for other threads")
             return None
         foresight = Foresight(set(), written(loop))
@@ -98,9 +98,8 @@ def _through_rings(loop: For, lets: list[Let], loads: list[StagedLoad]) -> Block
     def start(trip: Expr) -> Block:
         """A trip past the end commits an empty group, so that the count of groups in flight stays the same."""
         early = (replace(load, copy=replace(load.copy, deferred=True)) for load in loads)
-        return _if_there_is_trip(loop, trip, (*lets, *(load.into(loop.var % loop.stages) for load in early))), Invoke(
-            "cp_async_commit"
-        )
+        copies = (load.into(loop.var % loop.stages) for load in early)
+        return _if_there_is_trip(loop, trip, (*lets, *copies)), Invoke("cp_async_commit")
 
     stage = Var("stage", loop.var.dtype)
     body = list(loop.body)

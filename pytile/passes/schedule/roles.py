@@ -5,6 +5,7 @@ The producer repeats the loops and branches that lead to those loads, and nothin
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from pytile.ir.dtypes import INT32, UINT64
 from pytile.ir.effects import touched, written
@@ -47,10 +48,11 @@ from pytile.ir.statements import (
 from pytile.ir.walk import jumps, redirect, statements
 from pytile.layout.swizzle import SWIZZLE_ROWS
 from pytile.passes import journal
-from pytile.passes.build import unrolled
+from pytile.passes.build import barrier_init, unrolled
 from pytile.passes.place import Place, Setting
-from pytile.passes.schedule.by_hand import REGISTER_STEP, signals, unit_started_by
+from pytile.passes.schedule.by_hand import signals, unit_started_by
 from pytile.passes.schedule.late_stores import HOLDING_REGISTERS
+from pytile.passes.schedule.registers import even_share, fragment_bytes
 from pytile.passes.schedule.staging import (
     UNFORESEEN,
     UNSTAGED,
@@ -102,7 +104,6 @@ class _Ring:
     @classmethod
     def of(cls, loads: dict[StagedLoad, TensorMap], stages: int) -> "_Ring":
         name = next(iter(loads)).tile.name
-
         full, empty = (
             Buffer(f"{name}_{role}", indices(stages), UINT64, "barrier", internal=True) for role in ("full", "empty")
         )
@@ -114,13 +115,8 @@ class _Ring:
         return any(isinstance(load.copy, Copy) and load.copy.paired for load in self.loads)
 
     def initialise(self, consumers: int) -> Block:
-        def init(barrier: Buffer, stage: Expr, arrivals: int) -> Stmt:
-            return Invoke(
-                "barrier_init", (Address(barrier, (stage,)), as_index(arrivals)), touches=(Access(barrier, "write"),)
-            )
-
         warps = consumers // WARP * (PAIR if self.is_paired else 1)
-        return unrolled("s", self.stages, lambda s: (init(self.full, s, 1), init(self.empty, s, warps)))
+        return unrolled("s", self.stages, lambda s: (barrier_init(self.full, s, 1), barrier_init(self.empty, s, warps)))
 
     def fill(self) -> Block:
         full = self._at(self.full)
@@ -190,7 +186,7 @@ class _Splitter:
             latest = list(loads)[-1].copy
             producer[block.index(latest)] = _from(latest, replace(ring, stage=replace(ring.stage)).fill())
             self._consume(ring, block, consumer, first, last)
-        return sum(consumer, ()), sum(producer, ())
+        return tuple(chain(*consumer)), tuple(chain(*producer))
 
     def _plan_load(self, block: Block, index: int, place: Place, stages: int) -> tuple[StagedLoad, TensorMap] | None:
         copy = block[index]
@@ -298,20 +294,15 @@ def _needs_whole_block(stmt: Stmt) -> bool:
 
 def _move_registers(kernel: Kernel, setting: Setting) -> tuple[Block, Block]:
     """Hands the producer's registers to the consumers, if an even share would not hold their fragments."""
-
-    def share(pool: int, threads: int) -> int:
-        return pool // threads // REGISTER_STEP * REGISTER_STEP
-
-    held = sum(buffer.bytes for buffer in touched(*kernel.body) if buffer.scope == "fragment")
-    words = held // 4 // kernel.threads
-    need, at_entry = words + _SPARE_REGISTERS, share(setting.target.registers, kernel.threads + WARPGROUP)
+    words = fragment_bytes(*kernel.body) // 4 // kernel.threads
+    need, at_entry = words + _SPARE_REGISTERS, even_share(setting.target.registers, kernel.threads + WARPGROUP)
     # A persistent block may also hold the last tile's result, in 16 bits.
     narrow_results = (it for it in written(*kernel.body) if it.scope == "global" and it.dtype.bits == 16)
     may_hold = kernel.persistent and setting.options.late_stores and any(narrow_results)
     if at_entry >= min(max(need, may_hold * (words * 3 // 2 + HOLDING_REGISTERS)), _MOST_REGISTERS):
         return (), ()
     pool = at_entry * (kernel.threads + WARPGROUP)
-    offers = [share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]
+    offers = [even_share(pool - kept * WARPGROUP, kernel.threads) for kept in _PRODUCER_REGISTERS]
     grown = next((offer for offer in offers if offer >= need), offers[-1])
-    shrunk = min(at_entry, share(pool - grown * kernel.threads, WARPGROUP))
+    shrunk = min(at_entry, even_share(pool - grown * kernel.threads, WARPGROUP))
     return (MoveRegisters(grown, grows=True),), (MoveRegisters(shrunk, grows=False),)

@@ -1,6 +1,7 @@
 """Loads that may run ahead of their loop, into a ring of copies of their tile."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pytile.ir.effects import exposed, own_accesses, touched
 from pytile.ir.expressions import Buffer, Expr, Load, Select, Var, as_index
@@ -55,7 +56,15 @@ class StagedLoad:
 
 class Staging:
     def __init__(self, body: Block) -> None:
-        self._liveness, self._exposed = Liveness(body), exposed(*body)
+        self._body = body
+
+    @cached_property
+    def _liveness(self) -> Liveness:
+        return Liveness(self._body)
+
+    @cached_property
+    def _exposed(self) -> set[Buffer]:
+        return exposed(*self._body)
 
     def find(self, block: Block, index: int, stages: int) -> StagedLoad | None:
         copy = block[index]

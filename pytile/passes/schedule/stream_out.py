@@ -4,6 +4,7 @@ No warp waits for another, the first panel leaves while the next is being writte
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 from pytile.ir.dtypes import FLOAT32
 from pytile.ir.effects import touched
@@ -27,9 +28,9 @@ from pytile.ir.statements import (
 from pytile.layout import Swizzle
 from pytile.passes.build import element, temporary
 from pytile.passes.place import Place, Setting
-from pytile.passes.schedule.by_hand import most_registers
 from pytile.passes.schedule.depth import fits_one_wave
 from pytile.passes.schedule.late_stores import LateStores, Panels
+from pytile.passes.schedule.registers import most_registers
 from pytile.passes.schedule.tma import sole_tensors, tensor_map, walked_view
 from pytile.targets.matrices import WARP, WARP_ROWS, is_in_panels
 
@@ -56,8 +57,16 @@ class _Streamer:
         may_hold = is_alone and setting.options.late_stores and not fits_one_wave(kernel, setting)
         self._registers = most_registers(kernel, setting) if may_hold else 0
         self.layouts, self.swizzles = dict(kernel.layouts), dict(kernel.swizzles)
-        self._liveness, self._sole = Liveness(kernel.body), sole_tensors(kernel)
+        self._kernel = kernel
         self._in_flight: list[Access] = []
+
+    @cached_property
+    def _liveness(self) -> Liveness:
+        return Liveness(self._kernel.body)
+
+    @cached_property
+    def _sole(self) -> set[Buffer]:
+        return sole_tensors(self._kernel)
 
     def role(self, block: Block, place: Place) -> Block:
         """Each thread's last stores are awaited at its very end."""
@@ -78,9 +87,8 @@ class _Streamer:
                     result += trailing.after_last_tile
                 case Parallel() if streamed := self._streamed(stmt, following, place, late, result):
                     result += [replace(it, location=stmt.location) for it in streamed]
-                    sent.update(
-                        [following] if following and stmt.overwrites and stmt.overwrites.scope == "shared" else []
-                    )
+                    if following and stmt.overwrites and stmt.overwrites.scope == "shared":
+                        sent.add(following)
                 case _ if stmt not in sent:
                     result.append(stmt)
             place = place.after(stmt)

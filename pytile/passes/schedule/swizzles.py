@@ -9,7 +9,7 @@ from pytile.ir.statements import Gemm, Invoke, TmaCopy
 from pytile.ir.walk import blocks, named_buffers, statements
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
-from pytile.passes.place import Setting, visit
+from pytile.passes.place import Setting, find
 from pytile.passes.schedule.tma import widest_swizzle
 from pytile.targets.matrices import narrowest_swizzle
 
@@ -33,7 +33,7 @@ class Swizzling:
     """Gathers the limits on each tile's swizzle."""
 
     def __init__(self, kernel: Kernel, setting: Setting) -> None:
-        transfers = ((it, place) for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, TmaCopy))
+        transfers = find(TmaCopy, kernel, setting)
         self._kernel, self._by_tma = kernel, [widest_swizzle(*transfer) for transfer in transfers]
         self._by_gemms: Widths = {}
         # What the author can see, or has laid out, stays as it is.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytile.ir.effects import written
+from pytile.ir.effects import touched, written
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.statements import (
@@ -25,7 +25,7 @@ from pytile.ir.statements import (
 )
 from pytile.ir.walk import statements, variables
 from pytile.passes.place import Setting
-from pytile.passes.schedule.by_hand import MOST_REGISTERS
+from pytile.passes.schedule.registers import MOST_REGISTERS
 from pytile.passes.schedule.staging import meets_other_blocks
 from pytile.targets.matrices import WARP_ROWS
 
@@ -37,8 +37,11 @@ _SAME_IN_ALL = Let | Assume | If | For | Loop | Break | Continue
 def add_threads(kernel: Kernel, setting: Setting) -> Kernel:
     if not setting.options.more_threads or kernel.layouts or not _is_blind_to_threads(kernel):
         return kernel
-    live = Liveness(kernel.body).before.values()
-    words = max((sum(it.bytes for it in buffers if it.scope == "fragment") for buffers in live), default=0) // 4
+    sizes = {it: it.bytes for it in touched(*kernel.body) if it.scope == "fragment"}
+    if sum(sizes.values()) // 4 // kernel.threads + _SPARE_REGISTERS <= MOST_REGISTERS:
+        return kernel
+    live = set(Liveness(kernel.body).before.values())
+    words = max(sum(map(sizes.__getitem__, buffers.intersection(sizes))) for buffers in live) // 4
     heights = [stmt.sizes[0] for stmt in statements(kernel.body) if isinstance(stmt, Gemm)]
 
     def has_work_for(threads: int) -> bool:

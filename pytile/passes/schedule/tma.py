@@ -34,7 +34,7 @@ from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes import journal
 from pytile.passes.build import inside
-from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, contains, find, rewrite_kernel
 
 GLOBAL_ALIGNMENT, SHARED_ALIGNMENT = 16, 128
 _LONGEST_BOX, _MOST_AXES = 256, 5
@@ -114,7 +114,7 @@ def _box(tile: View, swizzle: Swizzle | None, place: Place) -> tuple[int, ...]:
         fits = fits and math.gcd(shape[0], facts.multiple(tile.origin[-2])) % SWIZZLE_ROWS == 0
         _require(fits, f"it must take {tile.buffer.name} in multiples of {SWIZZLE_ROWS} rows and {panel} columns")
         return max(n for n in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if shape[0] % n == 0), panel
-    aligned = math.gcd(tile.buffer.bytes, _start(tile, place)) % SHARED_ALIGNMENT == 0
+    aligned = math.gcd(tile.buffer.bytes, _start_multiple(tile, place)) % SHARED_ALIGNMENT == 0
     _require(aligned and shape[-1] * size % GLOBAL_ALIGNMENT == 0, f"{tile.buffer.name} must start on 128 bytes")
     whole_rows = tile.extents[-1] == tile.buffer.shape[-1] != ONE
     _require(
@@ -123,12 +123,11 @@ def _box(tile: View, swizzle: Swizzle | None, place: Place) -> tuple[int, ...]:
     return shape
 
 
-def _start(view: View, place: Place) -> int:
+def _start_multiple(view: View, place: Place) -> int:
     """A number of bytes that divides the view's offset."""
     terms = zip(view.origin, view.buffer.pitches, strict=True)
-    return (
-        math.gcd(*(place.facts.multiple(at) * place.facts.multiple(by) for at, by in terms)) * view.buffer.dtype.bytes
-    )
+    elements = math.gcd(*(place.facts.multiple(at) * place.facts.multiple(by) for at, by in terms))
+    return elements * view.buffer.dtype.bytes
 
 
 def _check_bulk(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> None:
@@ -140,7 +139,7 @@ def _check_bulk(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> None:
     size = facts.multiple(counts[0]) * tile.buffer.dtype.bytes
     _require(facts.constant(counts[0] - counts[1]) == 0, "both sides must provably have one size")
     _require(size % GLOBAL_ALIGNMENT == 0, "it must move a multiple of 16 bytes")
-    starts = [_start(view, place) for view in (tensor, tile) if not is_memory(view.buffer)]
+    starts = [_start_multiple(view, place) for view in (tensor, tile) if not is_memory(view.buffer)]
     _require(math.gcd(*starts) % GLOBAL_ALIGNMENT == 0, "both sides must provably start on 16 bytes")
 
 
@@ -209,8 +208,8 @@ def sole_tensors(kernel: Kernel, added_tiles: int = 0) -> set[Buffer]:
 
 
 def plan_tma(kernel: Kernel, setting: Setting) -> Kernel:
-    everything = visit(kernel.body, setting.enter(kernel))
-    added = {stmt: copy for stmt, place in everything if (copy := _as_added_tile(stmt, place))}
+    loops = find(Parallel, kernel, setting) if contains(Atomic, kernel) else []
+    added: dict[Stmt, Copy] = {loop: copy for loop, place in loops if (copy := _as_added_tile(loop, place))}
     sole = sole_tensors(kernel, len(added))
 
     def change(stmt: Stmt, place: Place) -> Block | None:

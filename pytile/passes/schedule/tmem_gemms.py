@@ -17,10 +17,11 @@ from pytile.ir.function import Kernel
 from pytile.ir.matrix import GemmPlan
 from pytile.ir.statements import Block, For, Gemm, Loop, Split, Stmt, Store, TmemCopy
 from pytile.ir.walk import jumps, statements
+from pytile.math import cdiv
 from pytile.passes import journal
 from pytile.passes.build import Position, applied, parallel, temporary
 from pytile.passes.order.tmem import columns_used
-from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, find, rewrite_inside, rewrite_kernel
 from pytile.passes.schedule.staging import meets_other_blocks
 from pytile.passes.schedule.swizzles import Swizzling, Widths
 from pytile.targets import matrices, tcgen05
@@ -30,7 +31,7 @@ def plan_tcgen05(kernel: Kernel, setting: Setting, swizzling: Swizzling) -> Kern
     """Plain gemms go together or not at all, as their results feed each other only within one kind of layout."""
     if not setting.target.has_tensor_memory:
         return kernel
-    gemms = {it: place for it, place in visit(kernel.body, setting.enter(kernel)) if isinstance(it, Gemm)}
+    gemms = dict(find(Gemm, kernel, setting))
     unwanted = _why_unwanted(kernel, setting)
     obstacles = {gemm: unwanted or _why_not_moved(gemm, place, swizzling) for gemm, place in gemms.items()}
     is_automatic = not unwanted and not any(obstacles.values())
@@ -140,7 +141,7 @@ def _scales_in_tmem(gemm: Gemm, scales: Lambda, lines: int) -> tuple[Lambda, Blo
     """A word for each step, stored from registers."""
     steps, columns = gemm.sizes[2] // matrices.DEPTH_BYTES, tmem.scale_columns(lines)
     words = tmem.STEP_BYTES // 4
-    held = temporary(gemm.c.buffer, "fragment", (tmem.LANES, -(-steps * columns // words) * words), UINT32)
+    held = temporary(gemm.c.buffer, "fragment", (tmem.LANES, cdiv(steps * columns, words) * words), UINT32)
     tile = View.whole(temporary(held, "tmem", held.shape))
 
     def gather(position: Position) -> Block:
