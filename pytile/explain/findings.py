@@ -34,7 +34,7 @@ _SCHEDULES = {
 }  # fmt: skip
 _LONGEST_GAP = 8  # of lines with nothing to say, that are shown all the same
 
-Place = tuple[str, int]  # a file and a line
+FileLine = tuple[str, int]
 
 
 class Note(NamedTuple):
@@ -75,7 +75,7 @@ def gather(
     entry: Entry, launch: Launch, target: Target, usage: Usage | None, slow_paths: Sequence[SlowPath]
 ) -> Findings:
     dealt, final = entry.after["deal_out_loops"], next(reversed(entry.after.values()))
-    notes: dict[Place, list[Note]] = defaultdict(list)
+    notes: dict[FileLine, list[Note]] = defaultdict(list)
     for location, note in _notes(entry, dealt, target):
         if location := location or dealt.location:
             notes[location.file, location.line] += [note] if note else []
@@ -130,7 +130,7 @@ def _why_narrow(buffer: Buffer, entry: Entry) -> str | None:
     return None if is_aligned else f"the rows of {buffer.name} do not provably start on {WIDEST_ACCESS} bytes"
 
 
-def _listing(notes: dict[Place, list[Note]]) -> Iterator[SourceLine]:
+def _listing(notes: dict[FileLine, list[Note]]) -> Iterator[SourceLine]:
     for file in dict.fromkeys(file for file, _ in notes):
         marked = sorted(line for its_file, line in notes if its_file == file)
         between = (line for a, b in pairwise(marked) if b - a <= _LONGEST_GAP for line in range(a, b))

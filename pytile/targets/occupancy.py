@@ -10,10 +10,8 @@ _REGISTER_STEP, _QUARTERS = 8, 4  # a warp's registers lie within one quarter
 def resident_blocks(target: Target, threads: int, shared_bytes: int, registers: int = 1) -> dict[str, int]:
     """The most that each resource allows."""
     most_blocks, most_warps = (24, 48) if target.name in ("sm_89", "sm_120a") else (32, 64)
-    warps, of_a_warp = (
-        cdiv(threads, target.warp_size),
-        cdiv(registers, _REGISTER_STEP) * _REGISTER_STEP * target.warp_size,
-    )
+    warps = cdiv(threads, target.warp_size)
+    of_a_warp = cdiv(registers, _REGISTER_STEP) * _REGISTER_STEP * target.warp_size
     return {
         "shared memory": (target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES),
         "registers": target.registers // _QUARTERS // of_a_warp * _QUARTERS // warps,
