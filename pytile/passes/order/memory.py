@@ -85,8 +85,10 @@ def _pack(kernel: Kernel, lifetimes: dict[Buffer, range], smallest_shared: int) 
         offset, size, step = 0, buffer.bytes, alignment(buffer)
         life = lifetimes[buffer] if buffer.scope == "shared" and size >= smallest_shared else always
         for start, end, first, last in taken:
-            if first < life.stop and life.start < last and start < offset + size:
-                offset = max(offset, cdiv(end, step) * step)
+            if start >= offset + size:
+                break
+            if end > offset and first < life.stop and life.start < last:
+                offset = cdiv(end, step) * step
         offsets[buffer] = offset
         insort(taken, (offset, offset + size, life.start, life.stop), key=lambda it: it[0])
     return offsets
