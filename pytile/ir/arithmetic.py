@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple
+from functools import cached_property, partial, reduce, wraps
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from pytile.ir.walk import loads, map_operands, subexpressions, substitute
 
 EXACT = (INT32, INT64)
 _LARGEST_DEFINITION = 128  # nodes; a chain of names that each use the last twice would double at every link
+_LONGEST_COPIED = 64  # entries of a table of facts
 _LONGEST_CHAIN, _RUN = 140, 32  # terms; a longer sum is built in runs, as the passes recurse once for each link
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -30,6 +32,10 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "and": np.logical_and, "or": np.logical_or, "min": np.minimum, "max": np.maximum,
     "truncmod": np.fmod, "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
 }  # fmt: skip
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+Method = TypeVar("Method", bound=Callable[..., "Facts"])
 
 
 class Bounds(NamedTuple):
@@ -116,6 +122,29 @@ class Sum:
         return Binary("+", first._build_in_runs(dtype), second._build_in_runs(dtype))
 
 
+def _with(table: Mapping[Key, Value], key: Key, value: Value) -> Mapping[Key, Value]:
+    """A long table shares its older entries, in layers that double in size, or each new fact would copy them all."""
+    layers: list[Any] = list(table.maps) if isinstance(table, ChainMap) else [table]
+    newest = {key: value}
+    while layers and len(layers[0]) <= max(_LONGEST_COPIED, len(newest)):
+        newest = {**layers.pop(0), **newest}
+    return ChainMap(newest, *layers) if layers else newest
+
+
+def _remembered(method: Method) -> Method:
+    """Pass after pass adds the same facts in the same order."""
+
+    @wraps(method)
+    def remembering(self: Facts, *arguments: Any) -> Facts:
+        if (facts := self._derived.get(key := (method, *arguments))) is None:
+            facts = method(self, *arguments)
+            if facts is not self:
+                self._derived[key] = facts
+        return facts
+
+    return remembering  # type: ignore[return-value]
+
+
 @record()
 class Facts:
     """What is known of the variables at one place in a kernel. Adding a fact gives a new Facts."""
@@ -125,22 +154,27 @@ class Facts:
     definitions: Mapping[Var, Expr] = field(default_factory=dict)  # in terms of variables that have none
     ceilings: Mapping[frozenset[tuple[Expr, int]], int] = field(default_factory=dict)  # of linear forms
 
+    @_remembered
     def ranging(self, var: Var, low: int, high: int) -> Facts:
-        return replace(self, ranges={**self.ranges, var: Bounds(low, max(low, high))})
+        return replace(self, ranges=_with(self.ranges, var, Bounds(low, max(low, high))))
 
+    @_remembered
     def counting(self, var: Var, extent: Expr) -> Facts:
         """Inside a loop."""
         facts = self.ranging(var, 0, self.bounds(extent).high - 1)
         return facts if isinstance(extent, Const) else facts.assuming(var < extent)
 
+    @_remembered
     def binding(self, var: Var, value: Expr) -> Facts:
         if var.dtype.is_float:
             return self
-        facts = replace(self.ranging(var, *self.bounds(value)), multiples={**self.multiples, var: self.multiple(value)})
+        facts = self.ranging(var, *self.bounds(value))
+        facts = replace(facts, multiples=_with(self.multiples, var, self.multiple(value)))
         if loads(value) or len(list(subexpressions(expanded := self.expand(value)))) > _LARGEST_DEFINITION:
             return facts
-        return replace(facts, definitions={**self.definitions, var: expanded})
+        return replace(facts, definitions=_with(self.definitions, var, expanded))
 
+    @_remembered
     def assuming(self, condition: Expr) -> Facts:
         match condition:
             case Var() if condition in self.definitions:
@@ -152,7 +186,7 @@ class Facts:
             case Unary("not", Binary("<" | "<=" as op, left, right)) if left.dtype in EXACT:
                 return self.assuming(Binary("<=" if op == "<" else "<", right, left))
             case Binary("==", Binary("%" | "truncmod", Var() as var, Const(int(step))), Const(0)) if step > 0:
-                return replace(self, multiples={**self.multiples, var: math.lcm(step, self.multiples.get(var, 1))})
+                return replace(self, multiples=_with(self.multiples, var, math.lcm(step, self.multiples.get(var, 1))))
             case Binary("==", left, right) if left.dtype in EXACT:
                 return self.assuming(left <= right).assuming(right <= left)
             case Binary("<" | "<=" as op, left, right) if left.dtype in EXACT and not loads(condition):
@@ -170,7 +204,7 @@ class Facts:
                     return self.ranging(var, low, min(high, ceiling // coefficient))
                 return self.ranging(var, max(low, -(ceiling // -coefficient)), high)
         key = frozenset(form.terms.items())
-        return replace(self, ceilings={**self.ceilings, key: min(ceiling, self.ceilings.get(key, ceiling))})
+        return replace(self, ceilings=_with(self.ceilings, key, min(ceiling, self.ceilings.get(key, ceiling))))
 
     def expand(self, expr: Expr) -> Expr:
         """With names replaced by their definitions."""
@@ -240,6 +274,10 @@ class Facts:
         if (form := self._forms.get(expr)) is None:
             form = self._forms[expr] = self._linear(expr)
         return form
+
+    @cached_property
+    def _derived(self) -> dict[tuple[object, ...], Facts]:
+        return {}
 
     @cached_property
     def _forms(self) -> dict[Expr, Sum]:

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from pytile.ir.expressions import ONE, Address, Buffer, Expr, Load, Var, View
+from pytile.ir.expressions import ONE, Address, Binary, Buffer, Const, Expr, Load, Var, View
 from pytile.ir.statements import (
     Access,
     Atomic,
@@ -27,6 +27,7 @@ from pytile.ir.statements import (
 
 Node = TypeVar("Node", bound=Expr | View | Stmt)
 
+_LEAVES = (Const, Var)
 _BLOCK_FIELDS: dict[type, tuple[str, ...]] = {
     If: ("then", "otherwise"),
     Split: ("upper", "lower"),
@@ -78,18 +79,27 @@ def jumps(*block: Stmt) -> bool:
     )
 
 
-def operands(node: Expr | View | Stmt) -> Iterator[Expr]:
+def operands(node: Expr | View | Stmt) -> list[Expr]:
     """The expressions directly in a node, those of its views included."""
+    found: list[Expr] = []
     for name in _operand_fields(node):
         value = getattr(node, name)
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Expr):
-                yield item
+                found.append(item)
             elif isinstance(item, View):
-                yield from operands(item)
+                found += operands(item)
+    return found
 
 
 def map_operands(node: Node, change: Callable[[Expr], Expr]) -> Node:
+    # Most nodes are of these kinds.
+    if isinstance(node, _LEAVES):
+        return node
+    if isinstance(node, Binary):
+        left, right = change(node.left), change(node.right)
+        return node if left is node.left and right is node.right else Binary(node.op, left, right)  # type: ignore[return-value]
+
     def mapped(value: Any) -> Any:
         if isinstance(value, Expr):
             return change(value)
@@ -105,12 +115,17 @@ def map_operands(node: Node, change: Callable[[Expr], Expr]) -> Node:
     return replace(node, **changes) if changes else node  # type: ignore[type-var]
 
 
-def subexpressions(node: Expr | View | Stmt) -> Iterator[Expr]:
-    """Every expression in a node, but not in its nested blocks."""
-    if isinstance(node, Expr):
-        yield node
-    for operand in operands(node):
-        yield from subexpressions(operand)
+def subexpressions(node: Expr | View | Stmt) -> list[Expr]:
+    """Every expression in a node, parents first, but not those in its nested blocks."""
+    found: list[Expr] = []
+    stack = [node] if isinstance(node, Expr) else operands(node)[::-1]
+    while stack:
+        found.append(expr := stack.pop())
+        if isinstance(expr, Binary):
+            stack += expr.right, expr.left
+        elif not isinstance(expr, _LEAVES):
+            stack += operands(expr)[::-1]
+    return found
 
 
 def loads(node: Expr | View | Stmt) -> list[Load]:

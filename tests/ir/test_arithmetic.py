@@ -217,3 +217,14 @@ def test_what_is_remembered_of_an_expression_keeps_the_sign_of_a_zero():
     for zero in (0.0, -0.0):
         bits = Call("reinterpret", (Const(zero, FLOAT32),))
         assert str(facts.simplify(bits).args[0].value) == str(zero)
+
+
+def test_many_names_share_their_tables():
+    names, chain = [Var("name") for _ in range(2000)], [Facts().ranging(X, 0, 7)]
+    for number, name in enumerate(names):
+        chain.append(chain[-1].binding(name, X + number))
+    assert all(chain[-1].bounds(name) == (number, number + 7) for number, name in enumerate(names))
+    assert chain[-1].ranging(names[0], 2, 3).bounds(names[0]) == (2, 3)
+    assert names[1000] not in chain[1000].ranges
+    layers = {id(layer): len(layer) for facts in chain for layer in getattr(facts.ranges, "maps", [facts.ranges])}
+    assert sum(layers.values()) < 100 * len(names)
