@@ -145,9 +145,16 @@ def _all_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
+def share_with_nvrtc(chip, monkeypatch):
+    """The older targets go through NVRTC, which starts much faster than nvcc, and is all that some users have."""
+    if chip.target in ("sm_80", "sm_89") and chip.device == "cpu" and toolchains.find_nvrtc():
+        monkeypatch.setattr(toolchains, "find_nvcc", lambda: None)
+    return chip
+
+
 @pytest.fixture
-def chip(request):
-    return Chip(request.param)
+def chip(request, monkeypatch):
+    return share_with_nvrtc(Chip(request.param), monkeypatch)
 
 
 @pytest.fixture

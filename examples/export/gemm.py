@@ -5,7 +5,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def gemm(block_m=128, block_n=128, block_k=64):
+def gemm(block_m: int = 128, block_n: int = 128, block_k: int = 64):
     m, n, k = T.dynamic("m, n, k")
 
     @T.prim_func

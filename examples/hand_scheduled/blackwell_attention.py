@@ -14,7 +14,16 @@ TILE = 128  # queries, and keys
 SOFTMAX, WARP = 256, 32  # threads
 
 
-def blackwell_attention(batch, length, heads, kv_heads, dim, causal=False, stages=2, dtype="bfloat16"):
+def blackwell_attention(
+    batch: int,
+    length: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    causal: bool = False,
+    stages: int = 2,
+    dtype: str = "bfloat16",
+):
     @T.prim_func
     def main(
         Q: T.Tensor((batch, length, heads, dim), dtype),

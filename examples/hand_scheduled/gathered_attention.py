@@ -79,7 +79,7 @@ def gathered_attention(batch: int, rows: int, chosen: int, heads: int = 64, dim:
     return main
 
 
-def reference(q, table, chosen):
+def reference(q: torch.Tensor, table: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     rows = table[chosen].float()
     return torch.nn.functional.scaled_dot_product_attention(q.float(), rows, rows)
 

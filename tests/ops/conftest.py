@@ -8,7 +8,7 @@ import torch
 from pytile import PerformanceWarning
 from pytile.jit import factory, programs
 from pytile.ops import hardware
-from tests.conftest import CHOSEN, Chip, given_parameters
+from tests.conftest import CHOSEN, Chip, given_parameters, share_with_nvrtc
 
 PORTABLE = ["sm_90a", "sm_80", "gfx942"]
 
@@ -27,7 +27,7 @@ def _use(target, monkeypatch):
     compile = factory.compile
     monkeypatch.setattr(factory, "compile", compile_and_build)
     monkeypatch.setenv("PYTILE_TARGET", target)
-    with torch.device(name := Chip(target).device), warnings.catch_warnings():
+    with torch.device(name := share_with_nvrtc(Chip(target), monkeypatch).device), warnings.catch_warnings():
         warnings.filterwarnings("error", "(?!.*(has no fp8 tensor cores|has none for it))", PerformanceWarning)
         yield name
 
