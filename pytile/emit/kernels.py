@@ -29,7 +29,7 @@ _MARK = "TL_LINE("
 def compile_program(function: PrimFunc, target: Target, options: Options, multiples: Mapping[Var, int]) -> Program:
     if any("__syncthreads" in text for text in function.preludes):
         options = replace(options, warp_roles=False)  # a producer would never arrive
-    setting = Setting(target, options, size_facts(function, multiples))
+    setting = Setting(target, options, size_facts(function, multiples), function.may_overlap)
     printed = []
     for number, kernel in enumerate(function.kernels, 1):
         with located(kernel.location):

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pytile.errors import located
 from pytile.ir.arithmetic import Facts
-from pytile.ir.expressions import Expr, Unary, Var, binary
+from pytile.ir.expressions import Buffer, Expr, Unary, Var, binary
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Assume, Block, For, If, Let, Parallel, Split, Stmt
 from pytile.ir.walk import blocks, map_blocks, statements
@@ -24,12 +24,14 @@ class Setting:
     target: Target
     options: Options
     facts: Facts  # about the run-time sizes
+    may_overlap: frozenset[Buffer]
 
     def enter(self, kernel: Kernel) -> Place:
         facts = self.facts.ranging(kernel.thread, 0, kernel.threads - 1)
         for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
             facts = facts.counting(block, extent)
-        return Place(self.target, self.options, facts, kernel.thread, 0, kernel.threads, kernel.threads)
+        threads = kernel.threads
+        return Place(self.target, self.options, facts, self.may_overlap, kernel.thread, 0, threads, threads)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Separator:
                 continue
             if {a, b} <= self._written:
                 raise ArgumentError(
-                    f"{a.name} and {b.name} overlap in memory, and the kernel writes both",
+                    f"{a.name} and {b.name} overlap in memory, and the kernel may write both",
                     f"pass separate tensors, or {_annotation(a, b)}",
                     self._function.location,
                 )
@@ -56,7 +56,7 @@ class Separator:
             self._warned.add(position)
             read, written = self._inputs[position], self._inputs[copied[position]]
             warn_slow(
-                f"{read.name} overlaps {written.name}, which is written, so the call copies {read.name} first. "
+                f"{read.name} overlaps {written.name}, which may be written, so the call copies {read.name} first. "
                 f"To skip that, {_annotation(read, written)}",
                 self._function.location,
             )

@@ -73,3 +73,9 @@ def test_the_chip_under_a_rocm_build_of_torch(monkeypatch):
     for cached in ("_has_gpu", "capability_of"):
         monkeypatch.setattr(devices, cached, getattr(devices, cached).__wrapped__)
     assert devices.native_target().name == "gfx90a"
+
+
+@pytest.mark.parametrize("target", [{"kind": "hip", "mcpu": "sm_90"}, {"kind": "cuda", "arch": "gfx942"}])
+def test_a_chip_must_be_of_the_kind_given(target):
+    with pytest.raises(CompileError, match="is not a chip of the kind"):
+        devices.choose_target(target)

@@ -76,6 +76,25 @@ def test_an_annotation_covers_only_the_tensors_that_it_names(hopper):
     assert x.tolist() == list(range(0, 128, 2))
 
 
+@pytest.mark.filterwarnings("error::pytile.PerformanceWarning")
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
+def test_annotated_tensors_get_the_barriers_of_one(chip, allocate):
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float32"), Y: T.Tensor((64, 64), "float32")):
+        T.annotate_restrict_buffers(X, Y)
+        with T.Kernel(1, threads=128):
+            tile = allocate((64, 64), "float32")
+            for i, j in T.Parallel(64, 64):
+                tile[i, j] = X[i, j]
+            for i, j in T.Parallel(64, 64):
+                Y[j, i] = tile[i, j]
+
+    x = torch.randn(64, 64)
+    before = x.clone()
+    chip.run(main, x, x)
+    assert torch.equal(x, before.T)
+
+
 @st.composite
 def windows(draw):
     """Two of one shape in a tensor of 128 elements, as the arguments of `as_strided`."""
@@ -98,7 +117,7 @@ def test_any_two_windows_of_one_tensor(hopper):
         copying(a, b)
         assert torch.equal(whole, expected)
         if share_an_element:
-            with pytest.raises(pytile.ArgumentError, match="A and B overlap in memory, and the kernel writes both"):
+            with pytest.raises(pytile.ArgumentError, match="A and B overlap in memory, and the kernel may write both"):
                 filling(a, b)
             assert torch.equal(whole, expected)
         else:

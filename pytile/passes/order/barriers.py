@@ -43,7 +43,7 @@ Pending = frozenset[_Touch]  # since the last barrier
 
 
 def place_barriers(kernel: Kernel, setting: Setting) -> Kernel:
-    placer = _Placer(kernel, setting.options.barriers)
+    placer = _Placer(kernel, setting)
     return replace(kernel, body=placer.place(kernel.body, setting.enter(kernel), frozenset())[0])
 
 
@@ -77,8 +77,9 @@ def _within(touch: _Touch, team: range) -> bool:
 
 
 class _Placer:
-    def __init__(self, kernel: Kernel, automatic: bool) -> None:
-        self._offsets, self._automatic, self._by_hand = kernel.offsets, automatic, signals_by_hand(kernel.body)
+    def __init__(self, kernel: Kernel, setting: Setting) -> None:
+        self._offsets, self._may_overlap = kernel.offsets, setting.may_overlap
+        self._automatic, self._by_hand = setting.options.barriers, signals_by_hand(kernel.body)
         self._divergent = Uniformity(kernel).divergent
         self._read_by_proxy = {it.buffer for it in accesses(*kernel.body) if it.by_proxy and not it.writes}
 
@@ -154,7 +155,7 @@ class _Placer:
 
     def _conflict(self, first: _Touch, second: _Touch) -> bool:
         a, b = first.access, second.access
-        if a.buffer is not b.buffer:
+        if a.buffer is not b.buffer and not (a.buffer in self._may_overlap and b.buffer in self._may_overlap):
             return (a.writes or b.writes) and self._overlap(a.buffer, b.buffer)
         is_ordered = a.buffer.scope == "shared" or first.by_tile or second.by_tile
         return (a.mode != b.mode or a.mode == "write") and is_ordered and (self._automatic or a.buffer.internal)
