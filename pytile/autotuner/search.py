@@ -84,9 +84,10 @@ class Search:
         configs = [one.config for one in self.candidates]
         settings = [[one.settings.get(name) for name in ("pass_configs", "compile_flags")] for one in self.candidates]
         has_reference = self.options.ref_prog is not None
-        key = keys.key(self.function, self.arguments, configs, settings, self.inputs, has_reference, machine)
+        circumstances = configs, settings, self.inputs, has_reference, machine
+        key = keys.key(self.function, self.arguments, *circumstances)
         options = replace(self.options, ref_prog=None, manual_check_prog=None, supply_prog=None)
-        return WinnerFile(self.name, key, fingerprint([self.traces, options]), configs)
+        return WinnerFile(self.name, key, fingerprint([self.traces, options, keys.described(circumstances)]), configs)
 
     def _kept_or_fastest(self, file: WinnerFile) -> Winner:
         if (kept := file.load()) and self._still_works(kept):

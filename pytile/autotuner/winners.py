@@ -3,6 +3,8 @@
 import json
 import re
 from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
 
 import pytile
 from pytile.autotuner.candidates import Config
@@ -24,20 +26,25 @@ class WinnerFile:
     """`fingerprint` covers what `key` cannot see, such as a helper's helpers, but only one release can compare it."""
 
     def __init__(self, name: str, key: str, fingerprint: str, configs: list[Config]) -> None:
-        stem = re.sub(r"\W", "", name, flags=re.ASCII)[:64]
-        self.path = cache.folder() / "tuned" / f"{stem}-{key[:32]}.json"
+        self.stem = re.sub(r"\W", "", name, flags=re.ASCII)[:64]
+        self.path = cache.folder() / "tuned" / f"{self.stem}-{key[:32]}.json"
         self.fingerprint, self.configs = fingerprint, configs
 
     def load(self) -> Winner | None:
+        """The key changes with things that no trace shows, such as a comment, so the fingerprint may find another."""
+        others = self.path.parent.glob(f"{self.stem}-*.json")
+        return next(filter(None, map(self._read, chain([self.path], others))), None)
+
+    def _read(self, path: Path) -> Winner | None:
         """None if the file is missing, damaged, of an unknown format, or out of date."""
         try:
-            stored = json.loads(self.path.read_bytes())
+            stored = json.loads(path.read_bytes())
             position, reference = stored["position"], stored["ref_latency"]
             dropped = [(at, reason) for at, reason in stored["dropped"]]
             winner = Winner(
                 position, float(stored["latency"]), None if reference is None else float(reference), dropped
             )
-            is_inherited = stored["pytile"] != pytile.__version__
+            is_inherited = path == self.path and stored["pytile"] != pytile.__version__
             is_usable = (
                 stored["format"] == FORMAT
                 and stored["config"] == described(self.configs[position])

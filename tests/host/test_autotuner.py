@@ -168,8 +168,35 @@ def test_values_are_described_alike_in_every_release():
     values = [T.float16, torch.float16, T.dynamic("n"), T.exp, T, policy, switches, {2, 1}, 0.5, torch.ones(2, 3)]
     assert json.loads(json.dumps(keys.described([*values, object()]))) == [
         *("float16", "torch.float16", None, "exp", None, "FullRow", {"tl.disable_wgmma": True}, [1, 2], "0.5"),
-        *([[2, 3], [3, 1], "torch.float32"], "<object object>"),
+        *([[2, 3], [3, 1], "torch.float32"], ["object", {}]),
     ]
+
+
+class Layer:
+    def __init__(self, n, **notes):
+        self.n, self.notes = n, notes
+        self.itself, self.weights = self, torch.eye(2).to_sparse()
+
+    def kernel(self, block):
+        return stored_kernel(self.n, block, "float32")
+
+
+def kernel_of(layer, block):
+    return layer.kernel(block)
+
+
+@pytest.mark.parametrize("spell", [lambda layer: (layer.kernel,), lambda layer: (kernel_of, layer)])
+def test_an_object_counts_by_its_fields_and_not_by_what_no_trace_shows(gpu, monkeypatch, spell):
+    def searches(layer):
+        factory, *arguments = spell(layer)
+        gpu.timed.clear()
+        pytile.autotune(configs=[{"block": 32}, {"block": 64}])(pytile.jit(factory, out_idx=-1))(*arguments)
+        return bool(gpu.timed)
+
+    assert searches(Layer(128)) and searches(Layer(256))
+    assert not searches(Layer(128, log="elsewhere"))
+    monkeypatch.setattr(pytile, "__version__", "99")
+    assert not searches(Layer(128)) and not searches(Layer(256)) and searches(Layer(512))
 
 
 def test_a_fingerprint_is_the_same_in_another_process():
