@@ -218,6 +218,11 @@ class Facts:
         return self.simplify(condition) == TRUE
 
     def bounds(self, expr: Expr) -> Bounds:
+        if (known := self._known_bounds.get(expr)) is None:
+            known = self._known_bounds[expr] = self._bounds(expr)
+        return known
+
+    def _bounds(self, expr: Expr) -> Bounds:
         whole = Bounds(int(expr.dtype.smallest), int(expr.dtype.largest))
         low, high = self._sum_bounds(self.linear(expr)) if expr.dtype in EXACT else self._term_bounds(expr)
         low, high = max(low, whole.low), min(high, whole.high)  # so that `n + 1` keeps the sign of an unbounded n
@@ -277,6 +282,10 @@ class Facts:
 
     @cached_property
     def _derived(self) -> dict[tuple[object, ...], Facts]:
+        return {}
+
+    @cached_property
+    def _known_bounds(self) -> dict[Expr, Bounds]:
         return {}
 
     @cached_property
