@@ -1,5 +1,6 @@
 """The matrix of targets. Each case is built by the device compiler, and run on the GPU if it can, else simulated."""
 
+import gc
 import os
 import warnings
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ def pytest_configure(config):
         config.stash[CHOSEN] = _chosen_targets(config.getoption("--targets"))
     except pytile.CompileError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
 
 
 def pytest_generate_tests(metafunc):
@@ -81,7 +88,9 @@ def require_for_amd_fixture():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["PYTILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """One for the run, so that workers share what they build."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["PYTILE_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
 @pytest.fixture(autouse=True)
@@ -145,16 +154,16 @@ def _all_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def share_with_nvrtc(chip, monkeypatch):
-    """The older targets go through NVRTC, which starts much faster than nvcc, and is all that some users have."""
-    if chip.target in ("sm_80", "sm_89") and chip.device == "cpu" and toolchains.find_nvrtc():
+def built_by_nvrtc(chip, monkeypatch):
+    """NVRTC starts much faster than nvcc, and is all that some users have. The other fixtures keep to nvcc."""
+    if not chip.is_amd and chip.device == "cpu" and toolchains.find_nvrtc():
         monkeypatch.setattr(toolchains, "find_nvcc", lambda: None)
     return chip
 
 
 @pytest.fixture
 def chip(request, monkeypatch):
-    return share_with_nvrtc(Chip(request.param), monkeypatch)
+    return built_by_nvrtc(Chip(request.param), monkeypatch)
 
 
 @pytest.fixture

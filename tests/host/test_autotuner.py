@@ -21,7 +21,8 @@ BLOCKS = [{"block": 16}, {"block": 64}, {"block": 32}]
 
 
 @pytest.fixture(autouse=True)
-def no_winners():
+def no_winners(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "tuning"))  # this worker's own
     for path in cache.folder().glob("tuned/*"):
         path.unlink()
 
