@@ -17,7 +17,8 @@ AMD_TARGETS = [name for name, target in TARGETS.items() if target.is_amd]
 NVIDIA_TARGETS = [name for name in TARGETS if name not in AMD_TARGETS]
 BLACKWELL_TARGETS = ["sm_100a", "sm_120a"]
 # Of AMD's chips, one has waves of 64 and MFMA, and the other waves of 32 and WMMA.
-USUAL_TARGETS = ["sm_80", "sm_89", "sm_90a", "gfx942", "gfx1100"]
+# sm_89 gets sm_80's code but for fp8 gemms, so the files that have those add it with MORE_CHIPS.
+USUAL_TARGETS = ["sm_80", "sm_90a", "gfx942", "gfx1100"]
 MATRICES = {
     "chip": USUAL_TARGETS,
     "every_chip": list(TARGETS),
@@ -41,6 +42,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch
+    gc.set_threshold(50_000)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -51,6 +53,8 @@ def pytest_generate_tests(metafunc):
         if fixture in metafunc.fixturenames and fixture not in given:
             if chosen:
                 targets = [name for name in chosen if fixture == "chip" or name in targets]
+            elif fixture == "chip":
+                targets = [*targets, *getattr(metafunc.module, "MORE_CHIPS", ())]
             metafunc.parametrize(fixture, targets, indirect=True)
 
 

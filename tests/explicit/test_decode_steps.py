@@ -246,7 +246,7 @@ def main({names.replace(",", ": One,")}: One):
         pytile.compile(execute(text, One=T.Tensor((1,), "int32"))["main"], target="sm_80")
 
 
-def test_a_kernel_with_474_tensors(nvidia):
+def test_a_kernel_with_474_tensors(hopper):
     names = [f"W{number}" for number in range(473)]
     text = f"""
 @T.prim_func
@@ -260,5 +260,5 @@ def main({", ".join(f"{name}: Row" for name in names)}, Y: Row):
         T.copy(total, Y)
 """
     weights, y = whole(473, 32), poisoned(32)
-    nvidia.run(execute(text, Row=T.Tensor((32,), "float32"))["main"], *(it.clone() for it in weights), y)
+    hopper.run(execute(text, Row=T.Tensor((32,), "float32"))["main"], *(it.clone() for it in weights), y)
     assert_equal(y, weights.double().sum(0))

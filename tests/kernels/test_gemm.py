@@ -6,6 +6,8 @@ import pytile.language as T
 from pytile.targets import TARGETS
 from tests.kernels.data import assert_equal, poisoned, whole
 
+MORE_CHIPS = ["sm_89"]
+
 
 def matmul(shape, tile, dtype="float16", ta=False, tb=False, threads=128, stages=2, acc="float32", out=None, policy=0):
     (M, N, K), (bm, bn, bk), out = shape, tile, out or acc
