@@ -8,6 +8,8 @@ import pytile.language as T
 from pytile.errors import ArgumentError
 from tests.kernels.data import assert_equal, poisoned, whole
 
+MORE_CHIPS = ["sm_89"]
+
 
 def nibbles(packed):
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
