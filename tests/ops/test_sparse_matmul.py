@@ -3,6 +3,7 @@ import torch
 
 from pytile import ArgumentError
 from pytile.ops import compress_sparse, reference, sparse_matmul
+from pytile.ops.kernels import sparse_matmul as kernels
 from tests.kernels.test_sparse_gemm import sparse_matrix
 
 from .comparison import assert_rounded, randn
@@ -39,6 +40,15 @@ def test_larger_tiles(device, set_processors, sizes):
     M, N, K = sizes
     set_processors(2)
     check(pruned(M, K), randn(K, N))
+
+
+@pytest.mark.parametrize("N", [120, 248])
+def test_large_products_share_loads_in_pairs(on_hopper, set_processors, monkeypatch, N):
+    used, make = [], kernels.sparse_matmul
+    monkeypatch.setattr(kernels, "sparse_matmul", lambda *settings: used.append(make(*settings)) or used[-1])
+    set_processors(4)
+    check(pruned(2000, 144), randn(N, 144).T)
+    assert "multicast" in used[0].get_kernel_source()
 
 
 @pytest.mark.parametrize(("M", "K"), [(0, 64), (4, 0)])
