@@ -13,7 +13,7 @@ from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Break, Continue, Fill, If, NamedBarrier, Parallel, Split, Stmt
 from pytile.ir.walk import jumps, redirect, statements, transform
 from pytile.layout.fragment import Table
-from pytile.passes.place import Place, Setting, find, rewrite, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, contains, find, rewrite, rewrite_kernel, visit
 from pytile.passes.tables import keeps_to_own_elements, tabulate
 from pytile.passes.uniformity import Uniformity, is_scalar, needs_team
 from pytile.targets import Target
@@ -29,9 +29,7 @@ def form_teams(kernel: Kernel, setting: Setting) -> Kernel:
     kernel = rewrite_kernel(kernel, setting, partial(_split, uniformity=Uniformity(kernel)))
     _check_barrier_counts(kernel, setting)
     if setting.target.is_amd:  # lanes that spin at a barrier keep the rest of their wave from ever reaching it
-        divergent = Uniformity(kernel).divergent
-        for branch in (stmt for stmt in statements(kernel.body) if stmt in divergent):
-            _refuse_named_barriers(branch, setting.target)
+        _refuse_barriers_in_parted_waves(kernel, setting)
     if not any(isinstance(stmt, Split) for stmt in statements(kernel.body)):
         return kernel
     return _house_fragments(kernel, setting)
@@ -50,6 +48,11 @@ def _conjuncts(condition: Expr) -> list[Expr]:
     return [condition]
 
 
+def _edges(taken: Table, place: Place) -> list[int]:
+    """The threads that decide otherwise than the one before."""
+    return [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
+
+
 def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
     # No team can form where threads may already have parted ways.
     may_part = uniformity.varies(branch) or any(isinstance(it, Break | Continue) for it in statements((branch,)))
@@ -63,7 +66,7 @@ def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
         return unsplit
     taken, rest = np.all(known, axis=0), all_of(*(part for part, table in tables.items() if table is None))
     then = branch.then if rest == TRUE else (replace(branch, condition=rest),)
-    edges = [place.first + 1 + int(at) for at in np.flatnonzero(np.diff(taken))]
+    edges = _edges(taken, place)
     if any(edge % place.target.warp_size for edge in edges):
         _refuse_named_barriers(branch, place.target)
     teams = [range(*ends) for ends in zip([place.first, *edges], [*edges, place.team.stop], strict=True)]
@@ -94,6 +97,24 @@ def _region(body: Block, place: Place, uniformity: Uniformity) -> Block:
         return Const(int(values[0]), expr.dtype) if values is not None and (values == values[0]).all() else expr
 
     return rewrite(tuple(transform(stmt, settled) for stmt in body), place, partial(_split, uniformity=uniformity))
+
+
+def _refuse_barriers_in_parted_waves(kernel: Kernel, setting: Setting) -> None:
+    """A range of whole waves may still be a branch here, if it had no need to become a team."""
+    if not contains(NamedBarrier, kernel):
+        return
+    uniformity = Uniformity(kernel)
+
+    def may_part_a_wave(condition: Expr, place: Place) -> bool:
+        if (table := _by_thread(condition, place)) is None:
+            return uniformity.varies(condition)
+        return any(edge % place.target.warp_size for edge in _edges(table != 0, place))
+
+    for branch, place in visit(kernel.body, setting.enter(kernel)):
+        if branch in uniformity.divergent and (
+            not isinstance(branch, If) or any(may_part_a_wave(part, place) for part in _conjuncts(branch.condition))
+        ):
+            _refuse_named_barriers(branch, place.target)
 
 
 def _refuse_named_barriers(branch: Stmt, target: Target) -> None:
