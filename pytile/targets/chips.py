@@ -59,9 +59,8 @@ def find_target(description: str | Mapping[str, object] | Target) -> Target:
     text = str(description.get("arch") or description.get("mcpu")) if isinstance(description, Mapping) else description
     name = named[0] if (named := re.search(r"\b(sm_|gfx)\w+", text)) else text  # among other options and features
     if target := TARGETS.get(name) or TARGETS.get(name + "a"):
-        if isinstance(description, Mapping) and description.get("kind") == ("cuda" if target.is_amd else "hip"):
-            raise CompileError(
-                f"{target} is not a chip of the kind {description['kind']!r}", "correct or drop the kind"
-            )
+        kind = description.get("kind") if isinstance(description, Mapping) else description.split()[0]
+        if kind == ("cuda" if target.is_amd else "hip"):
+            raise CompileError(f"{target} is not a chip of the kind {kind!r}", "correct or drop the kind")
         return target
     raise CompileError(f"unknown target {description!r}", f"choose one of {', '.join(TARGETS)}")

@@ -4,6 +4,7 @@ import pytest
 
 import pytile
 import pytile.language as T
+from pytile.targets import find_target
 from tests.conftest import AMD_TARGETS
 
 
@@ -46,3 +47,9 @@ def test_a_named_barrier_that_the_halves_of_a_wave_reach_apart(moves):
     pytile.compile(main, target="sm_80")
     with pytest.raises(pytile.CompileError, match=r"(?s)part of one may reach this on gfx942.*multiples of 64"):
         pytile.compile(main, target="gfx942")
+
+
+@pytest.mark.parametrize(("spelling", "kind"), [("hip -mcpu=sm_80", "hip"), ("cuda -arch=gfx942", "cuda")])
+def test_a_chip_of_the_other_maker(spelling, kind):
+    with pytest.raises(pytile.CompileError, match=f"is not a chip of the kind '{kind}'"):
+        find_target(spelling)
