@@ -53,7 +53,8 @@ def digest(files: Iterable[str]) -> str:
 
 def fetch(key: str, compiler: str | None, build: Callable[[], Entry]) -> Entry:
     """The entry that `compiler` made, built now if need be."""
-    if entry := load(key, compiler):
+    # In a read-only cache any compiler's will do, or every process would build it again.
+    if entry := load(key, compiler if os.access(folder(), os.W_OK, effective_ids=True) else None):
         return entry
     with _turn_to_build(key):
         if entry := load(key, compiler):

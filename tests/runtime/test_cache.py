@@ -129,7 +129,7 @@ def test_links_are_neither_read_nor_written_through(build, folder, tmp_path, cap
     assert "symbolic links" in caplog.text
 
 
-def test_a_read_only_cache_gives_what_it_has_and_the_rest_is_built(build, folder, monkeypatch, caplog):
+def test_a_read_only_cache_gives_any_compilers_entries_and_the_rest_is_built(build, folder, monkeypatch, caplog):
     cache.store(KEY, ENTRY)
     age(file_of(KEY), HOUR)
     file_of(KEY).chmod(0o444)
@@ -139,7 +139,7 @@ def test_a_read_only_cache_gives_what_it_has_and_the_rest_is_built(build, folder
     user = os.geteuid()
     os.seteuid(user or NOBODY)  # no mode stops root
     try:
-        results = [(cache.fetch(key, None, build), build.count) for key in (KEY, OTHERS[0], OTHERS[0])]
+        results = [(cache.fetch(key, "NVRTC 13.0", build), build.count) for key in (KEY, OTHERS[0], OTHERS[0])]
     finally:
         os.seteuid(user)
         folder.chmod(0o700)
