@@ -38,11 +38,15 @@ def emit(
     """Print the CUDA or HIP C++ of a file's kernels, or what comes before or after it."""
     with reporting_errors():
         for _, found in kernels_of(file, kernel, assignments or [], target):
-            text, console = _text_of(found, form), Console(soft_wrap=True)
+            text, console = _text_of(found, form), _console()
             if console.is_terminal:
                 console.print(Syntax("", _LEXERS[form], theme="ansi_dark").highlight(text))
             else:
                 typer.echo(text)
+
+
+def _console() -> Console:
+    return Console(file=typer.get_text_stream("stdout"), soft_wrap=True)  # which takes any name in an ASCII locale too
 
 
 def _text_of(kernel: JITKernel, form: Form) -> str:
@@ -73,7 +77,7 @@ def explain(
         if html:
             html.write_text(page.page_of(found), encoding="utf-8")
         else:
-            Console(soft_wrap=True).print(*(line for it in found for line in terminal.lines_of(it)), sep="\n")
+            _console().print(*(line for it in found for line in terminal.lines_of(it)), sep="\n")
 
 
 @app.command()

@@ -31,6 +31,7 @@ def _for_amd() -> list[str]:
 def _for_nvidia() -> list[str]:
     from cuda.pathfinder import find_nvidia_binary_utility
 
-    if not (tool := find_nvidia_binary_utility("nvdisasm")):
+    # That finder looks in wheels and CUDA_HOME, and never on PATH, where nvcc is found.
+    if not (tool := shutil.which("nvdisasm") or find_nvidia_binary_utility("nvdisasm")):
         raise ToolchainError("reading machine code needs nvdisasm", "pip install nvidia-cuda-nvdisasm")
-    return [tool, "--print-code", "--print-line-info"]
+    return [tool, "--print-code", "--print-line-info-inline"]

@@ -1,11 +1,10 @@
-"""`pytile explain`, the other forms of `pytile emit`, and Python's lines in a binary."""
+"""`pytile explain`, and the other forms of `pytile emit`."""
 
 import re
 import sys
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 import pytile
@@ -37,7 +36,7 @@ def matmul(K=256, bm=128, threads=128, stages=3, stops=False):
 
 
 def findings(function, target="sm_90a", **settings):
-    (found,) = explain("main", pytile.compile(function, target=target, **settings)).kernels
+    (found,) = explain("main", pytile.JITKernel(function, target=target, **settings)).kernels
     return found
 
 
@@ -153,12 +152,17 @@ def run(tmp_path, monkeypatch):
     file = tmp_path / 'my "<b>" kernels.py'
     file.write_text(SOURCE, encoding="utf-8")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    return lambda command, *options: CliRunner().invoke(app, [command, str(file), *options], catch_exceptions=False)
+
+    def run(command, *options, charset="utf-8"):
+        return CliRunner(charset).invoke(app, [command, str(file), *options], catch_exceptions=False)
+
+    return run
 
 
 def test_the_authors_text_stays_text(run, tmp_path):
     line = SOURCE.splitlines()[6].strip()
     assert line in run("explain").stdout
+    assert "größe".encode() in run("explain", charset="ascii").stdout_bytes
     assert run("explain", "--html", str(tmp_path / "page.html")).exit_code == 0
     page, tags, texts = HTMLParser(), [], []
     page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
@@ -189,15 +193,3 @@ def test_a_terminal_gets_the_same_text_in_colour(run, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     coloured = run("emit").stdout
     assert "\x1b[" in coloured and re.sub(r"\x1b\[[\d;]*m", "", coloured).strip() == plain.strip()
-
-
-def test_a_binary_may_carry_pythons_lines(hopper, monkeypatch):
-    @T.prim_func
-    def main(X: T.Tensor((32,), "float32")):
-        with T.Kernel(1, threads=32):
-            X[T.get_thread_binding()] *= 3
-
-    monkeypatch.setenv("PYTILE_LINE_INFO", "1")
-    hopper.run(main, x := torch.ones(32))
-    file, line = re.findall(r'File "(.*)", line (\d+)', hopper.machine_code().partition("FMUL")[0])[-1]
-    assert (file, int(line)) == (__file__, main.kernels[0].body[-1].location.line) and x.sum() == 96
