@@ -25,12 +25,27 @@ def run_excerpt(excerpt, before, after, blocks=1, threads=32, target="sm_90a", *
     return a, y
 
 
-def test_the_first_kernel_and_the_same_on_amd(amd):
-    names = manual_examples("README.md")
-    a, b, c = names["a"], names["b"], torch.full((200, 200), torch.nan).half()
-    execute(sample("amd", "gfx942"), pytile=pytile, main=names["matmul"].get_tir(200, 200, 200), a=a, b=b, c=c)
-    for result in (names["c"], c):
-        torch.testing.assert_close(result.float(), a.float() @ b.float(), atol=0.05, rtol=0.002)
+@pytest.fixture(scope="module")
+def readme():
+    return manual_examples("README.md")
+
+
+def assert_product(c, a, b):
+    torch.testing.assert_close(c.cpu().float(), a.float() @ b.float(), atol=0.05, rtol=0.002)
+
+
+def test_the_first_kernel(readme):
+    a, b = readme["a"], readme["b"]
+    assert_product(readme["c"], a, b)
+    if torch.cuda.is_available():
+        assert_product(readme["matmul"](200, 200, 200)(a.cuda(), b.cuda()), a, b)
+
+
+@pytest.mark.parametrize("amd", ["gfx942"], indirect=True)
+def test_the_first_kernel_on_amd(readme, amd):
+    a, b, c = readme["a"], readme["b"], torch.full((200, 200), torch.nan).half()
+    execute(sample("amd", amd.target), pytile=pytile, main=readme["matmul"].get_tir(200, 200, 200), a=a, b=b, c=c)
+    assert_product(c, a, b)
 
 
 def test_whole_functions():
