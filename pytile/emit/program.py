@@ -56,7 +56,7 @@ class Program:
         lines, last = [], None
         for number, (text, origin) in enumerate(self.origins(), 1):
             if origin or last:
-                file, line = (os.path.abspath(origin.file), origin.line) if origin else ("kernel.cu", number)
+                file, line = (os.path.abspath(origin.file), origin.line) if origin else ("<generated>", number)
                 lines.append(f"#line {line} {string_literal(file)}")
             lines.append(text)
             last = origin

@@ -54,6 +54,21 @@ BODIES = {
             T.gemm(tile, tile, total, transpose_B=True)
         """,
     ),
+    "scalar statements": (
+        "",
+        """
+        B[0, T.get_thread_binding() + {n}] += {n}
+        """,
+    ),
+    "tiles of their own": (
+        "",
+        """
+        a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+        T.copy(A[{n}, 0], a)
+        T.gemm(a, a, acc, clear_accum=True)
+        T.copy(acc, B[{n}, 0])
+        """,
+    ),
     "one long parallel loop": (
         "for i in T.Parallel(512):",
         """
