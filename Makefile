@@ -8,8 +8,10 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*/* cpp_templates/sim/*)
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+# The tests start many processes. Where Python is told to write no bytecode, each would compile the package again.
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(if $(TARGETS),--targets $(TARGETS))
+	$(BIN)/python -m compileall -q pytile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(if $(TARGETS),--targets $(TARGETS))
 
 fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz --seeds 0:5000
