@@ -130,7 +130,8 @@ class _PrintedKernel:
                 printer.line(f"const {var.dtype.cpp} {printer.names.bind(var, var.name)} = {value};")
         confined = {stmt.buffer for stmt in self.statements if isinstance(stmt, Declare)}
         buffers = (it for it in self._named if isinstance(it, Buffer) and it not in confined)
-        for buffer in sorted(buffers, key=lambda it: kernel.offsets.get(it.root, kernel.shared_bytes)):
+        after_shared = kernel.shared_bytes
+        for buffer in sorted(buffers, key=lambda it: kernel.offsets.get(it.root, after_shared)):
             self._declare_buffer(buffer)
 
     def _declare_buffer(self, buffer: Buffer) -> None:
