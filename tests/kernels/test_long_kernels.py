@@ -91,6 +91,6 @@ def calls_to_lower(folder, kind, steps, target):
 @pytest.mark.parametrize("kind", BODIES)
 def test_later_steps_cost_no_more_than_early_ones(tmp_path, kind):
     target = "sm_80" if kind == "pipelined loops" else "sm_90a"  # without a producer, the threads load ahead
-    # The first run pays for imports. From 8 steps on, fragments outgrow the registers, which costs one more walk.
+    # The first run pays for imports. "tiles of their own" takes one more walk from 8 steps on, so all start there.
     _, short, middle, long = (calls_to_lower(tmp_path, kind, steps, target) for steps in (1, 8, 12, 16))
     assert long - middle < 1.01 * (middle - short)
