@@ -90,8 +90,8 @@ void stmatrix(void *row, const u32 *from);
 void mma(Formats formats, void *c, const u32 *a, const u32 *b, u32 metadata = 0, int selector = -1);
 void mma_scaled(Formats formats, int block, void *c, const u32 *a, const u32 *b, u32 a_scales, u32 b_scales);
 // Without `a_words`, A is in shared memory.
-void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate, u32 metadata = 0,
-           int selector = -1);
+void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate,
+           const u32 *metadata = nullptr, int selector = -1);
 void wgmma_commit();
 void wgmma_wait(int pending);
 void multiply_in_wave(WaveShape shape, void *c, const void *a, const void *b, u8 a_scale = 0, u8 b_scale = 0);

@@ -46,12 +46,13 @@ TL_INLINE void wgmma(C *c, const u32 *a, u64 b, bool accumulate) {
   sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate);
 }
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
-TL_INLINE void wgmma_sparse(C *c, u64 a, u64 b, bool accumulate, u32 metadata, int selector) {
-  sim::wgmma(sim::wgmma_shape<N, C, A, B, TransposedA, TransposedB>(), c, nullptr, a, b, accumulate, metadata, selector);
+TL_INLINE void wgmma_sparse(C *c, u64 a, u64 b, bool accumulate, const u32 &metadata, int selector) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, TransposedA, TransposedB>(), c, nullptr, a, b, accumulate, &metadata,
+             selector);
 }
 template <int N, class C, class A, class B, bool TransposedA, bool TransposedB>
-TL_INLINE void wgmma_sparse(C *c, const u32 *a, u64 b, bool accumulate, u32 metadata, int selector) {
-  sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate, metadata, selector);
+TL_INLINE void wgmma_sparse(C *c, const u32 *a, u64 b, bool accumulate, const u32 &metadata, int selector) {
+  sim::wgmma(sim::wgmma_shape<N, C, A, B, false, TransposedB>(), c, a, 0, b, accumulate, &metadata, selector);
 }
 
 TL_INLINE void wgmma_fence() {}

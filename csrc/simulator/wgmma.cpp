@@ -68,16 +68,18 @@ void check_busy_registers(const Thread &thread, const void *pointer, size_t byte
            "commit the WGMMA and wait for its group first");
 }
 
-void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate, u32 metadata, int selector) {
+void wgmma(WgmmaShape shape, void *c, const u32 *a_words, u64 a, u64 b, bool accumulate, const u32 *metadata,
+           int selector) {
   Thread &thread = *running;
   if (a_words) occupy(thread, a_words, 16, false);
+  if (metadata) occupy(thread, metadata, 4, false);
   occupy(thread, c, shape.n / 2 * size_of(shape.formats.c), true);
   struct Operands {
     void *c;
     const u32 *a_words;
     u32 metadata;
     std::tuple<int, u64, u64, bool, u32> uniform;
-  } mine{c, a_words, metadata, {shape.n, a, b, accumulate, thread.committed[wgmma_unit]}};
+  } mine{c, a_words, metadata ? *metadata : 0, {shape.n, a, b, accumulate, thread.committed[wgmma_unit]}};
   meet_warpgroup(thread, "a WGMMA", &mine, [&](Warpgroup &group) {
     const u32 time = thread.open_group(wgmma_unit).time;
     Wgmma &it = group.wgmmas.emplace_back(Wgmma{shape, a, b, accumulate, time, selector});

@@ -180,6 +180,39 @@ def test_by_hand(hopper):
     check(hopper, (128, 128, 256), (128, 128, 128), threads=256, by_hand=True)
 
 
+@pytest.mark.parametrize("tile", [(64, 64, 128), (64, 128, 64)])
+def test_many_trips_of_one_warpgroup(hopper, tile):
+    """A dense gemm would still be running when the next trip starts, which here loads new metadata."""
+    check(hopper, (64, 128, 1024), tile)
+
+
+def test_by_hand_with_a_group_left_pending(hopper):
+    @T.prim_func
+    def main(
+        A: T.Tensor((4, 64, 64), "float16"),
+        E: T.Tensor((4, 64, 8), "int16"),
+        B: T.Tensor((4, 128, 64), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+        trips: T.int32,
+    ):
+        with T.Kernel(1, threads=128):
+            a, e, b = (T.alloc_shared(it.shape, it.dtype) for it in (A, E, B))
+            acc = T.alloc_fragment((64, 64), "float32")
+            for source, tile in ((A, a), (E, e), (B, b)):
+                T.copy(source, tile)
+            T.clear(acc)
+            for k in T.serial(trips):
+                T.wgmma_gemm_sp(a[k, :, :], e[k, :, :], b[k, :, :], acc)
+                T.wait_wgmma(1)
+            T.wait_wgmma(0)
+            T.copy(acc, C)
+
+    values, places, dense = sparse_matrix(256, 128, "float16")
+    b, c = small_integers(4, 128, 64, dtype="float16"), torch.full((64, 64), torch.nan)
+    hopper.run(main, values.view(4, 64, 64), places.view(4, 64, 8), b, c, 4)
+    assert torch.equal(c, (dense.view(4, 64, 128) @ b.float()).sum(0))
+
+
 @pytest.mark.parametrize(("threads", "tile"), [(256, (128, 256, 64)), (128, (128, 128, 64))])
 def test_machine_code(hopper, threads, tile):
     hopper.compile(sparse_gemm((8192,) * 3, tile, "float16", "float32", "int64", (False, True, True), threads))

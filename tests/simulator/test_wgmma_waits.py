@@ -41,6 +41,25 @@ def test_registers_and_operands_are_off_limits_until_the_wait():
     kernel.fails(planted=7, at="overwrite", match="^missing wait.*WGMMA of warpgroup 0, started at second:1")
 
 
+def test_sparse_metadata_is_a_register_operand():
+    kernel = Kernel(
+        """
+        float c[4];
+        u32 a[4] = {}, metadata = 0x44444444;
+        words[thread] = 0;
+        proxy_fence(), sync_block(), wgmma_fence();
+        wgmma_sparse<8, float, half, half, false, false>(c, a, 8 << 16, false, metadata, 0);  // @start
+        wgmma_commit();
+        if (planted == 1) metadata = 0xeeeeeeee;  // @reuse
+        wgmma_wait<0>();
+        out[thread] = c[0];
+        """,
+        128,
+    )
+    assert (kernel() == 0).all()
+    kernel.fails(planted=1, at="reuse", match="^missing wait.*writes a register operand .* started at start:1")
+
+
 # Two consumer warpgroups and a producer multiply 128 x K by K x 64, in a ring of three slots.
 PIPELINE = """
     constexpr int stages = 3, stage_bytes = 24576;

@@ -67,7 +67,7 @@ def await_a_trip_later(kernel: Kernel, setting: Setting) -> Kernel:
         gemms = [stmt for stmt in loop.body if not is_bookkeeping(stmt)]
         releases = [stmt for stmt in loop.body if isinstance(stmt, Arrive)]
         match gemms, releases:
-            case [Gemm(is_wgmma=True, by_hand=False) as gemm], [Arrive(releases=(_, *_)) as release]:
+            case [Gemm(is_wgmma=True, by_hand=False, metadata=None) as gemm], [Arrive(releases=(_, *_)) as release]:
                 stage = release.barrier.origin[0]
             case _:
                 return None
