@@ -1,6 +1,5 @@
 """Decodes a Nemotron-H model with one launch a token."""
 
-import copy
 import time
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ from transformers import AutoTokenizer, NemotronHForCausalLM, TextStreamer
 
 from pytile import PytileError
 
-from .comparison import bounds, compare
+from .comparison import bounds, compare, compute_in_float32
 from .decoder import Decoder
 from .models import full_config, random_model, small_config
 from .speed import H100_BYTES_PER_SECOND, STEPS, bytes_per_token, launches_per_token, seconds_per_token
@@ -36,14 +35,14 @@ def check(
     steps: Annotated[int, typer.Option(min=1)] = 64 if DEVICE == "cuda" else 3,
     prompts: Annotated[list[int], typer.Option("--prompt", min=2, help="a length; it may be repeated")] = [3, 1000],  # noqa: B006
 ) -> None:
-    """Compares logits, states and choices with transformers', on random tokens."""
+    """Compares logits, states and choices with transformers' in float32, on random tokens."""
     model = load(checkpoint, small)
-    reference = copy.deepcopy(model).float() if small and not checkpoint else model
     decoder, limits, passed = Decoder(model, max(prompts) + steps), bounds(len(model.model.layers)), True
+    compute_in_float32(model)
     for length in prompts:
         tokens = torch.randint(model.config.vocab_size, (length + steps,), device=DEVICE)
-        errors = compare(decoder, reference, tokens[:length], tokens[length:])
-        print(f"{steps} steps after a prompt of {length}, against {reference.dtype}:")
+        errors = compare(decoder, model, tokens[:length], tokens[length:])
+        print(f"{steps} steps after a prompt of {length}:")
         for name, error, limit in zip(errors._fields, errors, limits, strict=True):
             print(f"  {name:12} {error:.4f} of at most {limit:.4f}")
             passed &= error <= limit

@@ -30,6 +30,28 @@ def bounds(layers: int) -> Errors:
     return Errors(typical, typical, 4 * typical, 4 * typical)
 
 
+def compute_in_float32(model: Any) -> None:
+    """Makes the model an exact reference. Each layer is widened only while it runs, so a large one still fits.
+
+    A decoder that was made before this keeps its own weights.
+    """
+    narrow: list[Tensor] = []
+
+    def widen(layer: Any, *_: object) -> None:
+        narrow[:] = (weight.data for weight in layer.parameters())
+        layer.float()
+
+    def restore(layer: Any, *_: object) -> None:
+        for weight, data in zip(layer.parameters(), narrow, strict=True):
+            weight.data = data
+
+    for end in (model.model.embeddings, model.model.norm_f, model.lm_head):
+        end.float()
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(restore)
+
+
 @torch.no_grad()
 def compare(decoder: Decoder, reference: Any, prompt: Tensor, tokens: Tensor) -> Errors:
     cache = reference(prompt[None], use_cache=True, logits_to_keep=1).past_key_values

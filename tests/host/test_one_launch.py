@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from examples.one_launch import __main__ as commands
-from examples.one_launch.comparison import bounds, compare
+from examples.one_launch.comparison import bounds, compare, compute_in_float32
 from examples.one_launch.decoder import Decoder
 from examples.one_launch.kernel import decode_step
 from examples.one_launch.models import full_config, random_model, small_config
@@ -42,6 +42,20 @@ def test_the_comparison_notices_a_small_weight(model, name):
     reference = copy.deepcopy(model).float()
     reference.state_dict()[f"model.layers.{name}"].zero_()
     assert max(errors_over_bounds(model, reference, 5)) > 1
+
+
+@torch.no_grad()
+def test_widening_a_layer_at_a_time_gives_the_float32_result(model):
+    tokens, whole = torch.randint(300, (1, 9), device=model.device), copy.deepcopy(model).float()
+    dtypes = [weight.dtype for weight in model.model.layers.parameters()]
+    compute_in_float32(model)
+    torch.testing.assert_close(model(tokens).logits, whole(tokens).logits)
+    assert dtypes == [weight.dtype for weight in model.model.layers.parameters()]
+
+
+def test_the_check_command(model):
+    result = CliRunner().invoke(commands.app, ["check", "--steps", "2", "--prompt", "3"])
+    assert result.exit_code == 0 and "weights are random" in result.stdout and result.stdout.endswith("passed\n")
 
 
 def test_a_saved_checkpoint_generates_text(model, tmp_path):
