@@ -34,9 +34,10 @@ def test_a_long_k_is_cut(device):
     check(*operands(3, 136, 128 * 41), out_dtype=torch.float16)
 
 
-def test_large_tiles(device, set_processors):
+@pytest.mark.parametrize(("M", "N"), [(250, 248), (380, 120)])
+def test_large_tiles(device, set_processors, M, N):
     set_processors(2)
-    check(*operands(250, 248, 336))
+    check(*operands(M, N, 336))
 
 
 def test_large_tiles_of_amds_format_on_hopper(on_hopper, set_processors):

@@ -35,19 +35,19 @@ def test_a_long_k_is_cut(device):
     check(pruned(64, 128 * 41, torch.float16), randn(128 * 41, 8, dtype=torch.float16))
 
 
-@pytest.mark.parametrize("sizes", [(250, 504, 400), (120, 248, 336), (60, 128, 272)])
+@pytest.mark.parametrize("sizes", [(250, 376, 400), (250, 504, 400), (120, 248, 336), (60, 128, 272)])
 def test_larger_tiles(device, set_processors, sizes):
     M, N, K = sizes
     set_processors(2)
     check(pruned(M, K), randn(K, N))
 
 
-@pytest.mark.parametrize("N", [120, 248])
-def test_large_products_share_loads_in_pairs(on_hopper, set_processors, monkeypatch, N):
+@pytest.mark.parametrize(("M", "N"), [(2000, 120), (2000, 248), (4000, 184)])
+def test_large_products_share_loads_in_pairs(on_hopper, set_processors, monkeypatch, M, N):
     used, make = [], kernels.sparse_matmul
     monkeypatch.setattr(kernels, "sparse_matmul", lambda *settings: used.append(make(*settings)) or used[-1])
     set_processors(4)
-    check(pruned(2000, 144), randn(N, 144).T)
+    check(pruned(M, 144), randn(N, 144).T)
     assert "multicast" in used[0].get_kernel_source()
 
 

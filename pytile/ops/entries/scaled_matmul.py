@@ -14,7 +14,7 @@ from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-_WGMMA_TILES = (Tiles(64, 64, 128, 6, 128), Tiles(128, 128, 128, 6, 256))
+_WGMMA_TILES = (Tiles(64, 64, 128, 6, 128), Tiles(128, 128, 128, 5, 256), Tiles(192, 128, 128, 4, 384))
 _PORTABLE_TILES = (Tiles(16, 64, 128, 4, 128), Tiles(128, 128, 64, 3, 256))
 
 

@@ -20,9 +20,10 @@ _COMPRESSIBLE = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, to
 _WGMMA_TILES = (
     Tiles(64, 16, 256, 6, 128),
     Tiles(64, 64, 128, 6, 128),
-    # With one more stage, these two would lack the room to persist, and so to share loads.
+    # With one more stage, these three would lack the room to persist, and so to share loads.
     Tiles(128, 128, 64, 7, 256),
     Tiles(128, 256, 64, 4, 256),
+    Tiles(256, 192, 64, 4, 256),
 )
 _PORTABLE_TILES = (Tiles(64, 16, 128, 4, 128), Tiles(128, 128, 64, 3, 256))
 
