@@ -3,12 +3,10 @@
 import argparse
 import fnmatch
 import importlib
-import multiprocessing
 import os
 import pkgutil
 import statistics
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -17,11 +15,12 @@ from pathlib import Path
 import contests
 import torch
 from contests.contest import EXAMPLES_VARIABLE, Contest, Result
+from isolation import WORKERS, Timer
 from report import TITLES, Report, Row, describe
 from timing import Call, device_seconds, host_seconds
 from workloads import check_and_poison
 
-WORKERS = multiprocessing.get_context("forkserver")
+PATIENCE = 40
 ROUNDS, REST_SECONDS, LEAD_CLOCKS = 5, 0.02, 8_000_000
 TIMED_ON_THE_HOST = ("decode_attention_1", "matmul_o_16")
 
@@ -55,7 +54,7 @@ def check(result: Result, reference: Result, tolerance: float) -> None:
         check_and_poison(found.detach(), expected, tolerance)
 
 
-def measure(name: str) -> Iterator[Row]:
+def measure(name: str) -> list[Row]:
     contest, tensors = catalogue()[name], inputs(name)
     row, reference = Row("ops", name, contest.unit), contest.reference(*tensors)
     calls: dict[str, Call] = {}
@@ -69,10 +68,10 @@ def measure(name: str) -> Iterator[Row]:
     seconds = device_seconds(list(calls.values()), ROUNDS, REST_SECONDS, LEAD_CLOCKS)
     row.values = {who: contest.work / time / 1e12 for who, time in zip(calls, seconds, strict=True)}
     row.failed = "pytile" not in calls
-    yield row
-    if name in TIMED_ON_THE_HOST:
-        times = zip(calls, host_seconds(list(calls.values())), strict=True)
-        yield Row("host", f"a call of {name}", "us", {who: time * 1e6 for who, time in times})
+    if name not in TIMED_ON_THE_HOST:
+        return [row]
+    times = zip(calls, host_seconds(list(calls.values())), strict=True)
+    return [row, Row("host", f"a call of {name}", "us", {who: time * 1e6 for who, time in times})]
 
 
 def read_arguments() -> argparse.Namespace:
@@ -101,8 +100,13 @@ def main() -> bool:
                 pool.submit(compile_by_calling, name, who)
 
     report = Report(f"{torch.cuda.get_device_name()}; torch {torch.__version__}", arguments.json)
+    timer = Timer(PATIENCE)
     for name in names:
-        for row in measure(name):
+        try:
+            rows = timer.run(measure, name)
+        except Exception as fault:
+            rows = [Row("ops", name, notes=[describe(fault)], failed=True)]
+        for row in rows:
             report.add(row)
     report.finish()
     for group in dict.fromkeys(filter(None, (catalogue()[name].group for name in names))):

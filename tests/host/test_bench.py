@@ -1,10 +1,15 @@
 """The benchmark's command, at small shapes."""
 
+import importlib
 import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
+
+import pytest
 
 BENCH = Path(__file__).parents[2] / "bench"
 
@@ -26,3 +31,12 @@ def test_chart_shows_ratios_of_speeds(tmp_path):
     subprocess.check_call([sys.executable, BENCH / "chart.py", tmp_path / "results.json", tmp_path / "chart.svg"])
     labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
     assert {"gemm", "1.50"} <= labels and "a call" not in labels
+
+
+def test_a_hang_costs_only_its_own_task(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    timer = importlib.import_module("isolation").Timer(patience=2)
+    first = timer.run(os.getpid)
+    with pytest.raises(TimeoutError):
+        timer.run(time.sleep, 600)
+    assert timer.run(os.getpid) != first
