@@ -3,9 +3,12 @@
 import ast
 import importlib.util
 import sys
+import traceback
 from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
+from itertools import dropwhile
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -24,6 +27,7 @@ Assignments = Annotated[
 Chip = Annotated[str | None, typer.Option("--target", metavar="CHIP", help="The chip, such as sm_90a or gfx942.")]
 
 Definition = PrimFunc | JITKernel | JITFunction[...]
+_TILELANG_STAND_IN = Path(__file__).parents[1] / "compat" / "search_path"
 
 
 def kernels_of(file: Path, name: str | None, assignments: list[str], target: str | None) -> list[tuple[str, JITKernel]]:
@@ -51,15 +55,27 @@ def _parse_assignment(assignment: str) -> tuple[str, object]:
         return name, text
 
 
-def _definitions(file: Path, name: str | None) -> dict[str, Definition]:
-    from pytile.autotuner import TunedFunction  # it brings in torch, which `--help` can do without
-
+def _imported(file: Path) -> ModuleType:
     loader = SourceFileLoader("__kernels__", str(file.resolve()))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(file.resolve().parent))
-    loader.exec_module(module)
+    sys.argv, sys.path[:0] = [str(file)], [str(_TILELANG_STAND_IN), str(file.resolve().parent)]
+    try:
+        loader.exec_module(module)
+    except PytileError:
+        raise
+    except Exception as fault:
+        frames = dropwhile(lambda frame: frame.filename != loader.path, traceback.extract_tb(fault.__traceback__))
+        report = "".join([*traceback.format_list(list(frames)), *traceback.format_exception_only(fault)])
+        raise PytileError(f"{file} could not be imported\n{report.rstrip()}") from fault
+    return module
+
+
+def _definitions(file: Path, name: str | None) -> dict[str, Definition]:
+    from pytile.autotuner import TunedFunction  # it brings in torch, which `--help` can do without
+
+    module = _imported(file)
     untuned = {key: one.function if isinstance(one, TunedFunction) else one for key, one in vars(module).items()}
     found = {key: one for key, one in untuned.items() if isinstance(one, PrimFunc | JITKernel | JITFunction)}
     if not found:

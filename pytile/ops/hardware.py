@@ -1,20 +1,19 @@
 """What the choice of tiles needs to know of the chip."""
 
-import os
 from functools import cache, lru_cache
 
 import torch
 
 from pytile.math import cdiv
 from pytile.ops.kernels.splits import MOST_SPLITS
-from pytile.runtime.devices import choose_target
+from pytile.runtime.devices import choose_target, simulated_processors
 
 
 def processors(device: torch.device) -> int:
     """The multiprocessors of the GPU or, for the CPU, of the chip that is simulated."""
     if device.type == "cuda":
         return _gpu_processors(device)
-    return int(os.environ.get("PYTILE_SIMULATED_SMS", choose_target().processors))
+    return simulated_processors(choose_target())
 
 
 @cache

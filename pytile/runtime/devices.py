@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
+from pytile.errors import PytileError
 from pytile.targets import TARGETS, Target, find_target
 
 if TYPE_CHECKING:
@@ -37,6 +38,13 @@ def choose_target(requested: TargetLike = None) -> Target:
 def native_target() -> Target:
     """The best for the GPU present, whatever is asked for."""
     return _best_target(current_capability(), None)
+
+
+def simulated_processors(target: Target) -> int:
+    text = os.environ.get("PYTILE_SIMULATED_SMS") or str(target.processors)
+    if not text.isdecimal() or not int(text):
+        raise PytileError(f"PYTILE_SIMULATED_SMS is {text!r}", "set it to a number of multiprocessors, such as 2")
+    return int(text)
 
 
 def kind_of(target: Target) -> str:

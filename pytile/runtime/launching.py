@@ -1,7 +1,6 @@
 """Joins a compiled program to the launcher. Binaries are built and loaded when a call first needs them."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -106,7 +105,7 @@ def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Modu
     binary = toolchains.build_for_simulator(program.source, flags)
     functions = simulator.load(binary, [launch.symbol for launch in program.launches])
     offsets = {function: launch.offsets for function, launch in zip(functions, program.launches, strict=True)}
-    processors = int(os.environ.get("PYTILE_SIMULATED_SMS", program.target.processors))
+    processors = devices.simulated_processors(program.target)
     return _launcher.Module(
         functions,
         simulator.LAUNCH,

@@ -49,6 +49,7 @@ def assert_refused(words, *parts):
         ("for i in T.unroll(999):  # here\n    for j in T.unroll(999):\n        X[0] += i", "unrolls 998,001 trips"),
         ("a = T.alloc_shared(10**9, 'int8')  # here", "shared buffer .* 1,000,000,000 elements"),
         ("a = T.alloc_fragment((10**5, 10**4), 'int8')  # here", "fragment buffer .* 1,000,000,000 elements"),
+        ("a = T.alloc_fragment((513, 512), 'float32')  # here", "limit with 128 threads is 262,144"),
         ("a = T.alloc_local(2**17 + 1, 'float32')  # here", "524,292 bytes in each thread"),
         ("for i in T.Parallel(10**12):  # here\n    X[0] = 1", "1,000,000,000,000 elements"),
         ("for i in T.Parallel(10**6):  # here\n    for j in T.Parallel(10**6):\n        G[i, j] = 1", "share out"),

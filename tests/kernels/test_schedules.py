@@ -10,8 +10,12 @@ import pytest
 import torch
 
 import pytile.language as T
+from pytile import PytileError
+from pytile.jit.programs import run_passes
+from pytile.runtime.devices import simulated_processors
 from pytile.targets import TARGETS
 from tests.conftest import Chip
+from tests.fuzz.paths import paths_taken, recorded_passes
 from tests.kernels.data import assert_equal, poisoned, whole
 from tests.kernels.test_gemm import matmul
 
@@ -20,6 +24,23 @@ from tests.kernels.test_gemm import matmul
 def small(monkeypatch):
     monkeypatch.setitem(TARGETS, "sm_90a", dataclasses.replace(TARGETS["sm_90a"], processors=2))
     return Chip("sm_90a")
+
+
+def run_for_paths(chip, function, *arguments):
+    chip.run(function, *arguments)
+    with recorded_passes() as history:  # the run may have found its program in the cache
+        run_passes(function, TARGETS[chip.target], {}, {})
+    return paths_taken(chip.source, history, {})
+
+
+def test_the_count_of_multiprocessors_is_checked(monkeypatch):
+    for text, count in (("", 132), ("2", 2)):
+        monkeypatch.setenv("PYTILE_SIMULATED_SMS", text)
+        assert simulated_processors(TARGETS["sm_90a"]) == count
+    for text in ("0", "-1", "two"):
+        monkeypatch.setenv("PYTILE_SIMULATED_SMS", text)
+        with pytest.raises(PytileError, match="PYTILE_SIMULATED_SMS"):
+            simulated_processors(TARGETS["sm_90a"])
 
 
 @pytest.mark.parametrize(
@@ -249,7 +270,7 @@ def test_causal_attention(small, stages, mask_first, values_first):
             T.copy(acc, Out[head, tile * 64, 0])
 
     (q, k, v), out = whole(3, 3, 200, 32, dtype="float16"), poisoned(3, 200, 32)
-    small.run(main, q.clone(), k.clone(), v.clone(), out)
+    assert "skipped masks" in run_for_paths(small, main, q.clone(), k.clone(), v.clone(), out)
     reached = torch.arange(200) < (torch.arange(200) // 64 * 64 + 32)[:, None]
     assert_equal(out, ((q.double() @ k.double().mT).tril().relu() * reached) @ v.double())
     assert ("wgmma_await<1>" in small.source) == (stages > 1)
@@ -408,3 +429,28 @@ def test_recurrence_through_a_narrow_local_array(chip):
     x, y = whole(32, 8), poisoned(32, 8, dtype="float16")
     chip.run(main, x, y)
     assert_equal(y, x.cumsum(1))
+
+
+def test_tiles_go_in_bands_with_a_ragged_last_one(small):
+    shape = M, N, K = 300, 300, 72
+    a, b, c = whole(M, K, dtype="float16"), whole(N, K, dtype="float16"), poisoned(M, N)
+    assert "tiles in bands" in run_for_paths(small, matmul(shape, (64, 64, 32), tb=True), a, b, c)
+    assert_equal(c, a.double() @ b.double().T)
+
+
+def test_a_gather_reads_its_indices_first(small):
+    @T.prim_func
+    def main(X: T.Tensor((50, 32), "float32"), Rows: T.Tensor((12,), "int32"), Y: T.Tensor((12, 32), "float32")):
+        with T.Kernel(3, threads=32) as block:
+            tile, full = T.alloc_shared((4, 32), "float32"), T.alloc_barrier(32)
+            lane = T.get_thread_binding()
+            for i in T.serial(4):
+                row = Rows[block * 4 + i]
+                T.ptx_cp_async(T.access_ptr(tile[i, lane], "w"), T.access_ptr(X[row, lane], "r"), 1)
+            T.cp_async_barrier_noinc(full)
+            T.barrier_wait(full, 0)
+            T.copy(tile, Y[block * 4, 0])
+
+    x, rows, y = whole(50, 32), torch.randint(50, (12,), dtype=torch.int32), poisoned(12, 32)
+    assert "indices read first" in run_for_paths(small, main, x, rows, y)
+    assert_equal(y, x[rows])

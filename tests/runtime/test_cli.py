@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -33,6 +34,7 @@ def run(tmp_path, monkeypatch):
         return CliRunner().invoke(app, [command, str(file), *options], catch_exceptions=False)
 
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["pytile", "emit"])
     return run
 
 
@@ -86,3 +88,17 @@ def test_mistakes_get_a_message(run, arguments, more, message):
     result = run(*arguments, more=more)
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(("more", "words"), [("def (", "SyntaxError"), ("make(32, missing)", "NameError")])
+def test_a_files_own_fault_is_shown_at_its_line(run, more, words):
+    result = run("emit", more=more)
+    assert result.exit_code == 1 and words in result.stderr
+    assert result.stderr.count('File "') == 1 and f'my kernels.py", line {FACTORY.count(chr(10)) + 1}' in result.stderr
+
+
+def test_a_tilelang_script_is_taken_as_it_is(tmp_path):
+    script = FACTORY.replace("pytile", "tilelang") + "import argparse\nargparse.ArgumentParser().parse_args()\n"
+    (file := tmp_path / "script.py").write_text(script + "double(96, 'int32')\n")
+    command = [sys.executable, "-c", "from pytile.cli import app; app()", "emit", file]
+    assert "TL_KERNEL(96" in subprocess.check_output(command, text=True)

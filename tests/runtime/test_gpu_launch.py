@@ -1,6 +1,7 @@
 """The path to a GPU, through cuda-python and the launcher, against a stand-in for the driver."""
 
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,6 +82,21 @@ def test_a_thread_needs_no_context_of_its_own(driver):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(kernel, a).result()
     assert [call["context"] for call in driver.calls()] == [100] * 4
+
+
+def test_threads_that_race_to_the_first_call_each_launch_their_own_tensor(driver):
+    kernel, start = simple(), threading.Barrier(8)
+    tensors = [driver.place(torch.zeros(n + 1)) for n in range(8)]
+
+    def call(a):
+        start.wait()
+        for _ in range(20):
+            kernel(a)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, tensors))
+    launched = sorted((call["shape"][0], call["first"]) for call in driver.calls("launch"))
+    assert launched == sorted([(len(a), a.data_ptr()) for a in tensors] * 20)
 
 
 def test_tensors_on_two_devices(driver):

@@ -1,12 +1,15 @@
 """What only a real GPU can show: that launches follow torch's streams and graphs."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from handmade import compiled, kernel_source, launch, program, tensor
 
+import pytile
 from pytile.runtime import devices
+from tests.kernels.test_gemm import matmul
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -40,3 +43,17 @@ def test_a_launch_is_captured_in_a_graph(increment):
 def test_a_launch_from_a_new_thread(increment):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(increment, torch.ones(32, device="cuda")).result().tolist() == [2] * 32
+
+
+def test_threads_share_a_kernel_with_tensor_maps():
+    kernel, start = pytile.compile(matmul((256, 256, 256), (128, 128, 64)), out_idx=2), threading.Barrier(8)
+
+    def is_right(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            pairs = torch.randint(-3, 4, (20, 2, 256, 256), device="cuda").half()
+            start.wait()
+            products = torch.stack([kernel(a, b) for a, b in pairs])
+            return torch.equal(products, pairs[:, 0].float() @ pairs[:, 1].float())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(is_right, range(8)))

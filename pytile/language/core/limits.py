@@ -20,6 +20,7 @@ MOST_STATEMENTS = 20_000
 MOST_UNROLLED_TRIPS = 1 << 16
 MOST_ITERATIONS = 1 << 24  # a layout's table has an entry for each
 MOST_TILE_ELEMENTS = 1 << 22
+MOST_FRAGMENT_SHARE = 2048  # elements a thread, far past its registers
 MOST_LOCAL_BYTES = 512 << 10  # what CUDA gives a thread
 MOST_LEVELS = 140  # of blocks and expressions together: the passes take up to six of Python's 1,000 frames for each
 MOST_NODES = 50_000
@@ -98,12 +99,14 @@ def check_expansion(numbers: range) -> range:
     return numbers
 
 
-def check_allocation(shape: tuple[int, ...], dtype: DType, scope: Scope) -> None:
-    elements = math.prod(shape)
+def check_allocation(shape: tuple[int, ...], dtype: DType, scope: Scope, threads: int) -> None:
+    elements, share = math.prod(shape), MOST_FRAGMENT_SHARE * max(threads, 32)
     if scope == "local" and (size := elements * dtype.bytes) > MOST_LOCAL_BYTES:
         cause = f"a local buffer of {shape} takes {size:,} bytes in each thread, and the limit is {MOST_LOCAL_BYTES:,}"
     elif elements > MOST_TILE_ELEMENTS:
         cause = f"a {scope} buffer of {shape} has {elements:,} elements, and the limit is {MOST_TILE_ELEMENTS:,}"
+    elif scope == "fragment" and elements > share:
+        cause = f"a fragment of {shape} has {elements:,} elements, and the limit with {threads} threads is {share:,}"
     else:
         return
     raise CompileError(cause, "work on one tile at a time, and keep the whole in a tensor or a T.alloc_global")

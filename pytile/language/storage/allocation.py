@@ -38,7 +38,7 @@ def alloc_buffer(shape: Shape, dtype: DTypeLike = "float32", scope: str = "globa
             raise CompileError(
                 f"a {place} buffer cannot have the empty shape {counts}", "allocate it under a static `if`"
             )
-        check_allocation(counts, ir_dtype(dtype), place)
+        check_allocation(counts, ir_dtype(dtype), place, trace.require_kernel().threads)
         if place == "tmem":
             _check_tmem(counts, ir_dtype(dtype))
         sizes = tuple(map(as_index, counts))
