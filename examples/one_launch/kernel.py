@@ -67,6 +67,7 @@ def decode_step(sizes: Sizes) -> Any:
                 Logits[row] = product
 
             if block == 0:
+                T.device_assert(0 <= Token[0] < sizes.vocabulary, "the token is not in the vocabulary")
                 for i in T.Parallel(sizes.hidden):
                     Hidden[i] = Embeddings[Token[0], i]
                 T.clear(Arrivals)

@@ -19,6 +19,13 @@ def require(condition: object, cause: str, hint: str = "") -> None:
         raise ArgumentError(cause, hint)
 
 
+def require_tensors(**arguments: object) -> None:
+    """For those that are looked at before torch checks an operator's schema."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise ArgumentError(f"{name} must be a tensor, but is of type {type(value).__name__}")
+
+
 def refuse_forward_mode() -> None:
     """Torch would give the outputs of a custom operator tangents of zero."""
     require(getattr(forward_ad, "_current_level", -1) < 0, "pytile's operators have no forward-mode derivative")

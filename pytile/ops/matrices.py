@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from pytile.ops.arguments import aligned_rows, require
+from pytile.ops.arguments import aligned_rows, require, require_tensors
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -15,6 +15,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 def over_leading_axes(name: str, tensor: Tensor, operator: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies an operator that takes a matrix, and gives a row for each of its rows."""
+    require_tensors(**{name: tensor})
     if tensor.ndim == 2:
         return operator(tensor)
     require(tensor.ndim > 0, f"{name} must have at least one axis")
@@ -24,6 +25,7 @@ def over_leading_axes(name: str, tensor: Tensor, operator: Callable[[Tensor], Te
 
 def scales_by_row(a: Tensor, a_scales: Tensor) -> Tensor:
     """With a row for each that `over_leading_axes` makes of `a`."""
+    require_tensors(a=a, a_scales=a_scales)
     require(
         a.shape[:-1] == a_scales.shape[:-1] and a_scales.ndim > 0,
         "a_scales must have the axes of a, and but for the last, the same sizes",

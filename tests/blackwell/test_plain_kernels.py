@@ -98,3 +98,10 @@ def test_attention_fits_the_smaller_shared_memory(target, monkeypatch):
     monkeypatch.setenv("PYTILE_TARGET", target)
     q, k, v = (torch.randn(1, length, 1, 128, dtype=torch.bfloat16) for length in (70, 384, 384))
     torch.testing.assert_close(ops.attention(q, k, v).float(), ops.reference.attention(q, k, v), atol=0.02, rtol=0.02)
+
+
+def test_decoding_the_widest_heads_fits_the_smaller_shared_memory(monkeypatch):
+    monkeypatch.setenv("PYTILE_TARGET", "sm_120a")
+    q, (k, v) = torch.randn(1, 2, 256).bfloat16(), torch.randn(2, 1, 150, 1, 256).bfloat16()
+    expected = ops.reference.decode_attention(q, k, v)
+    torch.testing.assert_close(ops.decode_attention(q, k, v).float(), expected, atol=0.02, rtol=0.02)

@@ -15,7 +15,7 @@ from examples.one_launch.kernel import decode_step
 from examples.one_launch.models import full_config, random_model, small_config
 from examples.one_launch.sizes import Sizes
 from examples.one_launch.speed import bytes_per_token
-from pytile import ArgumentError
+from pytile import ArgumentError, SimulationError
 
 
 @pytest.fixture
@@ -80,6 +80,13 @@ def test_the_full_size_builds_and_moves_what_its_sizes_say(hopper, monkeypatch):
     expected = 2 * (23 * (mamba + mixture) + 6 * attention + 2688 * 131072)
     assert bytes_per_token(decoder, 0) == pytest.approx(expected, rel=1e-3)
     assert bytes_per_token(decoder, 1) - bytes_per_token(decoder, 0) == 6144
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion spoils the GPU's context")
+def test_a_token_outside_the_vocabulary_stops_the_kernel(model):
+    for token in (-1, model.config.vocab_size):
+        with pytest.raises(SimulationError, match="not in the vocabulary"):
+            Decoder(model, 1).step(torch.tensor(token))
 
 
 def test_refusals(model):

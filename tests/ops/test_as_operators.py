@@ -151,3 +151,14 @@ def test_no_size_that_may_be_large_lies_on_a_short_axis_of_a_grid(on_hopper, nam
     with_gradients(getattr(ops, name), name, *CALLS[name]())
     short_axes = [axis for kernel in kernels for it in kernel.program.launches for axis in it.grid[1:]]
     assert kernels and {var.name for axis in short_axes for var in variables(axis)} <= {"splits"}
+
+
+@each_operator
+def test_a_number_in_place_of_a_tensor_is_named(name):
+    operator, (tensors, options) = getattr(ops, name), CALLS[name]()
+    signature = inspect.signature(operator)
+    given = signature.bind(*tensors, **options).arguments
+    for parameter in signature.parameters.values():
+        if parameter.annotation in (torch.Tensor, torch.Tensor | None):
+            with pytest.raises((ArgumentError, RuntimeError), match=rf"(?s)\b{parameter.name}\b.* type '?float"):
+                operator(**given | {parameter.name: 2.0})

@@ -17,6 +17,7 @@ from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
 _RESIDENT = 2  # blocks that it takes to keep a multiprocessor's loads busy
+_THREE_WIDE_STAGES = 128 << 10  # bytes, with the queries
 
 
 def decode_attention(
@@ -214,4 +215,5 @@ def _launch(
 
 def _tiles(heads: Heads, target: Target, block_size: int | None) -> Tiles:
     tiles = small_tiles(heads, target, keys=block_size or 64)
-    return tiles._replace(stages=3) if target.has_tma and tiles.keys < 64 else tiles
+    has_room = target.shared_bytes >= _THREE_WIDE_STAGES
+    return tiles._replace(stages=3) if target.has_tma and has_room and tiles.keys < 64 else tiles

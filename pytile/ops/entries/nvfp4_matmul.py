@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import Axes, aligned_rows, check_out_dtype, dtype_name, require
+from pytile.ops.arguments import Axes, aligned_rows, check_out_dtype, dtype_name, require, require_tensors
 from pytile.ops.hardware import processors
 from pytile.ops.kernels import nvfp4_matmul as kernels
 from pytile.ops.kernels.nvfp4_matmul import BLOCK, SPAN
@@ -33,8 +33,10 @@ def nvfp4_matmul(
     `gain` is a float32 tensor of one element, such as the product of the two tensors' own scales.
     """
     scales = scales_by_row(a, a_scales)
-    flat = None if gain is None else gain.reshape(-1)
-    return over_leading_axes("a", a, lambda rows: _nvfp4_matmul(rows, b, scales, b_scales, flat, out_dtype))
+    if gain is not None:
+        require_tensors(gain=gain)
+        gain = gain.reshape(-1)
+    return over_leading_axes("a", a, lambda rows: _nvfp4_matmul(rows, b, scales, b_scales, gain, out_dtype))
 
 
 def _outputs(
