@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -57,6 +58,12 @@ class DType(str):
         if self == FLOAT8_E8M0:
             return 1 / self.largest
         return {"float": -self.largest, "int": -self.largest - 1}.get(self.kind, 0)
+
+    @property
+    def limits(self) -> tuple[int | float, int | float]:
+        """Where a maximum and a minimum start. In a format with no infinity, they saturate."""
+        is_signed_float = self.is_float and self.smallest < 0
+        return (-math.inf, math.inf) if is_signed_float else (self.smallest, self.largest)
 
 
 def _named(name: str) -> DType:

@@ -4,22 +4,20 @@ Sums, maxima and minima become reductions. In any other case those iterations ta
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from pytile.errors import warn_slow
-from pytile.ir.arithmetic import Facts, Sum
+from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import accesses, read
-from pytile.ir.expressions import ONE, TRUE, Binary, Const, Expr, Load, Unary, Var, all_of, static
+from pytile.ir.expressions import ONE, TRUE, Binary, Buffer, Const, Expr, Load, Unary, all_of, static
 from pytile.ir.statements import Block, For, If, Parallel, Reduce, ReduceOp, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, statements, variables
-from pytile.layout.fragment import Table
 from pytile.passes.build import temporary, when, zero
+from pytile.passes.layouts.meetings import Meetings, Visit
 from pytile.passes.operands import combined
 from pytile.passes.place import Place, rewrite
-from pytile.passes.tables import MOST_ENTRIES, iterations, tabulate
 
 _MOST_SLOTS = 1024  # of the terms of a reduction
 _REDUCTIONS: dict[str, ReduceOp] = {"+": "sum", "-": "sum", "max": "max", "min": "min"}
@@ -29,19 +27,29 @@ def separate_iterations(loop: Parallel, place: Place) -> Block:
     serial: set[int] = set()
     updated = {buffer for buffer in read(loop) if buffer.scope != "local"}
     inside = place.inside(loop)[0]
-    # A name that was bound to a load, or to an atomic's result, may differ in every iteration.
-    moving = {var for stmt in statements((loop,)) if not isinstance(stmt, For) for var in bound_by(stmt)}
-    for store, conditions, facts in _stores(loop.body, (), inside):
-        # Not by what the branches around it imply: those may pin a variable under a condition that no table can follow.
-        at = tuple(map(facts.expand, store.indices))
-        axes = _colliding_axes(loop, at, conditions, moving, inside.facts) if store.buffer.root in updated else set()
-        if not axes:
+    meetings = Meetings(loop, inside.facts)
+    updates: dict[Buffer, list[tuple[Store, Visit]]] = defaultdict(list)
+
+    def take_turns(store: Store, axes: set[int]) -> None:
+        if axes - serial:
+            cause = f"several iterations update one element of {store.buffer.name}, so they take turns"
+            warn_slow(f"{cause}; T.reduce_sum or T.atomic_add would be faster", store.location)
+        serial.update(axes)
+
+    for stmt, conditions, facts in _guarded(loop.body, (), inside) if updated and loop.vars else ():
+        meetings.follow(stmt, facts)
+        if not isinstance(stmt, Store) or stmt.buffer.root not in updated:
             continue
-        if reduced := _as_reduction(loop, store, axes, facts, place):
+        # Not by what the branches around it imply: those may pin a variable under a condition that no table can follow.
+        visit = Visit(tuple(map(facts.expand, stmt.indices)), conditions, facts)
+        if (axes := meetings.axes([visit])) and (reduced := _as_reduction(loop, stmt, axes, facts, place)):
             return *separate_iterations(reduced[0], place), *reduced[1]
-        serial |= axes
-        cause = f"several iterations update one element of {store.buffer.name}, so they take turns"
-        warn_slow(f"{cause}; T.reduce_sum or T.atomic_add would be faster", store.location)
+        take_turns(stmt, axes)
+        if Load(stmt.buffer, stmt.indices) in loads(stmt):
+            updates[stmt.buffer].append((stmt, visit))
+    for found in updates.values():
+        if len({visit.at for _, visit in found}) > 1:
+            take_turns(found[-1][0], meetings.axes([visit for _, visit in found]))
     body = loop.body
     for axis in sorted(serial, reverse=True):
         body = (For(loop.vars[axis], loop.extents[axis], body),)
@@ -86,57 +94,20 @@ def _as_reduction(
     return first, (*after, Parallel(loop.vars, terms.shape, when(all_of(exists, counts), merge)))
 
 
-def _identity(op: ReduceOp, like: Expr) -> Const:
-    dtype = like.dtype
-    if op == "sum":
-        return zero(dtype)
-    lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
-    return Const(lowest if op == "max" else highest, dtype)
-
-
-def _stores(
+def _guarded(
     block: Block, conditions: tuple[Expr, ...], place: Place
-) -> Iterator[tuple[Store, tuple[Expr, ...], Facts]]:
+) -> Iterator[tuple[Stmt, tuple[Expr, ...], Facts]]:
+    """Each statement, with the conditions under which it runs."""
     for stmt in block:
-        if isinstance(stmt, Store):
-            yield stmt, conditions, place.facts
+        yield stmt, conditions, place.facts
         for arm, (inner, inside) in enumerate(zip(blocks(stmt), place.inside(stmt), strict=True)):
-            taken = (Unary("not", stmt.condition) if arm else stmt.condition,) if isinstance(stmt, If) else ()
-            yield from _stores(inner, (*conditions, *(place.facts.expand(it) for it in taken)), inside)
+            taken: tuple[Expr, ...] = (stmt.var < stmt.extent,) if isinstance(stmt, For) else ()
+            if isinstance(stmt, If):
+                taken = (Unary("not", stmt.condition) if arm else stmt.condition,)
+            yield from _guarded(inner, (*conditions, *map(place.facts.expand, taken)), inside)
         place = place.after(stmt)
 
 
-def _colliding_axes(
-    loop: Parallel, at: tuple[Expr, ...], conditions: tuple[Expr, ...], moving: set[Var], facts: Facts
-) -> set[int]:
-    """The axes to walk in order, after which no two iterations meet. Indices that depend on data are trusted."""
-    shape = tuple(map(static, loop.extents))
-    if math.prod(shape) > MOST_ENTRIES:
-        return set()
-    grid = iterations(loop.vars, shape)
-    table = tabulate([_moving_part(index, moving, facts) for index in at], grid, Facts())
-    if table is None:
-        return set()
-    runs = np.ones(len(table), bool)
-    for condition in conditions:
-        if (taken := tabulate([condition], grid, Facts())) is not None:
-            runs &= taken.reshape(-1) != 0
-    elements, positions = table[runs, 0, 0], np.indices(shape).reshape(len(shape), len(table)).T[runs]
-    count = _distinct(elements)
-    # An axis is safe if the element alone says where on it the iteration lies.
-    axes = range(len(shape)) if count < len(elements) else ()
-    return {axis for axis in axes if _distinct(np.c_[elements, positions[:, axis]]) > count}
-
-
-def _moving_part(index: Expr, moving: set[Var], facts: Facts) -> Expr:
-    """Without the terms that all iterations have in common."""
-    terms = facts.linear(index).terms
-    return Sum({term: factor for term, factor in terms.items() if variables(term) & moving}).build(index.dtype)
-
-
-def _distinct(rows: Table) -> int:
-    numbers = np.zeros(len(rows), np.int64)
-    for column in rows.T:
-        values, ranks = np.unique(column, return_inverse=True)
-        numbers = numbers * len(values) + ranks
-    return len(np.unique(numbers))
+def _identity(op: ReduceOp, like: Expr) -> Const:
+    dtype = like.dtype
+    return zero(dtype) if op == "sum" else Const(dtype.limits[op == "min"], dtype)
