@@ -8,7 +8,8 @@ template <class T> TL_INLINE T highest() {
   else return T(is_signed_integer<T> ? sign_bit<T> - 1 : ~0ull);
 }
 template <class T> TL_INLINE T lowest() {
-  if constexpr (is_float<T>) return -infinity<T>();
+  if constexpr (is_same<T, float8_e8m0>) return T{};
+  else if constexpr (is_float<T>) return -infinity<T>();
   else return T(is_signed_integer<T> ? sign_bit<T> : 0);
 }
 

@@ -132,7 +132,8 @@ def _integer(value: int, dtype: DType) -> str:
 def _float(value: float, dtype: DType) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(value)
-    if dtype.bits < 32:
+    # A conversion to float8_e5m2 would saturate.
+    if dtype.bits < 32 and not (dtype == dtypes.FLOAT8_E5M2 and math.isinf(value)):
         return f"tl::cast<{dtype.cpp}>({_float(value, dtypes.FLOAT32 if float(single) == value else dtypes.FLOAT64)})"
     value = float(single if dtype.bits == 32 else value)
     if math.isnan(value):

@@ -93,3 +93,40 @@ def test_the_profiler_makes_up_no_addresses(hopper):
     with pytest.raises(ArgumentError, match="no addresses can be made up for Table"):
         profiler.run_once()
     profiler.assert_allclose(lambda table, y: x + y, [torch.tensor([x.data_ptr()], device=hopper.device), y])
+
+
+def test_every_kind_of_maximum_in_a_format_with_no_sign(hopper):
+    @T.prim_func
+    def main(X: T.Tensor(8), Y: T.Tensor(12)):
+        with T.Kernel(1, threads=32):
+            x, most = T.alloc_fragment(8, "float8_e8m0fnu"), T.alloc_fragment(1, "float8_e8m0fnu")
+            own, own_most = T.alloc_local(8, "float8_e8m0fnu"), T.alloc_local(1, "float8_e8m0fnu")
+            gathered = T.alloc_reducer(1, "float8_e8m0fnu", op="max")
+            T.copy(X, x)
+            T.copy(X, own)
+            T.reduce_max(x, most)
+            T.reduce_max(own, own_most)
+            Y[8], Y[9] = most[0], own_most[0]
+            T.reducer_init(gathered)
+            for i in T.Parallel(8):
+                T.reducer_update(gathered[0], x[i])
+            T.finalize_reducer(gathered, Y[10:11])
+            T.cummax(x)
+            T.copy(x, Y[:8])
+            Y[11] = x[7]
+
+    x, y = 2 ** whole(8), poisoned(12)
+    hopper.run(main, x, y)
+    assert_equal(y, torch.cat([x.cummax(0).values, x.max().expand(4)]))
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float8_e5m2", torch.inf), ("float8_e4m3fn", 448)])
+def test_infinity_saturates_only_in_a_format_that_has_none(hopper, dtype, expected):
+    @T.prim_func
+    def main(Y: T.Tensor(2)):
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1] = T.infinity(dtype), -T.infinity(dtype)
+
+    y = poisoned(2)
+    hopper.run(main, y)
+    assert y.tolist() == [expected, -expected]

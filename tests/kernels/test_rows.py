@@ -71,3 +71,22 @@ def test_scans(chip, shape, axis, threads, scope):
     assert_equal(sums, x.cumsum(axis))
     assert_equal(peaks, torch.cummax(x.flip(axis), axis).values.flip(axis))
     assert "run_auto" in chip.source
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_local])
+@pytest.mark.parametrize(("source", "result"), [("int8", "int32"), ("int8", "uint8"), ("float16", "uint8")])
+def test_magnitudes_are_taken_in_the_outputs_dtype(hopper, allocate, source, result):
+    @T.prim_func
+    def main(X: T.Tensor((2, 4), source), Y: T.Tensor((2, 2), result)):
+        with T.Kernel(1, threads=1 if allocate is T.alloc_local else 32):
+            x, total, most = allocate((2, 4), source), allocate((2,), result), allocate((2,), result)
+            T.copy(X, x)
+            T.reduce_abssum(x, total)
+            T.reduce_absmax(x, most)
+            T.copy(total, Y[0, :])
+            T.copy(most, Y[1, :])
+
+    x, y = whole(2, 4, dtype=source, low=-9), poisoned(2, 2, dtype=result)
+    x[0, 1], x[1, 2] = -128, -1
+    hopper.run(main, x, y)
+    assert_equal(y, torch.stack([x.double().abs().sum(1), x.double().abs().amax(1)]))

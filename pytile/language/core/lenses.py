@@ -152,6 +152,8 @@ def store(buffer: Buffer, at: Position, value: Expr) -> None:
     with guarded(guard):
         if isinstance(buffer, Recast):
             _store_recast(buffer, at, value)
+        elif reducer := current().reducers.get(buffer):
+            reducer.assign(at, value)
         elif buffer.scope == "local" and (choice := _choice_to_keep(Load(buffer, at), value)) is not None:
             # A compaction's cursor lies past the end of a full array, where C++ forbids even a store of what is there.
             with guarded(choice.condition):

@@ -118,6 +118,7 @@ class Trace:
         self.preludes: list[str] = []
         self.may_overlap: set[Buffer] = set()
         self.foreign_callees: dict[str, str] = {}  # by the name of the adapter that calls each
+        self.reducers: dict[Buffer, Any] = {}  # each takes the stores to its buffer, by whatever alias
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str | Sequence[str]] = []
         self.matched: dict[Expr, Buffer] = {}  # the pointer parameters that T.match_buffer has made tensors

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytile.errors import CompileError
 from pytile.ir.expressions import Binary, Buffer, Cast, Expr, Load, Var, View
-from pytile.ir.statements import Atomic, Fill, For, Parallel, Stmt, Store
+from pytile.ir.statements import Atomic, Copy, Fill, For, Parallel, Stmt, Store
 from pytile.ir.walk import loads, statements, transform, variables
 from pytile.language.control.loops import Hints, distributed
-from pytile.language.core.arrays import Array, Element, Key, as_array
+from pytile.language.core.arrays import Array, Element, as_array
 from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.lenses import Position, owner
 from pytile.language.core.ranges import described
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Value, converted, index
@@ -40,29 +40,27 @@ class Reducer(Array):
     def __init__(self, view: View, op: str) -> None:
         super().__init__(view)
         self.op, self.combine = op, _COMBINERS[op]
-        dtype = self.dtype
-        lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+        lowest, highest = self.buffer.dtype.limits
         self.identity = converted({"max": lowest, "min": highest, "bitand": -1}.get(op, 0), self.buffer.dtype)
         self._partials: dict[str, Array] = {}  # by scope
         self._updaters, self._finalisers = 0, -1  # the threads that add to a partial, and those in every finalising
         self._spent_starts: set[Stmt] | None = None  # those traced before it was last finalised
+        self._is_changed_as_fragment = False  # since it was finalised, in a way that an update would not be
+        current().reducers[self.buffer] = self
 
-    def __getitem__(self, key: Key) -> Any:
-        item = super().__getitem__(key)
-        return _Output(self, item) if isinstance(item, Element) else item
-
-    def assign(self, target: Element, value: Expr) -> None:
+    def assign(self, at: Position, value: Expr) -> None:
         trace = current()
-        is_final = self._spent_starts is not None and self._starts() <= self._spent_starts
         in_loop = trace.within("parallel")
-        if is_final or _is_constant(value) or (in_loop and not _depends_on_data(target.indices)):
-            trace.emit(Store(self.buffer, target.indices, value))
+        is_direct = _is_constant(value) or (in_loop and not _depends_on_data(at))
+        if is_direct or self._is_final():
+            self._is_changed_as_fragment |= not is_direct
+            trace.emit(Store(self.buffer, at, value))
             return
-        part = self._contribution(target, value)
+        part = self._contribution(at, value)
         self._updaters |= trace.scope.threads
         self._check_threads()
         if not in_loop:
-            total = Element(self._partial("local").buffer, target.indices)
+            total = Element(self._partial("local").buffer, at)
             total.store(self.combine(total, Value(part)))
         elif self.op.startswith("bit") or self.dtype.bits < (16 if self.dtype.is_float else 32):
             raise CompileError(
@@ -71,16 +69,23 @@ class Reducer(Array):
             )
         else:
             op: Any = "add" if self.op == "sum" else self.op
-            trace.emit(Atomic(op, self._partial("shared").buffer, target.indices, part))
+            trace.emit(Atomic(op, self._partial("shared").buffer, at, part))
 
     def finalise(self) -> None:
+        if self._is_final() and self._is_changed_as_fragment:
+            raise CompileError(
+                f"the reducer `{self.name}` is finalised again, but its updates came when it was an ordinary fragment",
+                "start each round with T.reducer_init, T.fill or T.copy",
+            )
+        self._is_changed_as_fragment = False
         self._finalisers &= current().scope.threads
         self._check_threads()
         for scope, partial in self._partials.items():
             parts = _by_thread(partial) if scope == "local" else partial
             with distributed(parts.view.extents) as position:
                 total = Element(self.buffer, position[len(position) - len(self.shape) :])
-                total.store(self.combine(total, Element(parts.buffer, position)))
+                folded = converted(self.combine(total, Element(parts.buffer, position)), self.buffer.dtype)
+                current().emit(Store(self.buffer, total.indices, folded))
             fill(partial, Value(self.identity))
         self._spent_starts = self._starts()
 
@@ -91,19 +96,22 @@ class Reducer(Array):
                 "update and finalise it in one range of threads, and give another range a reducer of its own",
             )
 
+    def _is_final(self) -> bool:
+        return self._spent_starts is not None and self._starts() <= self._spent_starts
+
     def _starts(self) -> set[Stmt]:
-        """The statements so far that fill it, or set an element to a constant."""
+        """The statements so far that fill it, copy into it, or set an element to a constant."""
         traced = (stmt for scope in current().scope.outwards() for stmt in statements(scope.block))
         return {
             stmt
             for stmt in traced
-            if (isinstance(stmt, Fill) and stmt.dst.buffer is self.buffer)
+            if (isinstance(stmt, Fill | Copy) and stmt.dst.buffer is self.buffer)
             or (isinstance(stmt, Store) and stmt.buffer is self.buffer and _is_constant(stmt.value))
         }
 
-    def _contribution(self, target: Element, value: Expr) -> Expr:
+    def _contribution(self, at: Position, value: Expr) -> Expr:
         """What `value` folds into the element's old value."""
-        old = Load(self.buffer, target.indices)
+        old = Load(self.buffer, at)
         if (
             not _folds_into(old, value, _SPELLINGS[self.op])
             or [it.buffer for it in loads(value)].count(self.buffer) > 1
@@ -121,15 +129,6 @@ class Reducer(Array):
             partial = self._partials[scope] = scratch(f"{self.name}_partial", self.shape, self.dtype, scope)
             trace.require_kernel().prologue.append(_filling(partial.buffer, self.identity))
         return self._partials[scope]
-
-
-class _Output(Element):
-    def __init__(self, reducer: Reducer, element: Element) -> None:
-        super().__init__(element.buffer, element.indices, element.origin)
-        self.reducer = reducer
-
-    def store(self, value: object) -> None:
-        self.reducer.assign(self, converted(value, self.buffer.dtype))
 
 
 def alloc_reducer(shape: Shape, dtype: DTypeLike, op: str = "sum", replication: str | None = None) -> Array:
@@ -153,9 +152,9 @@ def reducer_init(reducer: Array, init: Scalar | None = None) -> None:
 
 def reducer_update(target: Element, value: Scalar) -> None:
     """Folds a value into an element, once for each parallel iteration or, outside such a loop, for each thread."""
-    if not isinstance(target, _Output):
+    if not isinstance(target, Element) or not (reducer := current().reducers.get(owner(target.buffer))):
         raise CompileError(f"{target!r} is not an element of a reducer", "write T.reducer_update(reducer[i], value)")
-    target.store(target.reducer.combine(target, target.dtype(value)))
+    target.store(reducer.combine(target, target.dtype(value)))
 
 
 def finalize_reducer(reducer: Array, dst: Array | None = None, batch: int = 1, annotations: Hints = None) -> None:

@@ -47,18 +47,27 @@ def reduce_absmax(
     buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
 ) -> None:
     """Like T.reduce_sum, for the largest magnitude. It skips NaN unless `nan_propagate`."""
-    _reduce("absmax", buffer, out, dim, clear, nan_propagate)
+    if as_array(out, "the output of a reduction").buffer.dtype.kind == "uint":  # converting first would lose the sign
+        _reduce("max", _magnitudes(buffer, out), out, dim, clear)
+    else:
+        _reduce("absmax", buffer, out, dim, clear, nan_propagate)
 
 
 def reduce_abssum(buffer: Array, out: Array, dim: int = -1, batch: int = 1) -> None:
     """Like T.reduce_sum, for the sum of magnitudes."""
-    is_local = as_array(buffer, "the input of a reduction").buffer.scope == "local"
-    shape = static_shape(buffer, "the input of a reduction")
-    sizes = scratch("magnitudes", shape, buffer.dtype, "local" if is_local else "local.fragment")
+    _reduce("sum", _magnitudes(buffer, out), out, dim, clear=True)
+
+
+def _magnitudes(src: Array, dst: Array) -> Array:
+    """In the output's dtype, since an integer's own cannot hold that of its least value."""
+    is_local = as_array(src, "the input of a reduction").buffer.scope == "local"
+    shape, dtype = static_shape(src, "the input of a reduction"), as_array(dst, "the output of a reduction").dtype
+    sizes = scratch("magnitudes", shape, dtype, "local" if is_local else "local.fragment")
     with (each_position if is_local else distributed)(sizes.view.extents) as position:
         at = tuple(map(Value, position))
-        sizes[at] = abs(buffer[at])
-    _reduce("sum", sizes, out, dim, clear=True)
+        is_signed_integer = src.buffer.dtype.kind == "int"
+        sizes[at] = if_then_else(src[at] < 0, -dtype(src[at]), dtype(src[at])) if is_signed_integer else abs(src[at])
+    return sizes
 
 
 def _axis(dim: int, array: Array) -> int:
@@ -121,7 +130,7 @@ def _reduce_in_each_thread(op: ReduceOp, src: Array, dst: Array, axis: int, clea
     if owner(src.buffer) is owner(dst.buffer):  # the totals would overwrite what is yet to be read
         src = copied(src, src.buffer.dtype, "local")
     if clear:
-        lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+        lowest, highest = dst.buffer.dtype.limits
         fill(dst, {"max": lowest, "min": highest}.get(op, 0))
     with each_position(tuple(map(index, src.shape))) as position:
         at = tuple(map(Value, position))
