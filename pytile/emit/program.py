@@ -57,6 +57,7 @@ class Program:
         for number, (text, origin) in enumerate(self.origins(), 1):
             if origin or last:
                 file, line = (os.path.abspath(origin.file), origin.line) if origin else ("<generated>", number)
+                file = file.replace('"', "'")  # nvcc would copy it into the PTX unescaped
                 lines.append(f"#line {line} {string_literal(file)}")
             lines.append(text)
             last = origin

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Hashable, Mapping, Set
 
+import numpy as np
+
 from pytile.errors import ArgumentError
 
 
@@ -15,8 +17,8 @@ def frozen(value: object) -> object:
         return kind, value
     if isinstance(value, (tuple, list)):
         return kind, *map(frozen, value)
-    if isinstance(value, float):
-        return kind, value.hex()
+    if isinstance(value, (float, np.floating)):
+        return kind, float(value).hex()
     if isinstance(value, (dict, Mapping)):
         return kind, *map(frozen, value.items())
     if isinstance(value, Set):

@@ -43,6 +43,12 @@ def test_nvdisasm_gives_each_load_its_line(with_nvcc, monkeypatch):
     assert outermost == {(str(SCRIPT), str(number)) for number in LOADS}
 
 
+def test_a_quote_in_the_files_name_stays_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTILE_TARGET", "sm_90a")
+    script = shutil.copy(SCRIPT, tmp_path / 'say "stray".py')
+    assert "say 'stray'.py" in disassemble(runpy.run_path(str(script))["stray"]().build())
+
+
 def test_nvdisasm_is_found_on_path(tmp_path, monkeypatch):
     (tmp_path / "nvdisasm").write_text("#!/bin/sh\necho the toolkit\n")
     (tmp_path / "nvdisasm").chmod(0o700)

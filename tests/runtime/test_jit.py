@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from handmade import program, tensor
@@ -45,6 +46,7 @@ def test_bare_and_with_options():
 def test_one_kernel_for_each_value_however_it_is_spelt():
     def values():
         numbers = [1, 1.0, True, 0.0, -0.0, float("nan"), "1", None, torch.float16]
+        numbers += [np.float32(0.0), np.float32(-0.0), np.float16("nan")]
         return [*numbers, (1,), [1], [1.0], {1}, {"a": 1}, {"a": [1]}, Tiles(1), Tiles([2]), len]
 
     jitted = pytile.jit(factory)
