@@ -1,7 +1,6 @@
 """A function's kernels as one source file."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from pytile.emit.expressions import template_arguments
 from pytile.emit.launches import check_parameters, describe_launch, keep_clusters_whole
@@ -27,9 +26,9 @@ _MARK = "TL_LINE("
 
 
 def compile_program(function: PrimFunc, target: Target, options: Options, multiples: Mapping[Var, int]) -> Program:
-    if any("__syncthreads" in text for text in function.preludes):
-        options = replace(options, warp_roles=False)  # a producer would never arrive
-    setting = Setting(target, options, size_facts(function, multiples), function.may_overlap)
+    setting = Setting(
+        target, options.beside("\n".join(function.preludes)), size_facts(function, multiples), function.may_overlap
+    )
     printed = []
     for number, kernel in enumerate(function.kernels, 1):
         with located(kernel.location):

@@ -1,6 +1,11 @@
 """The switches of the passes, which `pass_configs` sets."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+_SEES_WHOLE_BLOCK = re.compile(r"__syncthreads|blockDim|this_thread_block|%ntid|\bbar(rier)?\.(cta\.)?(sync|red)")
+_SEES_GRID = re.compile(r"blockIdx|gridDim|this_grid|this_cluster|group_index|%n?ctaid|%n?cluster")
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Options:
     streamed_stores: bool = True  # each warp sends its results out in panels
     late_stores: bool = True  # send those panels under the next tile's gemms
     block_order: bool = True  # choose which tiles start first
+    renumbering: bool = True  # let a block take a tile other than its own, as those above and T.use_swizzle do
     overlap: bool = True  # run a loop's last gemm under the next trip's arithmetic
     late_waits: bool = True  # wait for a loop's only gemm one trip later
     edge_masks: bool = True  # skip masks where they can change nothing
@@ -26,3 +32,11 @@ class Options:
     early_indices: bool = True  # read the indices of a gather before its first copy
     prefetch: bool = True  # on AMD, load a loop's next tiles into registers
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size
+
+    def beside(self, foreign_text: str) -> Self:
+        """Without the schedules that the author's C++ could notice. A producer would never reach its barriers."""
+        return replace(
+            self,
+            warp_roles=self.warp_roles and not _SEES_WHOLE_BLOCK.search(foreign_text),
+            renumbering=self.renumbering and not _SEES_GRID.search(foreign_text),
+        )

@@ -454,3 +454,74 @@ def test_a_gather_reads_its_indices_first(small):
     x, rows, y = whole(50, 32), torch.randint(50, (12,), dtype=torch.int32), poisoned(12, 32)
     assert "indices read first" in run_for_paths(small, main, x, rows, y)
     assert_equal(y, x[rows])
+
+
+@pytest.mark.parametrize(("name", "expected"), [("blockIdx.y", [0, 1, 2, 3]), ("gridDim.y", 4), ("blockDim.x", 128)])
+def test_foreign_code_sees_the_launch_that_its_author_wrote(small, name, expected):
+    Half, prelude = T.Tensor((256, 128), "float16"), f"TL_DEVICE int look(int more) {{ return {name} + more; }}"
+
+    @T.prim_func
+    def main(A: Half, C: T.Tensor((256, 128)), Seen: T.Tensor((2, 4), "int32")):
+        with T.Kernel(2, 4, threads=128, prelude=prelude) as (col, row):
+            T.use_swizzle(2)
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[row * 64, k * 64], a)
+                T.copy(A[k * 64, col * 64], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, C[row * 64, col * 64])
+            Seen[col, row] = T.call_extern("int32", "look", 0)
+
+    a, c, seen = whole(256, 128, dtype="float16"), poisoned(256, 128), poisoned(2, 4, dtype="int32")
+    small.run(main, a, c, seen)
+    assert_equal(c, a.float() @ a[:128].float())
+    assert_equal(seen, torch.tensor(expected).expand(2, 4))
+
+
+def test_the_authors_own_barriers_need_not_order_one_tile_after_another(small):
+    @T.prim_func
+    def main(A: T.Tensor((512, 128), "float16"), C: T.Tensor((64, 512))):
+        with T.Kernel(8, threads=128) as row:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc, staged = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[row * 64, k * 64], a)
+                T.copy(A[k * 64, 0], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, staged)
+            T.sync_threads()
+            for i, j in T.Parallel(64, 64):
+                C[i, row * 64 + j] = staged[j, i]
+
+    a, c = whole(512, 128, dtype="float16"), poisoned(64, 512)
+    small.run(main, a, c, pass_configs={"tl.disable_thread_storage_sync": True})
+    assert_equal(c, (a.float() @ a[:128, :64].float()).T)
+
+
+def test_no_gemm_is_delayed_past_the_authors_own_barriers(small):
+    Long = T.Tensor((512, 64), "float16")
+
+    @T.prim_func
+    def main(Q: T.Tensor((128, 64), "float16"), K: Long, V: Long, Out: T.Tensor((128, 64))):
+        with T.Kernel(1, threads=256):
+            q, k, v = (T.alloc_shared((128, 64), "float16") for _ in range(3))
+            scores, weights = T.alloc_fragment((128, 128), "float32"), T.alloc_shared((128, 128), "float16")
+            out = T.alloc_fragment((128, 64), "float32")
+            T.clear(out)
+            T.copy(Q, q)
+            for n in T.Pipelined(4, num_stages=2):
+                T.copy(K[n * 128, 0], k)
+                T.sync_threads()
+                T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
+                T.copy(scores, weights)
+                T.copy(V[n * 128, 0], v)
+                T.sync_threads()
+                T.gemm(weights, v, out, transpose_A=True)
+            T.copy(out, Out)
+
+    (q, k, v), out = (whole(rows, 64, dtype="float16") for rows in (128, 512, 512)), poisoned(128, 64)
+    small.run(main, q, k, v, out, pass_configs={"tl.disable_thread_storage_sync": True})
+    assert_equal(out, q.float() @ k.float().T @ v.float())

@@ -246,3 +246,11 @@ def test_mistakes(a, e, b, metadata, message):
             with T.Kernel(1):
                 operands = T.alloc_shared(a, "float16"), T.alloc_shared(e, metadata), T.alloc_shared(b, "float16")
                 T.gemm_sp(*operands, T.alloc_fragment((64, 64), "float32"))
+
+
+@pytest.mark.parametrize("K", [16, 32])
+def test_metadata_of_zeros_means_the_first_two_places(chip, K):
+    values, b = small_integers(64, K // 2, dtype="float16"), small_integers(K, 64, dtype="float16")
+    zeros, c = torch.zeros(64, K // 16, dtype=torch.int16), torch.full((64, 64), torch.nan)
+    chip.run(sparse_gemm((64, 64, K), (64, 64, K), "float16", "float32", "int16", (False,) * 3), values, zeros, b, c)
+    assert torch.equal(c, torch.nn.functional.pad(values.view(64, -1, 2), (0, 2)).flatten(1).float() @ b.float())

@@ -38,7 +38,7 @@ class _Order:
 def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
     options, hint = setting.options, kernel.block_order
     kernel = replace(kernel, block_order=None)
-    if kernel.cluster != (1, 1, 1) or any(map(meets_other_blocks, statements(kernel.body))):
+    if not options.renumbering or kernel.cluster != (1, 1, 1) or any(map(meets_other_blocks, statements(kernel.body))):
         return kernel
     sources = _block_axes_behind(kernel)
     control = (stmt for stmt in statements(kernel.body) if isinstance(stmt, If | For) and is_collective(stmt))
@@ -51,10 +51,11 @@ def arrange_blocks(kernel: Kernel, setting: Setting) -> Kernel:
     shared = [sum(copy.dst.buffer.bytes for copy in copies) for copies in constant]
 
     all_staged = all(stmt in loads for stmt in statements(kernel.body) if loaded_tile(stmt))
-    persists = options.persistent and bool(loads) and not uneven and all_staged
+    may_persist = options.persistent and options.barriers  # the author's own do not order one tile after another
+    persists = may_persist and bool(loads) and not uneven and all_staged
     if loads and not persists:
         cause = "a loop or a branch depends on the block" if uneven else "the threads load a tile themselves"
-        cause = cause if options.persistent else "they are switched off, or cost too much shared memory or registers"
+        cause = cause if may_persist else "they are switched off, or cost too much shared memory or registers"
         journal.decline(kernel.location, "persistent blocks", cause)
     order = _Order((int(hint.order == "row"),), int(hint.order != "row"), hint.panel) if hint else None
     if options.block_order and (growing := _growing_axis(kernel, setting, uneven)) is not None:

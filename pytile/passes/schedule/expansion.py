@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pytile.ir.dtypes import BFLOAT16, FLOAT4_E2M1, FLOAT8_E4M3, FLOAT8_E8M0, FLOAT32, INT32, UINT8, DType
-from pytile.ir.expressions import Binary, Call, Expr, Lambda, Select, Var, View, as_index, binary, cast
+from pytile.ir.expressions import Binary, Call, Expr, Lambda, Select, Unary, Var, View, as_index, binary, cast
 from pytile.ir.statements import Block, Copy, For, Gemm, Stmt, Store
 from pytile.passes.build import Position, applied, entry, parallel, temporary, zero
 from pytile.targets.matrices import DEPTH_BYTES, is_packed
@@ -24,6 +24,7 @@ def _with_zeros(gemm: Gemm, metadata: Lambda) -> Block:
         row, column = position
         group, value = column // (2 * kept), cast(zero(dtype), dtype)
         places = binary(">>", cast(applied(metadata, row, group // 4), INT32), group % 4 * 4)
+        places = binary("|", places, binary("&", binary(">>", Unary("~", places), 1), 4))  # zeros mean the first two
         for n in reversed(range(kept)):
             # The places count 16-bit halves of a 32-bit element.
             is_here = binary("==", binary(">>", places, 2 * n) % 4, column % (2 * kept) * (2 // kept))

@@ -25,7 +25,8 @@ _MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themsel
 
 
 def overlap_gemms(kernel: Kernel, setting: Setting) -> Kernel:
-    if not (setting.options.overlap and setting.target.has_wgmma) or signals_by_hand(kernel.body):
+    options = setting.options
+    if not (options.overlap and options.barriers and setting.target.has_wgmma) or signals_by_hand(kernel.body):
         return kernel
     registers = most_registers(kernel, setting)
 
