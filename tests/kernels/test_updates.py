@@ -19,6 +19,7 @@ MEETING = {
     "data in a quotient": lambda i, j, k, b, s, rows: [i * 8 + (j + rows[b]) // 2],
     "data for one axis": lambda i, j, k, b, s, rows: [rows[i]],
     "data for pairs": lambda i, j, k, b, s, rows: [rows[i // 2] * 8 + j],
+    "a magnitude": lambda i, j, k, b, s, rows: [i * 8 + abs(j - 4)],
     "inner loop": lambda i, j, k, b, s, rows: [i * 16 + j + k],
     "two stores": lambda i, j, k, b, s, rows: [i * 16 + j, i * 16 + j + 1],
     "two stores in some blocks": lambda i, j, k, b, s, rows: [i * 16 + j, i * 16 + j + 8 - b],
@@ -83,6 +84,47 @@ def test_a_tensor_updated_through_a_name(hopper):
     hopper.run(main, x, rows, y)
     assert_equal(y[rows], x.sum(1))
     assert any("take turns" in warning for warning in hopper.warnings)
+
+
+def test_two_updates_through_names(hopper):
+    @T.prim_func
+    def main(X: T.Tensor(64), Y: T.Tensor(65)):
+        with T.Kernel(1):
+            total = T.alloc_shared(65, "float32")
+            T.clear(total)
+            for i in T.Parallel(64):
+                for at in (i, i + 1):
+                    value = total[at] + X[i]
+                    total[at] = value
+            T.copy(total, Y)
+
+    x, y = whole(64), poisoned(65)
+    hopper.run(main, x, y)
+    assert_equal(y, torch.nn.functional.pad(x, (0, 1)) + torch.nn.functional.pad(x, (1, 0)))
+
+
+def test_guards_on_run_time_values_keep_iterations_apart(hopper):
+    length = T.dynamic("length")
+
+    @T.prim_func
+    def main(Ring: T.Tensor(length), Pairs: T.Tensor(256), start: T.int32):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                if i < length:
+                    Ring[(start + i) % length] *= 2
+            distance = T.alloc_var("int32", start - 4)
+            for i in T.Parallel(256):
+                other = i ^ distance
+                if other > i:
+                    first = Pairs[i]
+                    Pairs[i] = T.min(first, Pairs[other])
+                    Pairs[other] = T.max(first, Pairs[other])
+
+    ring, pairs = torch.randn(200), torch.randn(256)
+    expected = 2 * ring, pairs.view(-1, 2).sort().values.flatten()
+    hopper.run(main, ring, pairs, 5)
+    assert_equal(torch.cat([ring, pairs]), torch.cat(expected))
+    assert not hopper.warnings
 
 
 def test_a_run_time_extent_that_wraps_after_many_rounds(hopper):

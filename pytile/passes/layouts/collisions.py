@@ -11,7 +11,7 @@ from dataclasses import replace
 from pytile.errors import warn_slow
 from pytile.ir.arithmetic import Facts
 from pytile.ir.effects import accesses, read
-from pytile.ir.expressions import ONE, TRUE, Binary, Buffer, Const, Expr, Load, Unary, all_of, static
+from pytile.ir.expressions import ONE, TRUE, Binary, Buffer, Const, Expr, Load, Unary, Var, all_of, static
 from pytile.ir.statements import Block, For, If, Parallel, Reduce, ReduceOp, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, statements, variables
 from pytile.passes.build import temporary, when, zero
@@ -29,6 +29,7 @@ def separate_iterations(loop: Parallel, place: Place) -> Block:
     inside = place.inside(loop)[0]
     meetings = Meetings(loop, inside.facts)
     updates: dict[Buffer, list[tuple[Store, Visit]]] = defaultdict(list)
+    held: dict[Var, set[Load]] = defaultdict(set)  # the elements that each name's value comes from
 
     def take_turns(store: Store, axes: set[int]) -> None:
         if axes - serial:
@@ -38,6 +39,8 @@ def separate_iterations(loop: Parallel, place: Place) -> Block:
 
     for stmt, conditions, facts in _guarded(loop.body, (), inside) if updated and loop.vars else ():
         meetings.follow(stmt, facts)
+        sources = {it for it in loads(stmt) if it.buffer.root in updated}.union(*(held[it] for it in variables(stmt)))
+        held.update(dict.fromkeys(bound_by(stmt), sources))
         if not isinstance(stmt, Store) or stmt.buffer.root not in updated:
             continue
         # Not by what the branches around it imply: those may pin a variable under a condition that no table can follow.
@@ -45,7 +48,7 @@ def separate_iterations(loop: Parallel, place: Place) -> Block:
         if (axes := meetings.axes([visit])) and (reduced := _as_reduction(loop, stmt, axes, facts, place)):
             return *separate_iterations(reduced[0], place), *reduced[1]
         take_turns(stmt, axes)
-        if Load(stmt.buffer, stmt.indices) in loads(stmt):
+        if Load(stmt.buffer, stmt.indices) in sources:
             updates[stmt.buffer].append((stmt, visit))
     for found in updates.values():
         if len({visit.at for _, visit in found}) > 1:

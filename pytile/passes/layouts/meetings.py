@@ -1,7 +1,7 @@
 """Finds the iterations of a parallel loop that reach the same element, by trying them all.
 
 Data, run-time strides and run-time offsets are trusted to keep iterations apart. Any other unknown is tried at all its
-values or, if they are too many, at its first ones.
+values or, if they are too many, at a spread of them.
 """
 
 import math
@@ -24,6 +24,8 @@ from pytile.layout.fragment import Table
 
 _MOST_TRIALS = 1 << 17  # of iterations and values together, unless the iterations alone are more
 _FEW = 1024  # values of a variable
+_FARTHEST = 999_983  # of its samples; a prime, so that it lines up with no tile
+_MOST_VARIED = 4  # unknowns, each of which at least doubles the trials
 _LONGEST = 128  # nodes of a definition
 _LEAST_RIGHT_OPERAND = {"//": 1, "%": 1, "truncdiv": 1, "truncmod": 1, "<<": 0, ">>": 0}
 
@@ -93,10 +95,12 @@ class Meetings:
             is_strided = isinstance(term, Binary) and term.op == "*" and any(map(self._is_run_time, operands(term)))
             if not self._varies(term):
                 offset += Sum({term: factor})
-            elif is_strided or variables(term) & self._names.keys() or not _is_arithmetic(self._tried(term)):
+            elif is_strided or variables(term) & self._names.keys() or any(map(self._varies, loads(term))):
                 opaque += Sum({term: factor})
-            else:
+            elif _is_arithmetic(self._tried(term)):
                 moving += Sum({term: factor})
+            else:  # it cannot be worked out, so the index keeps nothing apart
+                return _Index(Sum(), Sum(), Sum())
         return _Index(moving, opaque, offset)
 
     def _causes(self, expr: Expr) -> list[Expr]:
@@ -131,7 +135,10 @@ class Meetings:
         places = []
         for visit, indices in group:
             sums = (it.moving + it.offset - base.offset for it, base in zip(indices, first, strict=True))
-            places.append((visit, [self._tried(it) for it in (*(form.build(INT64) for form in sums), *causes)]))
+            element = [self._tried(it) for it in (*(form.build(INT64) for form in sums), *causes)]
+            # A condition that all iterations share keeps none of them apart.
+            guards = filter(self._varies, (substitute(it, self._definitions) for it in visit.conditions))
+            places.append((visit._replace(conditions=tuple(map(self._tried, guards))), element))
         try:
             rows = np.concatenate(list(_trials(self._loop.vars, self._shape, self._counters, places)))
         except LookupError:
@@ -151,7 +158,8 @@ def _trials(
     shared = list(dict.fromkeys(var for found in used for var in found if var not in counters))
     own = [[var for var in found if var in counters] for found in used]
     room = _MOST_TRIALS / math.prod(shape) / len(places)
-    most = min(max(2, int(room ** (1 / max(1, len(shared) + max(map(len, own)))))), _FEW)
+    unknowns = max(1, len(shared) + max(map(len, own)))
+    most = max(2 if unknowns <= _MOST_VARIED else 1, min(int(room ** (1 / unknowns)), _FEW))
     hulls = {var: [end for visit, _ in places for end in visit.facts.bounds(var)] for var in shared}
     for (visit, element), inner in zip(places, own, strict=True):
         bounds = {var: Bounds(min(ends), max(ends)) for var, ends in hulls.items()}
@@ -159,12 +167,10 @@ def _trials(
         samples = [_samples(known, most) for known in bounds.values()]
         numbers, *others = (it.reshape(-1) for it in np.meshgrid(np.arange(math.prod(shape)), *samples, indexing="ij"))
         values = dict(zip((*loop_vars, *bounds), (*np.unravel_index(numbers, shape), *others), strict=True))
-        # A condition on a variable with untried values might hold for just those.
-        complete = {var: it for var, it in values.items() if var not in bounds or _count(bounds[var]) <= most}
         runs = np.ones(len(numbers), bool)
         for condition in visit.conditions:
             with suppress(LookupError):
-                runs &= evaluate(condition, complete) != 0
+                runs &= evaluate(condition, values) != 0
         columns = (numbers, *(values[var] for var in shared), *(evaluate(index, values) for index in element))
         yield np.stack(np.broadcast_arrays(*columns), axis=1)[runs]
 
@@ -179,9 +185,12 @@ def _count(bounds: Bounds) -> int:
 
 
 def _samples(bounds: Bounds, most: int) -> Table:
-    if _count(bounds) > _FEW:
-        return max(bounds.low, min(0, bounds.high - most)) + np.arange(most)
-    return np.append(np.arange(bounds.low, min(bounds.high, bounds.low + most - 1)), bounds.high)
+    """Half are the first that are not negative, and the rest grow by ever longer steps."""
+    if _count(bounds) <= most:
+        return np.arange(bounds.low, bounds.high + 1)
+    first, near = max(bounds.low, min(0, bounds.high - most)), (most + 1) // 2
+    far = np.geomspace(min(bounds.high - first, _FARTHEST), near, most - near, endpoint=False)
+    return first + np.append(np.arange(near), far.round().astype(np.int64))
 
 
 def _is_arithmetic(expr: Expr) -> bool:
