@@ -99,37 +99,43 @@ def test_an_update_must_match_the_op():
                 total[0] = T.max(total[0], X[T.get_thread_binding()])
 
 
-def test_updates_by_way_of_an_alias_and_in_a_second_round(hopper):
+def test_updates_by_way_of_an_alias_and_in_later_rounds(hopper):
     @T.macro
     def add(total: T.Ref, value):
         total += value
 
     @T.prim_func
-    def main(Start: T.Tensor((2, 2)), X: T.Tensor(64), Y: T.Tensor((2, 2, 2))):
+    def main(Start: T.Tensor((2, 2)), X: T.Tensor(64), Y: T.Tensor((3, 2, 2))):
         with T.Kernel(1, threads=64):
             total, x = T.alloc_reducer((2, 2), "float32"), X[T.get_thread_binding()]
-            for turn in T.static_range(2):
-                T.copy(Start, total)
-                row, flat = total[1, :], T.reshape(total, (4,))
+            own, row, flat = T.alloc_local((2, 2), "float32"), total[1, :], T.reshape(total, (4,))
+            T.copy(Start, own)
+            for turn, (source, target) in enumerate([(Start, total), (own, total), (T.reshape(Start, (4,)), flat)]):
+                T.copy(source, target)
                 total[0, 0] += x
                 add(total[0, 1], x)
                 T.reducer_update(row[0], x)
                 flat[3] += x
                 T.finalize_reducer(total, Y[turn, :, :])
 
-    start, x, y = whole(2, 2), whole(64), poisoned(2, 2, 2)
+    start, x, y = whole(2, 2), whole(64), poisoned(3, 2, 2)
     hopper.run(main, start, x, y)
-    assert_equal(y, (start + x.sum()).expand(2, 2, 2))
+    assert_equal(y, (start + x.sum()).expand(3, 2, 2))
 
 
-def test_a_round_that_was_never_started_is_refused():
+@pytest.mark.parametrize(("is_started", "cause"), [(False, "finalised again"), (True, "nothing finalises it")])
+def test_a_round_without_its_start_or_its_end_is_refused(is_started, cause):
     def main(Y: T.Tensor(4)):
         with T.Kernel(1):
             total = T.alloc_reducer(4, "float32")
             T.clear(total)
             T.finalize_reducer(total)
+            if is_started:
+                T.copy(Y, total)
             total[0] += 1
-            T.finalize_reducer(total, Y)
+            if not is_started:
+                T.finalize_reducer(total)
+            T.copy(total, Y)
 
-    with pytest.raises(pytile.CompileError, match="finalised again"):
+    with pytest.raises(pytile.CompileError, match=cause):
         pytile.compile(T.prim_func(main), target="sm_80")

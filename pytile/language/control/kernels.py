@@ -57,6 +57,8 @@ def Kernel(*blocks: Index, threads: int | Sequence[int] | None = None, prelude: 
         draft.thread_indices = _thread_indices(thread, draft.thread_extents)
         yield _LoneIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
     trace.draft = None
+    for reducer in trace.reducers.values():
+        reducer.check_finalised()
     body = (*trace.assumptions, *draft.prologue, *without_returns(scope.block))
     trace.kernels.append(
         function.Kernel(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from pytile.errors import CompileError
@@ -46,12 +48,23 @@ def copy(
         return
     source, target = paired(src, dst)
     check_convertible(source.buffer.dtype, target.buffer.dtype)
-    if "local" in (source.buffer.scope, target.buffer.scope):
-        for step in _steps(source, target, "local"):
-            copy_in_each_thread(*step)
-    elif ZERO not in target.extents:
-        for step in _steps(source, target, "local.fragment"):
-            copy_together(*step, allow_tma=not disable_tma)
+    with _overwriting(target):
+        if "local" in (source.buffer.scope, target.buffer.scope):
+            for step in _steps(source, target, "local"):
+                copy_in_each_thread(*step)
+        elif ZERO not in target.extents:
+            for step in _steps(source, target, "local.fragment"):
+                copy_together(*step, allow_tma=not disable_tma)
+
+
+@contextmanager
+def _overwriting(target: View) -> Iterator[None]:
+    """If the target is a reducer, these stores start it, and are no updates."""
+    reducers = current().reducers
+    reducer = reducers.pop(owner(target.buffer), None)
+    yield
+    if reducer:
+        reducers[reducer.buffer], reducer.is_final = reducer, False
 
 
 def _steps(source: View, target: View, scope: str) -> list[tuple[View, View]]:
@@ -82,7 +95,8 @@ def fill(buffer: Operand, value: Scalar) -> None:
     if buffer.buffer.scope == "local":
         fill_in_each_thread(buffer.view, filler)
     elif ZERO not in buffer.view.extents:
-        fill_together(buffer.view, filler)
+        with _overwriting(buffer.view):
+            fill_together(buffer.view, filler)
 
 
 def clear(buffer: Operand) -> None:

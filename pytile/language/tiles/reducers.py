@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytile.errors import CompileError
+from pytile.errors import CompileError, Location
 from pytile.ir.expressions import Binary, Buffer, Cast, Expr, Load, Var, View
-from pytile.ir.statements import Atomic, Copy, Fill, For, Parallel, Stmt, Store
-from pytile.ir.walk import loads, statements, transform, variables
+from pytile.ir.statements import Atomic, Fill, For, Parallel, Stmt, Store
+from pytile.ir.walk import loads, transform, variables
 from pytile.language.control.loops import Hints, distributed
 from pytile.language.core.arrays import Array, Element, as_array
 from pytile.language.core.dtypes import DTypeLike
@@ -44,7 +44,8 @@ class Reducer(Array):
         self.identity = converted({"max": lowest, "min": highest, "bitand": -1}.get(op, 0), self.buffer.dtype)
         self._partials: dict[str, Array] = {}  # by scope
         self._updaters, self._finalisers = 0, -1  # the threads that add to a partial, and those in every finalising
-        self._spent_starts: set[Stmt] | None = None  # those traced before it was last finalised
+        self._waiting: Location | None = None  # an update that is still in a partial result
+        self.is_final = False  # until it is started again
         self._is_changed_as_fragment = False  # since it was finalised, in a way that an update would not be
         current().reducers[self.buffer] = self
 
@@ -52,11 +53,13 @@ class Reducer(Array):
         trace = current()
         in_loop = trace.within("parallel")
         is_direct = _is_constant(value) or (in_loop and not _depends_on_data(at))
-        if is_direct or self._is_final():
+        self.is_final &= not _is_constant(value)
+        if is_direct or self.is_final:
             self._is_changed_as_fragment |= not is_direct
             trace.emit(Store(self.buffer, at, value))
             return
         part = self._contribution(at, value)
+        self._waiting = trace.location
         self._updaters |= trace.scope.threads
         self._check_threads()
         if not in_loop:
@@ -72,12 +75,12 @@ class Reducer(Array):
             trace.emit(Atomic(op, self._partial("shared").buffer, at, part))
 
     def finalise(self) -> None:
-        if self._is_final() and self._is_changed_as_fragment:
+        if self.is_final and self._is_changed_as_fragment:
             raise CompileError(
                 f"the reducer `{self.name}` is finalised again, but its updates came when it was an ordinary fragment",
                 "start each round with T.reducer_init, T.fill or T.copy",
             )
-        self._is_changed_as_fragment = False
+        self._is_changed_as_fragment, self._waiting = False, None
         self._finalisers &= current().scope.threads
         self._check_threads()
         for scope, partial in self._partials.items():
@@ -87,7 +90,15 @@ class Reducer(Array):
                 folded = converted(self.combine(total, Element(parts.buffer, position)), self.buffer.dtype)
                 current().emit(Store(self.buffer, total.indices, folded))
             fill(partial, Value(self.identity))
-        self._spent_starts = self._starts()
+        self.is_final = True
+
+    def check_finalised(self) -> None:
+        if self._waiting:
+            raise CompileError(
+                f"this update of the reducer `{self.name}` would be lost, since nothing finalises it",
+                "call T.finalize_reducer after it, or work on a copy in a T.alloc_fragment",
+                self._waiting,
+            )
 
     def _check_threads(self) -> None:
         if missed := self._updaters & ~self._finalisers:
@@ -95,19 +106,6 @@ class Reducer(Array):
                 f"the reducer `{self.name}` is updated by {described(missed)}, but is finalised without them",
                 "update and finalise it in one range of threads, and give another range a reducer of its own",
             )
-
-    def _is_final(self) -> bool:
-        return self._spent_starts is not None and self._starts() <= self._spent_starts
-
-    def _starts(self) -> set[Stmt]:
-        """The statements so far that fill it, copy into it, or set an element to a constant."""
-        traced = (stmt for scope in current().scope.outwards() for stmt in statements(scope.block))
-        return {
-            stmt
-            for stmt in traced
-            if (isinstance(stmt, Fill | Copy) and stmt.dst.buffer is self.buffer)
-            or (isinstance(stmt, Store) and stmt.buffer is self.buffer and _is_constant(stmt.value))
-        }
 
     def _contribution(self, at: Position, value: Expr) -> Expr:
         """What `value` folds into the element's old value."""
