@@ -1,12 +1,16 @@
 """A fragment of one element has a copy in each thread. What one thread alone stores there must reach the others."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from pytile.ir.effects import written
-from pytile.ir.expressions import Load, View
+from pytile.ir.expressions import Load, Unary, View
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Copy, Fill, Parallel, Stmt, Store, TileOp
-from pytile.ir.walk import is_collective, jumps, redirect, statements
+from pytile.ir.statements import Block, Copy, Fill, If, Parallel, Stmt, Store, TileOp
+from pytile.ir.walk import blocks, is_collective, jumps, redirect, statements
+from pytile.language.core.ranges import admitted, everyone
 from pytile.passes.build import temporary
-from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.uniformity import Uniformity, is_scalar
 
 
@@ -17,8 +21,8 @@ def share_lone_stores(kernel: Kernel, setting: Setting) -> Kernel:
     stores = {it for it in statements(kernel.body) if isinstance(it, Store) and it.buffer in values} - shared_out
     if not stores or kernel.threads == 1:
         return kernel
-    uniformity, places = Uniformity(kernel), dict(visit(kernel.body, setting.enter(kernel)))
-    lone = {it for it in stores if len(set(places[it].facts.bounds(kernel.thread))) == 1}
+    uniformity = Uniformity(kernel)
+    lone = stores.intersection(_run_alone(kernel.body, setting.enter(kernel), everyone(kernel.threads)))
     # Judged without the lone stores, which would make every later use of their fragments seem to vary.
     rest = Uniformity(rewrite_kernel(kernel, setting, lambda stmt, _: () if stmt in lone else None))
     private = {it for it in values if rest.varies(Load(it, ()))}
@@ -32,6 +36,23 @@ def share_lone_stores(kernel: Kernel, setting: Setting) -> Kernel:
             return (stmt,)
         views = [(View.whole(fragment), View.whole(tile)) for fragment, tile in tiles.items()]
         through = redirect(stmt, {fragment: (tile, ()) for fragment, tile in tiles.items()})
+        if isinstance(stmt, If) and isinstance(through, If):  # an arm that only reads keeps to its own copies
+            idle = {arm: old for arm in ("then", "otherwise") if lone.isdisjoint(statements(old := getattr(stmt, arm)))}
+            through = replace(through, condition=stmt.condition, **idle)
         return *(Copy(held, tile) for held, tile in views), through, *(Copy(tile, held) for held, tile in views)
 
     return rewrite_kernel(kernel, setting, change)
+
+
+def _run_alone(block: Block, place: Place, threads: int) -> Iterator[Stmt]:
+    """The statements that one thread at most reaches. `threads` has a bit for each that may reach the block."""
+    for stmt in block:
+        if threads.bit_count() == 1 or len(set(place.facts.bounds(place.thread))) == 1:
+            yield stmt
+        for arm, (inner, inside) in enumerate(zip(blocks(stmt), place.inside(stmt), strict=True)):
+            taken = threads
+            if isinstance(stmt, If):
+                condition = place.facts.expand(Unary("not", stmt.condition) if arm else stmt.condition)
+                taken &= admitted(condition, place.thread, place.block_threads, place.target.warp_size)[0]
+            yield from _run_alone(inner, inside, taken)
+        place = place.after(stmt)

@@ -329,3 +329,30 @@ def test_one_thread_changes_a_fragment_of_one_element(chip, is_private):
     x, y = whole(128), poisoned(128)
     chip.run(main, x, y)
     assert_equal(y, x.sum() + (x + 100 * (torch.arange(128) == 37) if is_private else x[0].expand(128) + 100))
+
+
+@pytest.mark.parametrize(
+    "is_other",
+    [
+        lambda: (T.get_thread_binding(0) != 3) | (T.get_thread_binding(1) != 2),
+        lambda: (T.get_warp_idx() != 1) | (T.get_lane_idx() != 0),
+    ],
+)
+def test_a_lone_store_is_shared_however_its_thread_is_picked(chip, is_other):
+    @T.prim_func
+    def main(X: T.Tensor(128), Y: T.Tensor(128), Before: T.Tensor((4, 32))):
+        with T.Kernel(1, threads=(32, 4)):
+            x, total = T.alloc_fragment(128, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, total)
+            if is_other():
+                Before[T.get_thread_binding(1), T.get_thread_binding(0)] = total[0]
+            else:
+                total[0] *= 2
+            for i in T.Parallel(128):
+                Y[i] = total[0]
+
+    x, y, before = whole(128, low=1), poisoned(128), poisoned(4, 32)
+    chip.run(main, x, y, before)
+    assert_equal(y, 2 * x.sum().expand(128))
+    assert_equal(before[~before.isnan()], x.sum().expand(127))

@@ -525,3 +525,21 @@ def test_no_gemm_is_delayed_past_the_authors_own_barriers(small):
     (q, k, v), out = (whole(rows, 64, dtype="float16") for rows in (128, 512, 512)), poisoned(128, 64)
     small.run(main, q, k, v, out, pass_configs={"tl.disable_thread_storage_sync": True})
     assert_equal(out, q.float() @ k.float().T @ v.float())
+
+
+@pytest.mark.parametrize("window", [2**63 - 1, -(2**63), 5])
+def test_a_mask_against_a_64_bit_sentinel(hopper, window):
+    @T.prim_func
+    def main(X: T.Tensor((32, 64)), window: T.int64):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((32, 64), "float32")
+            T.copy(X, x)
+            for i, j in T.Parallel(32, 64):
+                if j - i < window:
+                    x[i, j] = 0
+            T.copy(x, X)
+
+    x = torch.randn(32, 64)
+    expected = x.masked_fill(torch.arange(64) - torch.arange(32)[:, None] < window, 0)
+    hopper.run(main, x, window)
+    assert_equal(x, expected)

@@ -77,6 +77,7 @@ def _everywhere(condition: Expr, holds: bool, loop: Parallel, facts: Facts) -> E
                 slope = gap.terms.get(var, 0)
                 gap = gap - Sum({var: slope}) + facts.linear(extent - 1) * max(slope, 0)
             # The gap may overflow where neither side does.
-            is_small = max(map(abs, facts.bounds(gap.build(INT64)))) < INT32.largest // 2
-            return gap.build(left.dtype if is_small else INT64) < 0
+            size = max(map(abs, facts.bounds(gap.build(INT64))))
+            if size < INT64.largest // 2:
+                return gap.build(left.dtype if size < INT32.largest // 2 else INT64) < 0
     return None
