@@ -127,6 +127,26 @@ def test_guards_on_run_time_values_keep_iterations_apart(hopper):
     assert not hopper.warnings
 
 
+def test_iterations_take_turns_along_a_gemms_result(chip):
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), Y: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=64):
+            a = T.alloc_shared((32, 32), "float16")
+            product, folded = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, product, clear_accum=True)
+            T.clear(folded)
+            for i, j in T.Parallel(32, 32):
+                folded[i, j] += product[i, j]
+                folded[31 - i, j] += product[i, j]
+            T.copy(folded, Y)
+
+    a, y = whole(32, 32, dtype="float16"), poisoned(32, 32)
+    chip.run(main, a, y)
+    product = a.float() @ a.float()
+    assert_equal(y, product + product.flip(0))
+
+
 def test_a_run_time_extent_that_wraps_after_many_rounds(hopper):
     length = T.dynamic("length")
 

@@ -116,7 +116,8 @@ class _Repair:
         return self._through_shared(loop, missed)
 
     def _refuse_serial_walks(self, loop: Parallel, missed: list[Use]) -> None:
-        serial = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, For)}
+        # Only the author's loops have a location. One in which iterations take turns is no mistake.
+        serial = {stmt.var for stmt in statements(loop.body) if isinstance(stmt, For) and stmt.location}
         for use in missed:
             if use.buffer in self._accumulators and any(variables(index) & serial for index in use.plain_indices):
                 raise CompileError(
