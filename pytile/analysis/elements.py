@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Generic, TypeVar
 
 from pytile.analysis.dependence import Dependences
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import INT64
 from pytile.ir.expressions import Buffer, Expr, Load, binary, cast
 from pytile.ir.walk import loads

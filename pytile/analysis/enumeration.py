@@ -11,8 +11,10 @@ from functools import reduce
 import numpy as np
 
 from pytile.analysis.references import Reference, References
-from pytile.ir.arithmetic import EXACT, Bounds, Sum, evaluate
-from pytile.ir.dtypes import INT64
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.intervals import Bounds
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT64
 from pytile.ir.expressions import Binary, Expr, Var, cast
 from pytile.ir.walk import subexpressions, variables
 from pytile.layout.fragment import Table

@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 
 from pytile.analysis.references import Reference, References
-from pytile.ir.arithmetic import EXACT, Sum
-from pytile.ir.dtypes import INT64
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT64
 from pytile.ir.expressions import Binary, Const, Expr, Var, cast
 from pytile.ir.walk import operands
 

@@ -12,7 +12,7 @@ from pytile.analysis.enumeration import Enumeration
 from pytile.analysis.equations import Equations
 from pytile.analysis.references import Reference, References
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Expr, Var, binary
 from pytile.ir.statements import Atomic, Block, Store
 from pytile.ir.walk import loads, statements

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import EXACT, LARGEST_DEFINITION, Facts
-from pytile.ir.dtypes import BOOL, INT64
+from pytile.ir.arithmetic.facts import LARGEST_DEFINITION, Facts
+from pytile.ir.dtypes import BOOL, EXACT, INT64
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Buffer, Cast, Const, Expr, Load, Select, Unary, Var, cast
 from pytile.ir.statements import (

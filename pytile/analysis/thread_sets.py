@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Binary, Const, Expr, Var
 from pytile.ir.walk import transform, variables
 from pytile.ir.warps import NARROWEST_WARP, WARP_SIZE

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Const, Expr, Var
 from pytile.ir.function import PrimFunc
 from pytile.ir.walk import named_buffers, variables

@@ -8,7 +8,7 @@ import numpy as np
 
 from pytile.analysis.cost.accesses import WIDEST_VECTOR, bank_conflicts, shared_offsets
 from pytile.explain.instructions import own_moves
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Address, Buffer, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, For, If, Invoke, Let, Split, Stmt

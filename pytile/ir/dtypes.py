@@ -91,6 +91,7 @@ BFLOAT16 = _define("bfloat16", "float", 16, "tl::bfloat16", (2 - 2**-7) * 2.0**1
 FLOAT32 = _define("float32", "float", 32, "float", (2 - 2**-23) * 2.0**127)
 FLOAT64 = _define("float64", "float", 64, "double", (2 - 2**-52) * 2.0**1023)
 DTYPES = dict(ALL_DTYPES)  # the usual ones, which both a torch tensor and a scalar argument can have
+EXACT = (INT32, INT64)  # arithmetic in these stands for its exact value
 
 INT4 = _define("int4", "int", 4, "tl::i4")
 UINT4 = _define("uint4", "uint", 4, "tl::u4")

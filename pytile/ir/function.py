@@ -7,7 +7,7 @@ from dataclasses import field
 from typing import Literal
 
 from pytile.errors import Location
-from pytile.ir.arithmetic import Contents
+from pytile.ir.arithmetic.intervals import Contents
 from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.plan import Plan
 from pytile.ir.records import record

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
-from pytile.ir.arithmetic import EXACT, Facts
-from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.dtypes import EXACT, INT32, INT64
 from pytile.ir.expressions import Binary, Buffer, Cast, Const, Expr, Load, Var, all_of, as_index, binary, cast
 from pytile.passes.place import Place
 

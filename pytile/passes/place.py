@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from pytile.errors import located
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Expr, Unary, Var, binary
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Assume, Block, Break, Continue, For, If, Let, Parallel, Split, Stmt

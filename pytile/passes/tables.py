@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pytile.ir.arithmetic import EXACT, Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Buffer, Expr, Var
 from pytile.ir.statements import Atomic, Block, Invoke, Store

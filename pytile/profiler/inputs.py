@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytile.errors import ArgumentError
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import POINTER
 from pytile.ir.effects import accesses
 from pytile.ir.expressions import Var

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pytile.emit.program import Program
 from pytile.errors import CompileError, located
 from pytile.ir import dtypes
-from pytile.ir.arithmetic import Facts, Sum
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import BOOL, INT8, INT64, POINTER, UINT8, DType
 from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.function import PrimFunc

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from pytile.ir import dtypes
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import DType
 from pytile.ir.expressions import Buffer, View, static
 from pytile.ir.matrix import GemmPlan, MatrixInstruction

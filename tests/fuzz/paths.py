@@ -4,7 +4,7 @@ import itertools
 from contextlib import suppress
 
 from pytile.emit.program import Program
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Expr, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import For, Let, Parallel

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from pytile.ir.expressions import Binary, Call, Const, Select, Unary, Var
 from pytile.ir.walk import subexpressions

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Load, Select, Var
 from pytile.ir.function import Kernel

@@ -5,7 +5,7 @@ import torch
 
 import pytile.language as T
 from pytile import passes
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Const, Load, Select
 from pytile.ir.statements import If, Parallel, Store
 from pytile.ir.walk import statements, subexpressions, transform

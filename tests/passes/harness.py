@@ -8,7 +8,7 @@ import pytest
 from pytile import passes
 from pytile.emit.sizes import size_facts
 from pytile.errors import CompileError, located
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.function import Kernel
 from pytile.ir.printing import kernel_text
 from pytile.ir.statements import For, Let, Split

@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import TRUE, Const, Unary, Var, binary, indices
 from pytile.ir.statements import Parallel
 from pytile.passes.lower.corners import Tile

@@ -5,7 +5,7 @@ import pytest
 import pytile.language as T
 from pytile import passes
 from pytile.analysis.dependence import Dependences
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import read, touched
 from pytile.ir.expressions import Load, Select
 from pytile.ir.statements import For, If, Invoke, Let, Parallel, Store

@@ -7,7 +7,8 @@ from collections import defaultdict
 import pytest
 
 from pytile.analysis.iterations import between_iterations
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Buffer, Load, Var, as_index, binary, indices
 from pytile.ir.statements import For, If, Store

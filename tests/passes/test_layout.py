@@ -5,7 +5,7 @@ import pytest
 
 import pytile.language as T
 from pytile import PerformanceWarning, passes
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import TRUE, Const, Select, indices
 from pytile.ir.statements import Atomic, Copy, For, Gemm, Invoke, Parallel, Reduce, Store, TmemCopy

@@ -4,7 +4,7 @@ import pytest
 
 import pytile.language as T
 from pytile import passes
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import Binary, Call, Const, Load, Select

@@ -7,7 +7,7 @@ import pytest
 import pytile.language as T
 from pytile import passes
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import UINT32, UINT64
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import Call, Const, Load

@@ -2,7 +2,7 @@
 
 import pytile.language as T
 from pytile import passes
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Const
 from pytile.ir.statements import Arrive, AwaitPhase, For, Gemm, Invoke, Let, Parallel, ProxyFence, Sync, Wait
 from tests.passes.harness import every, kinds, leaves_alone, only, refusal, run_pass, threads_at

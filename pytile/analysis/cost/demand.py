@@ -14,7 +14,7 @@ from pytile.analysis.cost import cycles
 from pytile.analysis.cost.accesses import NOWHERE, SECTOR, WAVEFRONT, WIDEST_VECTOR, Requests, shared_offsets
 from pytile.analysis.cost.samples import UNKNOWN, Samples
 from pytile.errors import Location
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Binary, Buffer, Const, Expr, Load, Var, View
 from pytile.ir.function import Kernel

@@ -17,7 +17,8 @@ from pytile.analysis.cost.cycles import GEMM_LATENCY, LOAD_LATENCY, SHUFFLE_LATE
 from pytile.analysis.cost.demand import Demand, Unit, demand_of, is_unrolled, iterations, usual_iterations
 from pytile.analysis.cost.registers import reported_registers
 from pytile.analysis.cost.samples import FEW, MANY, UNKNOWN, USUAL_SIZE, Samples, unit_steps
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Call, Const, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (

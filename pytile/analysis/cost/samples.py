@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.walk import map_operands, operands
 from pytile.layout.fragment import Table

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import ALL_DTYPES, DType
 from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, as_index, static
 from pytile.language.core.buffers import allocate

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Binary, Buffer, Const, Expr, Load, Select, Shaped, Unary, Var, View
 from pytile.ir.statements import Atomic, ReducerUpdate, Stmt, Store

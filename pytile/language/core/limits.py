@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import DType
 from pytile.ir.expressions import Const, Expr, Scope
 from pytile.ir.statements import Copy, Fill, For, Parallel, Stmt

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import (
     BFLOAT16,
     BOOL,

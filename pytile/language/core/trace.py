@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 
 from pytile.analysis.thread_sets import admitted
 from pytile.errors import CompileError, Location
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import DType
 from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import TRUE, Address, Buffer, Const, Expr, Lambda, Load, Shaped, Var, all_of, is_memory

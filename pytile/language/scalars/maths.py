@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import BOOL, INT8, INT32, UINT8, UINT32, UINT64
 from pytile.ir.expressions import BinaryOp, Call, Const, Expr, Load
 from pytile.ir.walk import loads, subexpressions, variables

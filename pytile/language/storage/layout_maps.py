@@ -11,7 +11,7 @@ import numpy as np
 
 from pytile import layout as digits
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Expr, Var
 from pytile.language.core.values import Index, Shape, Value, extents, index, plain, static_int
 from pytile.layout.fragment import Table, fit, fit_digits, numbered, places, size

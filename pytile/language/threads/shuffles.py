@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import INT32, UINT32, UINT64, DType
 from pytile.ir.expressions import TRUE, Call, Const, Expr
 from pytile.ir.statements import Invoke

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytile.ir.arithmetic import Facts, evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Const, Expr, Var, as_index
 from pytile.ir.statements import Let, Parallel, Store
 from pytile.ir.walk import variables

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Load, Select, View, all_of, cast, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, Copy, Fill, Let, Parallel, Stmt, Store

@@ -12,7 +12,7 @@ import numpy as np
 from pytile.analysis.dependence import Dependences
 from pytile.analysis.iterations import between_iterations
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import Buffer, as_index, static
 from pytile.ir.function import Kernel

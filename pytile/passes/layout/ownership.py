@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ZERO, Expr, Var, as_index, cast, static
 from pytile.ir.statements import Parallel

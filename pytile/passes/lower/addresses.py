@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import reduce
 
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT16, DType
 from pytile.ir.expressions import (
     FALSE,

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from pytile.analysis.uniformity import is_scalar
-from pytile.ir.arithmetic import EXACT, Sum
-from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT32, INT64
 from pytile.ir.effects import written
 from pytile.ir.expressions import (
     FALSE,

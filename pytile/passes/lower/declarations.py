@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pytile.ir.arithmetic import evaluate
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import read
 from pytile.ir.expressions import Address, Buffer, Const, Load, Var
 from pytile.ir.function import Kernel

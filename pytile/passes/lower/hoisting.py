@@ -15,8 +15,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 from pytile.analysis.dependence import Dependences, writes_anywhere
-from pytile.ir.arithmetic import EXACT, LARGEST_DEFINITION, Facts
-from pytile.ir.dtypes import INT32
+from pytile.ir.arithmetic.facts import LARGEST_DEFINITION, Facts
+from pytile.ir.dtypes import EXACT, INT32
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Buffer, Call, Cast, Const, Expr, Lambda, Load, Var, as_index, cast, static
 from pytile.ir.function import Kernel

@@ -17,8 +17,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from pytile.analysis.uniformity import Uniformity
-from pytile.ir.arithmetic import EXACT, Facts, Sum
-from pytile.ir.dtypes import INT32
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT32
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import FALSE, TRUE, Binary, Buffer, Const, Expr, Load, Select, Unary, all_of, indices, static
 from pytile.ir.function import Kernel

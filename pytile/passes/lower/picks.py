@@ -6,7 +6,8 @@ Registers have no addresses, so one such index would put the whole array in loca
 import math
 from dataclasses import dataclass
 
-from pytile.ir.arithmetic import Facts, Sum
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Address, Call, Const, Expr, Lambda, Load, Var, binary, cast
 from pytile.ir.function import Kernel

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from pytile.analysis.dependence import IN_MEMORY
 from pytile.analysis.uniformity import Uniformity, counters
-from pytile.ir.arithmetic import EXACT
+from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import ZERO, Expr, Load, Var, all_of, as_index, cast, is_memory, static
 from pytile.ir.function import Kernel

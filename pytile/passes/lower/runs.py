@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pytile.ir.arithmetic import EXACT, Facts, Sum, evaluate
-from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.arithmetic.evaluation import evaluate
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT32, INT64
 from pytile.ir.expressions import (
     TRUE,
     ZERO,

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from pytile.ir.arithmetic import EXACT, Bounds, Facts, Sum
-from pytile.ir.dtypes import INT32, INT64
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.intervals import Bounds
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import EXACT, INT32, INT64
 from pytile.ir.expressions import Binary, BinaryOp, Cast, Const, Expr, Select, Var
 from pytile.ir.walk import subexpressions, variables
 

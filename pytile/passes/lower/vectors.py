@@ -10,7 +10,7 @@ from itertools import groupby
 
 from pytile.analysis.dependence import acquires, is_plain, releases
 from pytile.analysis.iterations import between_iterations
-from pytile.ir.arithmetic import EXACT
+from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import touched
 from pytile.ir.expressions import (
     TRUE,

@@ -12,7 +12,8 @@ from dataclasses import replace
 from enum import IntEnum
 from functools import reduce
 
-from pytile.ir.arithmetic import Facts, Sum
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import BOOL, INT32, INT64
 from pytile.ir.expressions import (
     COMPARISONS,

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytile.ir.arithmetic import EXACT, Bounds, Contents
+from pytile.ir.arithmetic.intervals import Bounds, Contents
+from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import exposed
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from pytile.analysis.dependence import crosses_blocks
 from pytile.analysis.handwritten import signals
-from pytile.ir.arithmetic import Facts
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Binary, Cast, Expr, Var
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder
