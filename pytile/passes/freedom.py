@@ -3,19 +3,31 @@
 from pytile.analysis.dependence import IN_MEMORY, is_plain
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import touched, written
-from pytile.ir.expressions import Load
-from pytile.ir.statements import Parallel
+from pytile.ir.expressions import Buffer, Load
+from pytile.ir.statements import Invoke, Parallel
 from pytile.ir.walk import bound_by, statements, variables
 from pytile.passes.place import Place
 
 
+def depends_on_threads(loop: Parallel, place: Place, uniformity: Uniformity) -> bool:
+    """Whether its author may count on which thread runs an iteration, and so on the usual layout."""
+    body = list(statements(loop.body))
+    own = {*loop.vars, *(var for stmt in body for var in bound_by(stmt))}
+    return (
+        not place.options.barriers
+        or any(isinstance(stmt, Invoke) for stmt in body)
+        or any(uniformity.varies(var) for stmt in body for var in variables(stmt) - own)
+        or any(it.scope == "local" and it.shape for it in _private(loop, uniformity))
+    )
+
+
 def runs_in_any_thread(loop: Parallel, place: Place, uniformity: Uniformity) -> bool:
     """It uses memory, and besides only reads names and scalars that are the same in every thread."""
-    body = list(statements(loop.body))
-    if not place.options.barriers or not all(map(is_plain, body)):
-        return False
-    own = {*loop.vars, *(var for stmt in body for var in bound_by(stmt))}
-    held, changed = [it for it in touched(loop) if it.scope not in IN_MEMORY], written(loop)
-    if any(it.bytes > it.dtype.bytes or it in changed or uniformity.varies(Load(it, ())) for it in held):
-        return False
-    return not any(uniformity.varies(var) for stmt in body for var in variables(stmt) - own)
+    only_uses_memory = all(map(is_plain, statements(loop.body))) and not _private(loop, uniformity)
+    return only_uses_memory and not depends_on_threads(loop, place, uniformity)
+
+
+def _private(loop: Parallel, uniformity: Uniformity) -> list[Buffer]:
+    """The loop's buffers in registers that may differ between threads."""
+    held, changed = (it for it in touched(loop) if it.scope not in IN_MEMORY), written(loop)
+    return [it for it in held if it.bytes > it.dtype.bytes or it in changed or uniformity.varies(Load(it, ()))]

@@ -13,9 +13,10 @@ from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import FALSE, TRUE, Buffer, Const, Load, View, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, For, If, Loop, Parallel, Reduce, Stmt, Store
-from pytile.ir.walk import blocks, bound_by, cloned, map_blocks, redirect, statements, variables
+from pytile.ir.walk import blocks, bound_by, cloned, redirect, statements, variables
 from pytile.layout import Digit, Layout
 from pytile.passes.build import Position, at_location, loop_nest, parallel, temporary
+from pytile.passes.layout.propagation import reduced_layout
 from pytile.passes.layout.reductions import fold, within_warps
 from pytile.passes.normalize.operands import combined, filling
 from pytile.passes.place import Place, Setting, contains, rewrite_inside, rewrite_kernel
@@ -52,7 +53,8 @@ def defer_reductions(kernel: Kernel, setting: Setting) -> Kernel:
             if parts := _deferred(found, layouts, place):
                 before, after = before + parts[0], after + parts[2]
                 changes |= dict.fromkeys(found.steps, ()) | {found.merge: parts[1]}
-        return *before, rewrite_inside(_with(loop, changes) if changes else loop, place, change), *after
+        loop = rewrite_inside(loop, place, lambda stmt, _: changes.get(stmt)) if changes else loop
+        return *before, rewrite_inside(loop, place, change), *after
 
     return replace(rewrite_kernel(kernel, setting, change), layouts=layouts)
 
@@ -130,8 +132,7 @@ def _deferred(found: _Accumulation, layouts: dict[Buffer, Layout], place: Place)
     total = partial
     for step in found.steps:
         axis = len(counts) + step.axis
-        rest = layouts[total].without_axis(axis)
-        reduced = fragment("total", rest.with_axis(axis) if len(step.dst.shape) == len(step.src.shape) else rest)
+        reduced = fragment("total", reduced_layout(replace(step, axis=axis), layouts[total]))
         after.append(Reduce(step.op, total, reduced, axis))
         total = reduced
     merge = redirect(found.merge, {found.steps[-1].dst: (total, slot)})
@@ -149,10 +150,3 @@ def _stacked(layout: Layout, counts: tuple[int, ...]) -> Layout:
     moved = layout.renumbered({axis: len(counts) + axis for axis in range(len(layout.shape))}, counts + layout.shape)
     leading = (Digit(count, axis, 1) for axis, count in reversed(list(enumerate(counts))))
     return replace(moved, registers=(*moved.registers, *leading))
-
-
-def _with(stmt: Stmt, changes: dict[Stmt, Block]) -> Stmt:
-    def changed(block: Block) -> Block:
-        return tuple(new for it in block for new in (changes[it] if it in changes else (_with(it, changes),)))
-
-    return map_blocks(stmt, changed)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytile.analysis.cost.cycles import USUAL_ITERATIONS
-from pytile.analysis.uniformity import is_scalar
+from pytile.analysis.uniformity import Uniformity, is_scalar
 from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import Buffer, Const
 from pytile.ir.function import Kernel
@@ -23,10 +23,10 @@ from pytile.targets.tcgen05 import moved_layout
 
 def infer_layouts(kernel: Kernel, setting: Setting) -> Kernel:
     whole, fragments = _survey(kernel, setting)
-    costs = LayoutCosts(kernel, setting.target)
+    costs, uniformity = LayoutCosts(kernel, setting.target), Uniformity(kernel)
     loops: dict[Stmt, Layout] = {}
     for family in _families(whole):
-        best = cheapest(family, {it: fragments[it] for it in family.threads if it in fragments}, costs)
+        best = cheapest(family, {it: fragments[it] for it in family.threads if it in fragments}, costs, uniformity)
         fragments |= best.fragments
         loops |= {site.loop: layout for site, layout in best.loops.items()}
 

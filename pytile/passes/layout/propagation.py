@@ -29,7 +29,7 @@ class Family:
 
 def reduced_layout(reduce: Reduce, source: Layout) -> Layout:
     result = source.without_axis(reduce.axis)
-    return result.with_axis(reduce.axis) if len(reduce.dst.shape) == len(source.shape) else result
+    return result.with_axis(reduce.axis) if len(reduce.dst.shape) == len(reduce.src.shape) else result
 
 
 class Propagation:

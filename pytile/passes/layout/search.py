@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from pytile.analysis.uniformity import Uniformity
 from pytile.ir.expressions import Buffer
 from pytile.layout import Layout
 from pytile.layout.fragment import replicated, size
+from pytile.passes.freedom import depends_on_threads
 from pytile.passes.layout.costs import LayoutCosts, misses
 from pytile.passes.layout.propagation import Family, Propagation
 from pytile.passes.layout.sites import Site, Spread
@@ -15,9 +17,9 @@ _MOST_COPIES = 32  # registers of a fragment that is replicated to keep it out o
 _FEW_REGISTERS = 96
 
 
-def cheapest(family: Family, fixed: Mapping[Buffer, Layout], costs: LayoutCosts) -> Propagation:
+def cheapest(family: Family, fixed: Mapping[Buffer, Layout], costs: LayoutCosts, uniformity: Uniformity) -> Propagation:
     usual = Propagation(family, fixed, {})
-    if any(site.depends_on_threads for site in family.loops):
+    if any(depends_on_threads(site.loop, site.place, uniformity) for site in family.loops):
         return usual
     if not usual.spreads and not any(misses(family, usual)):
         return usual

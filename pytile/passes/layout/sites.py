@@ -7,8 +7,8 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from pytile.ir.expressions import Buffer, static
-from pytile.ir.statements import Invoke, Parallel
-from pytile.ir.walk import statements, variables
+from pytile.ir.statements import Parallel
+from pytile.ir.walk import variables
 from pytile.layout import Layout
 from pytile.layout.fragment import coalesced
 from pytile.passes.alignment import WIDEST_ACCESS
@@ -53,9 +53,9 @@ class Site:
     def __post_init__(self) -> None:
         self.shape = tuple(map(static, self.loop.extents))
         self.size = math.prod(self.shape)
-        self._uses = list(uses(self.loop.body, self.place.inside(self.loop)[0]))
-        self.fragments = [use for use in self._uses if use.buffer.scope == "fragment"]
-        self.memory = [use for use in self._uses if use.buffer.scope in ("global", "shared")]
+        used = list(uses(self.loop.body, self.place.inside(self.loop)[0]))
+        self.fragments = [use for use in used if use.buffer.scope == "fragment"]
+        self.memory = [use for use in used if use.buffer.scope in ("global", "shared")]
         # A search asks the same questions in trial after trial.
         self.mapping = cache(lambda layout: ThreadMapping(self.loop.vars, layout, self.place))
         self.holds = cache(lambda layout, use, held: self.mapping(layout).holds(use, held))
@@ -77,18 +77,6 @@ class Site:
             if not self.holds(layout, use, held[use.buffer])
             or (use.writes and held[use.buffer].replicas != layout.replicas)
         ]
-
-    @cached_property
-    def depends_on_threads(self) -> bool:
-        """Whether its author may count on which thread runs an iteration, and so on the usual layout."""
-        body = list(statements(self.loop.body))
-        names = (self.place.facts.expand(var) for stmt in body for var in variables(stmt))
-        return (
-            not self.place.options.barriers
-            or any(isinstance(stmt, Invoke) for stmt in body)
-            or any(self.place.thread in variables(it) for it in names)
-            or any(use.buffer.scope == "local" and use.buffer.shape for use in self._uses)
-        )
 
     @cached_property
     def patterns(self) -> list[AccessPattern]:
