@@ -195,6 +195,30 @@ def test_without_automatic_barriers_sibling_ranges_sync_at_the_blocks(arch):
     assert_equal(y, lengths.sum() + torch.arange(256) // 128)
 
 
+@pytest.mark.parametrize("ranges", [1, 2])
+def test_without_automatic_barriers_a_tile_staged_by_two_copies_is_whole(hopper, ranges):
+    """One range stores by TMA. Two that share the tensor store by their threads."""
+
+    @T.prim_func
+    def main(X: T.Tensor((128, 64), "float16"), Y: T.Tensor((128, 64), "float16")):
+        with T.Kernel(1, threads=256):
+            staged = T.alloc_shared((2, 64, 64), "float16")
+            T.named_barrier_arrive(1, 256)
+            for half in T.static_range(ranges):
+                with T.ws(half):
+                    rows, turned = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+                    T.copy(X[half * 64, 0], rows)
+                    for i, j in T.Parallel(64, 64):
+                        turned[j, i] = rows[i, j]
+                    T.copy(turned, staged[half, :, :])
+                    T.copy(staged[half, :, :], Y[half * 64 : half * 64 + 64, :])
+
+    x, y = whole(128, 64, dtype="float16"), poisoned(128, 64, dtype="float16")
+    hopper.run(main, x, y, pass_configs=NO_BARRIERS)
+    assert_equal(y.view(2, 64, 64)[:ranges], x.view(2, 64, 64).mT[:ranges])
+    assert ("tma_store" in hopper.source) == (ranges == 1)
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_copy_follows_its_loop_layout(hopper, is_async):
     """Each thread reads back only what it fetched, so it needs no barrier."""

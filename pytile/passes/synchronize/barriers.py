@@ -19,6 +19,7 @@ from pytile.ir.statements import (
     Loop,
     NamedBarrier,
     Parallel,
+    ProxyFence,
     Split,
     Stmt,
     Sync,
@@ -98,6 +99,9 @@ class _Placer:
             needed = self._conflicts(pending, stmt, place.group) and not (
                 is_open and self._has_its_own(stmt, place, pending)
             )
+            if not self._automatic and result and _passes_a_tile(result[-1], stmt, place.group):
+                result += [ProxyFence(False, location=stmt.location)] if isinstance(stmt, TmaCopy) else []
+                needed = True
             result += [Sync(location=stmt.location)] if needed else []
             is_named = isinstance(stmt, NamedBarrier) and stmt.waits and stmt.count >= place.threads
             if needed or is_named or isinstance(stmt, Sync):
@@ -177,6 +181,22 @@ class _Placer:
             return True
         is_seen = a.buffer.scope == "shared" or first.by_tile or second.by_tile or a.buffer in self._exchanged
         return is_seen and (self._automatic or a.buffer.internal)
+
+
+def _is_tile_copy(stmt: Stmt) -> bool:
+    return (isinstance(stmt, Parallel) and stmt.is_copy) or (isinstance(stmt, TmaCopy) and not stmt.by_hand)
+
+
+def _passes_a_tile(first: Stmt, second: Stmt, group: range) -> bool:
+    """Whether a copy reads what the copy just before it stored in shared memory.
+
+    The compiler chooses which thread copies what, so this needs a barrier even if the author places the others.
+    """
+    if not (_is_tile_copy(first) and _is_tile_copy(second)):
+        return False
+    stored = {it.access.buffer for it in _touches(first, group) if it.access.writes and not it.access.deferred}
+    loaded = {it.access.buffer for it in _touches(second, group) if not it.access.writes}
+    return any(buffer.scope == "shared" for buffer in stored & loaded)
 
 
 def _hand_over(first: _Touch, second: _Touch) -> bool:
