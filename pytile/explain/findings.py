@@ -4,7 +4,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 from pytile.analysis.cost.estimate import Estimate, estimate, rough_estimate
@@ -18,12 +18,14 @@ from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.printing import kernel_text
 from pytile.ir.remarks import Remark
-from pytile.ir.statements import Block, Gemm, Stmt
-from pytile.ir.walk import blocks
+from pytile.ir.statements import Block, For, Gemm, Parallel, Stmt
+from pytile.ir.walk import blocks, bound_by, is_collective
 from pytile.layout import Layout
 from pytile.passes import synchronized
 from pytile.passes.alignment import WIDEST_ACCESS
 from pytile.passes.history import History
+from pytile.passes.place import visit
+from pytile.passes.tables import uses
 from pytile.runtime.usage import Usage
 from pytile.targets import Target
 from pytile.targets.occupancy import resident_blocks
@@ -105,16 +107,28 @@ def _notes(
     yield distributed.location, None
     gemms = (it for it in _located(history.after["plan_gemms"].body) if isinstance(it[0], Gemm))
     locations = dict([*gemms, *_located(distributed.body)])
+    walks = set(_row_walks(history))
     for stmt, location in locations.items():
         yield from ((location, Note("became", text)) for text in (became(stmt) if location else ()))
         for address, size, _ in own_moves(stmt):
-            if size < WIDEST_ACCESS and (cause := _why_narrow(address.buffer, history)):
+            could_be_wider = size < WIDEST_ACCESS and (location, address.buffer) in walks
+            if could_be_wider and (cause := _why_narrow(address.buffer, history)):
                 yield location, Note("declined", f"no {WIDEST_ACCESS}-byte accesses: {cause}")
     for remark in remarks:
         text = f"{remark.optimization}: {remark.reason}"
         yield remark.location, Note("became", text) if remark.is_applied else Note("declined", f"no {text}")
     for stmt, buffer, ways in () if target.is_amd else banks.conflicts(distributed):
         yield locations[stmt], Note("slow", f"{ways}-way bank conflicts on {buffer.name}")
+
+
+def _row_walks(history: History) -> Iterator[tuple[Location | None, Buffer]]:
+    """The accesses that a loop takes along a row. No other has neighbours to be vectorized with."""
+    kernel = history.after["expand_reductions"]
+    for loop, place in visit(kernel.body, history.setting.enter(kernel)):
+        if isinstance(loop, Parallel) or (isinstance(loop, For) and not loop.stages and not is_collective(loop)):
+            found = uses(loop.body, place.inside(loop)[0])
+            walked = {use.buffer for use in found if any(map(use.walks_last_axis, bound_by(loop)))}
+            yield from product({location for _, location in _located((loop,))}, walked)
 
 
 def _why_narrow(buffer: Buffer, history: History) -> str | None:

@@ -18,6 +18,7 @@ class Options:
     wgmma: bool = True
     tensor_memory: bool = True  # on sm_100a, give plain gemms to tcgen05
     warp_specialization: bool = True  # split pipelined loops into a producer and consumers
+    extra_warps: bool = True  # let the block have warps that skip the author's code, as a producer does
     more_threads: bool = True  # add threads to a block whose fragments would spill
     more_stages: bool = True  # add stages where a block has shared memory to spare
     persistent: bool = True  # each block takes many tiles, and loads the next during the epilogue of the last
@@ -42,6 +43,6 @@ class Options:
         """Without the schedules that the author's C++ could notice. A producer would never reach its barriers."""
         return replace(
             self,
-            warp_specialization=self.warp_specialization and not _SEES_WHOLE_BLOCK.search(imported_text),
+            extra_warps=self.extra_warps and not _SEES_WHOLE_BLOCK.search(imported_text),
             renumbering=self.renumbering and not _SEES_GRID.search(imported_text),
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +39,10 @@ class Use:
 
     def walks_row(self, var: Var) -> bool:
         """Whether each step of the variable takes it to the next element in memory."""
-        if not self.moves_with(var) or self.facts.constant(self.buffer.pitches[-1]) != 1:
+        return self.walks_last_axis(var) and self.facts.constant(self.buffer.pitches[-1]) == 1
+
+    def walks_last_axis(self, var: Var) -> bool:
+        if not self.moves_with(var):
             return False
         *outer, last = self.plain_indices
         return last.dtype in EXACT and not any(var in variables(it) for it in (*outer, self.facts.simplify(last - var)))
@@ -78,6 +81,13 @@ def tabulate(exprs: Sequence[Expr], known: Mapping[Var, Table], facts: Facts) ->
     except LookupError:
         return None
     return result
+
+
+def by_thread(expr: Expr, place: Place) -> Table | None:
+    """Its value in each thread of the group, if it depends on nothing else."""
+    threads = {place.thread: np.array(place.group)[:, None]}
+    table = tabulate([place.facts.expand(expr)], threads, replace(place.facts, ranges={}))
+    return None if table is None else table.reshape(-1)
 
 
 def iterations(loop_vars: Sequence[Var], shape: Sequence[int]) -> dict[Var, Table]:

@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from pytile.analysis.dependence import crosses_blocks
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32
 from pytile.ir.effects import accesses, written
@@ -33,6 +32,7 @@ from pytile.ir.walk import loads, statements, substitute, variables
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
 from pytile.passes.place import Place, Setting
+from pytile.passes.remarks import against_crossing
 
 GLOBAL_ALIGNMENT, SHARED_ALIGNMENT = 16, 128
 _LONGEST_BOX, _MOST_AXES = 256, 5
@@ -46,6 +46,11 @@ class Obstacle(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Obstacle(otherwise)
+
+
+def forbid(obstacle: str | None) -> None:
+    if obstacle:
+        raise Obstacle(obstacle)
 
 
 def sides(copy: Copy | TmaCopy) -> tuple[View, View]:
@@ -67,9 +72,11 @@ def tensor_map(copy: Copy, swizzle: Swizzle | None, place: Place) -> TensorMap:
 
 def describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> TensorMap:
     tensor, tile = sides(copy)
-    require(not _converts(copy) and tile.buffer.dtype != BOOL, "it cannot convert, nor take bools")
+    require(not _converts(copy), "it cannot convert")
+    require(tile.buffer.dtype != BOOL, "it cannot take bools")
     is_fixed = all(isinstance(extent, Const) and extent.value > 0 for extent in tile.shape)
-    require(is_fixed and tensor.shape == tile.shape, "both sides must have one constant shape")
+    require(is_fixed, "the shape must be constant")
+    require(tensor.shape == tile.shape, "both sides must have one shape")
     _check_tensor(tensor, place)
     if tensor is copy.dst:
         # The GPU traps on a store that starts before the tensor, and clips rows only in whole chunks.
@@ -86,12 +93,14 @@ def describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> Ten
 
 def _check_tensor(tensor: View, place: Place) -> None:
     facts, buffer, rank = place.facts, tensor.buffer, len(tensor.extents)
-    require(not buffer.base and rank <= _MOST_AXES, "a tiled copy needs a parameter of at most five axes")
-    along_rows = tensor.axes[-1:] == (rank - 1,) and facts.constant(buffer.pitches[-1]) == 1
-    require(along_rows, f"it must walk the last axis of {buffer.name}, whose stride must be 1")
+    require(not buffer.base, f"{buffer.name} is a view, and a tiled copy needs a parameter")
+    require(rank <= _MOST_AXES, f"{buffer.name} has {rank} axes, and a tiled copy takes at most five")
+    require(tensor.axes[-1:] == (rank - 1,), f"it must walk the last axis of {buffer.name}")
+    require(facts.constant(buffer.pitches[-1]) == 1, f"the last axis of {buffer.name} must have a stride of 1")
     pitches = buffer.pitches[:-1]
-    offsets = math.gcd(*map(facts.multiple, (*pitches, tensor.origin[-1]))) * buffer.dtype.bytes
-    require(offsets % GLOBAL_ALIGNMENT == 0, "strides, and the start in a row, must provably be multiples of 16 bytes")
+    strides, start = (math.gcd(*map(facts.multiple, it)) * buffer.dtype.bytes for it in (pitches, tensor.origin[-1:]))
+    require(strides % GLOBAL_ALIGNMENT == 0, f"the strides of {buffer.name} must provably be multiples of 16 bytes")
+    require(start % GLOBAL_ALIGNMENT == 0, f"its start in a row of {buffer.name} must provably be on 16 bytes")
     longest = max((facts.bounds(it).high for it in buffer.shape if it.dtype != INT32), default=0)
     require(longest <= INT32.largest, "its coordinates must fit in 32 bits")
     require(all(facts.bounds(it).low >= 0 and facts.constant(it) != 0 for it in pitches), "strides must be positive")
@@ -109,11 +118,10 @@ def _box(tile: View, swizzle: Swizzle | None, place: Place) -> tuple[int, ...]:
         require(fits, f"it must take {tile.buffer.name} in multiples of {SWIZZLE_ROWS} rows and {atom} columns")
         return max(n for n in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if shape[0] % n == 0), atom
     aligned = math.gcd(tile.buffer.bytes, _start_multiple(tile, place)) % SHARED_ALIGNMENT == 0
-    require(aligned and shape[-1] * size % GLOBAL_ALIGNMENT == 0, f"{tile.buffer.name} must start on 128 bytes")
-    whole_rows = tile.extents[-1] == tile.buffer.shape[-1] != ONE
-    require(
-        whole_rows and max(shape) <= _LONGEST_BOX, f"it must take whole rows of {tile.buffer.name}, at most 256 by 256"
-    )
+    require(aligned, f"{tile.buffer.name} must start on 128 bytes")
+    require(shape[-1] * size % GLOBAL_ALIGNMENT == 0, f"rows of {shape[-1] * size} bytes are no multiple of 16")
+    require(tile.extents[-1] == tile.buffer.shape[-1] != ONE, f"it must take whole rows of {tile.buffer.name}")
+    require(max(shape) <= _LONGEST_BOX, f"a side of the box has {max(shape)} elements, and may have at most 256")
     return shape
 
 
@@ -171,17 +179,13 @@ def as_copy(loop: Parallel, place: Place, uniformity: Uniformity) -> Copy:
     assert isinstance(last, Store | Atomic)
     require(not isinstance(last.value, Cast), "it cannot convert")
     if not isinstance(last.value, Load):
-        raise Obstacle("the copy is masked, or its sides differ in shape")
+        raise Obstacle("the copy is masked, so some elements do not come from its source")
     src, dst = (walked_view(it.buffer, it.indices, loop, place, uniformity) for it in (last.value, last))
-    if not (src and dst):
-        raise Obstacle("both sides must be boxes, walked in the same order of axes")
     return Copy(src, dst, loop.allow_tma, location=loop.location)
 
 
-def walked_view(
-    buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place, uniformity: Uniformity
-) -> View | None:
-    """The box that a loop's accesses cover, if it walks it element by element, in the same order of axes."""
+def walked_view(buffer: Buffer, at: tuple[Expr, ...], loop: Parallel, place: Place, uniformity: Uniformity) -> View:
+    """The box that a loop's accesses cover. It must walk it element by element, in the same order of axes."""
     ahead = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if extent != ONE]
     values: dict[Var, Expr] = {}
     for let in (it for it in loop.body if isinstance(it, Let)):
@@ -192,10 +196,16 @@ def walked_view(
         origin.append(facts.simplify(index - var))
         extents.append(extent)
     view = View(buffer, tuple(origin), tuple(extents))
-    if ahead or variables(view).intersection(loop.vars) or any(it.buffer.root in written(loop) for it in loads(view)):
-        return None
+    if table := next((it.buffer for it in loads(view) if variables(it).intersection(loop.vars)), None):
+        raise Obstacle(f"it indexes {buffer.name} by the elements of {table.name}, and TMA takes only boxes")
+    is_box = not ahead and variables(view).isdisjoint(loop.vars)
+    require(is_box, f"it must walk a box of {buffer.name}, in the order of its axes")
+    if changed := next((it.buffer for it in loads(view) if it.buffer.root in written(loop)), None):
+        raise Obstacle(f"its place in {buffer.name} depends on {changed.name}, which it writes")
     # The language asks all threads to give T.copy the same operands.
-    return view if loop.is_copy or not any(map(uniformity.varies, origin)) else None
+    is_uniform = loop.is_copy or not any(map(uniformity.varies, origin))
+    require(is_uniform, f"its place in {buffer.name} may differ between threads")
+    return view
 
 
 def half_of(copy: Copy, rank: Expr) -> Copy | None:
@@ -221,12 +231,15 @@ def _sums_floats(loop: Parallel) -> bool:
     return any(map(is_tma_addition, statements(loop.body)))
 
 
-def sole_tensors(kernel: Kernel, setting: Setting) -> set[Buffer]:
-    """Those that a store may reach late: nothing else uses them, and nothing can announce it to other blocks."""
+def against_late_stores(kernel: Kernel, setting: Setting) -> dict[Buffer, str]:
+    """By tensor. A store may reach one late if nothing else uses it, and nothing can announce it to other blocks."""
     found = [access for access in accesses(*kernel.body) if access.buffer.scope == "global"]
+    uses = Counter(access.buffer for access in found)
     imported = (it for it in statements(kernel.body) if isinstance(it, Invoke) and it.imported)
     sums = sum(isinstance(it, Parallel) and _sums_floats(it) for it in statements(kernel.body))
-    if sum(access.mode == "atomic" and not access.by_proxy for access in found) > sums or crosses_blocks(*imported):
-        return set()
-    uses = Counter(access.buffer for access in found)
-    return {buffer for buffer, count in uses.items() if count == 1 and buffer not in setting.may_overlap}
+    if sum(access.mode == "atomic" and not access.by_proxy for access in found) > sums:
+        return dict.fromkeys(uses, "a global atomic of the kernel might tell other blocks that the store is done")
+    if cause := against_crossing(*imported):
+        return dict.fromkeys(uses, cause)
+    overlapping = {it: f"{it.name} may overlap another tensor" for it in setting.may_overlap}
+    return overlapping | {it: f"another statement uses {it.name}" for it, count in uses.items() if count > 1}

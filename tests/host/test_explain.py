@@ -64,20 +64,26 @@ def test_the_instruction_of_each_line(target, copy, gemm):
 @pytest.mark.parametrize(
     ("target", "changes", "code", "cause"),
     [
-        ("sm_90a", {"K": 250}, "T.copy(A", "no TMA: strides, and the start in a row, must provably be multiples of 16"),
+        ("sm_90a", {"K": 250}, "T.copy(A", "no TMA: the strides of A must provably be multiples of 16"),
         ("sm_90a", {"K": 250}, "T.Kernel", "no persistent blocks: every tile gets an SM at once"),
         ("sm_80", {"K": 251}, "T.copy(A", "no 16-byte accesses: the rows of A do not provably start on 16 bytes"),
-        ("sm_90a", {"stages": 0}, "T.copy(B", "no TMA: a producer makes only the loads in a T.Pipelined"),
+        ("sm_90a", {"stages": 0}, "T.copy(B", "no TMA: only a producer loads by TMA"),
         ("sm_90a", {"bm": 32}, "T.gemm", "no WGMMA: M = 32 is not a multiple of 64"),
-        ("sm_90a", {"bm": 32, "threads": 64}, "T.Kernel", "no warp specialization: the threads must be"),
+        ("sm_90a", {"bm": 32, "threads": 64}, "T.Kernel", "no warp specialization: 64 threads are not"),
         ("sm_100a", {"bm": 32}, "T.gemm", "no tcgen05: M = 32 is not a multiple of 64"),
-        ("sm_80", {"stops": True}, "T.copy(A", "no prefetch: the loop has a break"),
+        ("sm_80", {"stops": True}, "T.copy(A", "no prefetch: the break at line"),
         ("sm_80", {"bm": 8}, "T.gemm", "does not use the tensor cores: M = 8"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning")
 def test_the_condition_that_failed(target, changes, code, cause):
     assert cause in notes(findings(matmul(**changes), target), code)
+
+
+@pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning")
+def test_a_scalar_load_is_not_said_to_miss_a_vector():
+    found = findings(matmul(K=251, stops=True), "sm_80")
+    assert notes(found, "if stops") == "2-byte loads from A" and "no 16-byte" in notes(found, "T.copy(A")
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,32 @@ def test_named_barriers_and_thread_ranges_in_the_epilogue(small):
     assert small.applied >= SCHEDULED
 
 
+def test_a_store_in_each_iteration_and_named_barriers_under_a_branch_on_the_thread(small):
+    @T.prim_func
+    def main(A: Left, B: Right, Steps: T.Tensor((K // 64, M, N), "float16"), Sums: T.Tensor(M)):
+        with T.Kernel(M // 64, threads=128) as row:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((N, 64), "float16")
+            acc, passed = T.alloc_fragment((64, N), "float32"), T.alloc_shared(64, "float32")
+            tx = T.get_thread_binding()
+            for k in T.Pipelined(K // 64, num_stages=2):
+                T.copy(A[row * 64, k * 64], a)
+                T.copy(B[0, k * 64], b)
+                T.gemm(a, b, acc, transpose_B=True, clear_accum=True)
+                T.copy(acc, Steps[k, row * 64, 0])
+            if tx >= 64:
+                passed[tx - 64] = A[row * 64 + tx - 64, 0]
+                T.named_barrier_arrive(2, 128)
+            else:
+                T.sync_threads(2, 128)
+                Sums[row * 64 + tx] = passed[tx] + A[row * 64 + tx, 1]
+
+    a, b = operands()
+    small.run(main, a, b, steps := poisoned(K // 64, M, N, dtype="float16"), sums := poisoned(M))
+    assert_equal(steps, torch.einsum("msk,nsk->smn", a.float().view(M, -1, 64), b.float().view(N, -1, 64)))
+    assert_equal(sums, a[:, :2].float().sum(1))
+    assert small.applied >= {*SCHEDULED, Optimization.TMA_EPILOGUE}
+
+
 def test_a_branch_on_data_around_the_mainloop(small):
     @T.prim_func
     def main(A: Left, B: Right, Wanted: T.Tensor(M // 64, "int32"), C: T.Tensor((M, N), "float16")):

@@ -180,9 +180,9 @@ def test_expand_epilogues_stores_subtiles_by_each_warp():
         (Optimization.MULTICAST, gemm(rows=3, columns=3), "not provably even"),
         (Optimization.MORE_STAGES, gemm(), "more blocks than"),
         (Optimization.TMA_EPILOGUE, gemm(out="int8"), "16 bits"),
-        (Optimization.LATE_STORES, gemm(), "already hide"),
+        (Optimization.LATE_STORES, gemm(), "estimated before the build"),
         (Optimization.OVERLAP, chained(stages=1), "at least 2 stages"),
-        (Optimization.OVERLAP, chained(has_barrier=True), "a barrier"),
+        (Optimization.OVERLAP, chained(has_barrier=True), "the barrier at line"),
         (Optimization.LATE_WAITS, gemm(stages=2), "at least 3 stages"),
     ],
 )

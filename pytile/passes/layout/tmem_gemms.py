@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from pytile.analysis.cost.tensor_memory import columns_used
-from pytile.analysis.dependence import crosses_blocks
 from pytile.errors import CompileError
 from pytile.ir import tmem
 from pytile.ir.dtypes import UINT32
@@ -17,7 +16,7 @@ from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import FALSE, Buffer, Lambda, View, binary, cast
 from pytile.ir.function import Kernel
 from pytile.ir.matrix import GemmPlan
-from pytile.ir.remarks import Optimization
+from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Block, For, Gemm, Loop, Split, Stmt, Store, TmemCopy
 from pytile.ir.walk import jumps, statements
 from pytile.math import cdiv
@@ -25,6 +24,7 @@ from pytile.passes import remarks
 from pytile.passes.build import Position, applied, parallel, temporary
 from pytile.passes.layout.swizzles import Swizzling, Widths
 from pytile.passes.place import Place, Setting, find, rewrite_inside, rewrite_kernel
+from pytile.passes.remarks import against_crossing
 from pytile.targets import matrices, tcgen05
 
 
@@ -65,19 +65,26 @@ def _why_unwanted(kernel: Kernel, setting: Setting) -> str | None:
     """A block may wait for its tensor memory until another exits, so none may wait for another block."""
     everything = list(statements(kernel.body))
     loops = tuple(stmt for stmt in everything if isinstance(stmt, For) and stmt.stages)
-    is_alone = kernel.cluster == (1, 1, 1) and not crosses_blocks(*kernel.body)
     pays = any(isinstance(it, Gemm) for it in statements(loops)) or any(getattr(it, "scales", ()) for it in everything)
-    if not setting.options.tensor_memory or columns_used(kernel):
-        return "it is switched off, or the kernel has tensor memory of its own"
-    if not is_alone:
-        return "the kernel has clusters, or waits for other blocks"
-    return None if pays else "no gemm is in a pipelined loop"
+    if not setting.options.tensor_memory:
+        return SWITCHED_OFF
+    if columns_used(kernel):
+        return "the kernel has tensor memory of its own"
+    if kernel.cluster != (1, 1, 1):
+        return "the kernel has clusters"
+    return against_crossing(*kernel.body) or (None if pays else "no gemm is in a pipelined loop")
 
 
 def _why_not_moved(gemm: Gemm, place: Place, swizzling: Swizzling) -> str | None:
-    has_a = gemm.a.buffer.scope == "shared" or (gemm.a.is_whole_matrix and not gemm.transpose_a)
-    if not (place.is_in_warpgroups and has_a and gemm.b.buffer.scope == "shared" and gemm.c.is_whole_matrix):
-        return "it needs whole warpgroups, whole fragments, and B in shared memory"
+    if not place.is_in_warpgroups:
+        return f"threads {place.group[0]} to {place.group[-1]} are not whole warpgroups"
+    if gemm.b.buffer.scope != "shared":
+        return "B is not in shared memory"
+    for view in (gemm.c,) if gemm.a.buffer.scope == "shared" else (gemm.a, gemm.c):
+        if not view.is_whole_matrix:
+            return f"it must take all of {view.buffer.name}, as a fragment of two axes"
+    if gemm.a.buffer.scope != "shared" and gemm.transpose_a:
+        return "A is transposed, and not in shared memory"
     return None if _widths(gemm, place, swizzling) else _obstacle(gemm, place) or swizzling.obstacle(gemm)
 
 

@@ -54,8 +54,10 @@ def skip_interior_guards(kernel: Kernel, setting: Setting) -> Kernel:
     def against_copying(nest: _Nest, test: Expr) -> str | None:
         if not setting.options.interior_tiles:
             return SWITCHED_OFF
-        if nest.size > _LARGEST_COPY or len(copied) == _MOST_COPIES:
+        if nest.size > _LARGEST_COPY:
             return "a second copy of the loop would make the kernel too long"
+        if len(copied) == _MOST_COPIES:
+            return f"{_MOST_COPIES} loops already have a second copy, and more would make the kernel too long"
         # A store to shared memory may become stmatrix, which the whole warp must reach.
         to_shared = isinstance(nest.loop, Parallel) and any(it.scope == "shared" for it in written(nest.loop))
         if to_shared and uniformity().varies(test):

@@ -27,9 +27,10 @@ from pytile.ir.statements import (
 from pytile.ir.walk import statements, variables
 from pytile.passes import remarks
 from pytile.passes.place import Setting
+from pytile.passes.remarks import first_named
 from pytile.targets.matrices import WARP_ROWS
 
-_SHARED_OUT = Parallel | Copy | Fill | Gemm | Reduce | Scan
+_SHARED_OUT = Copy | Fill | Gemm | Reduce | Scan
 _SAME_IN_ALL = Let | Assume | If | For | Loop | Break | Continue
 
 
@@ -49,10 +50,12 @@ def add_threads(kernel: Kernel, setting: Setting) -> Kernel:
         threads *= 2
     if not setting.options.more_threads:
         obstacle = SWITCHED_OFF
-    elif kernel.layouts or not _is_blind_to_threads(kernel):
-        obstacle = "the results could depend on the size of the block"
+    elif culprit := _what_sees_threads(kernel):
+        obstacle = f"{culprit} could make the results depend on the size of the block"
+    elif threads == kernel.threads and 2 * threads * MOST_REGISTERS > setting.target.registers:
+        obstacle = "twice the threads would have fewer registers each"
     elif threads == kernel.threads:
-        obstacle = "more warps would have no rows of a gemm to themselves, or fewer registers each"
+        obstacle = "more warps would have no rows of a gemm to themselves"
     else:
         gain = f"the fragments would take {held} registers of each of {kernel.threads} threads, so it has {threads}"
         remarks.applied(Optimization.MORE_THREADS, kernel.location, gain)
@@ -61,17 +64,19 @@ def add_threads(kernel: Kernel, setting: Setting) -> Kernel:
     return kernel
 
 
-def _is_blind_to_threads(kernel: Kernel) -> bool:
+def _what_sees_threads(kernel: Kernel) -> str | None:
+    if kernel.layouts:
+        return f"the layout given to {next(iter(kernel.layouts)).name}"
     loops = tuple(stmt for stmt in statements(kernel.body) if isinstance(stmt, Parallel))
     shared_out = set(statements(loops))
 
     def is_blind(stmt: Stmt) -> bool:
         if kernel.thread in variables(stmt) or stmt.ordering().crosses_blocks:
             return False
+        if isinstance(stmt, Parallel):  # what it leaves in a variable depends on which iterations each thread took
+            return not stmt.layout and all(it.scope != "local" for it in written(stmt))
         if isinstance(stmt, Atomic | Store):  # outside a parallel loop, every thread makes it
             return stmt in shared_out or stmt.buffer.scope in ("local", "fragment")
         return isinstance(stmt, _SHARED_OUT | _SAME_IN_ALL)
 
-    # What a loop leaves in a variable depends on which iterations each thread took.
-    shows_deal = any(loop.layout or any(it.scope == "local" for it in written(loop)) for loop in loops)
-    return not shows_deal and all(map(is_blind, statements(kernel.body)))
+    return first_named(kernel.body, lambda stmt: not is_blind(stmt))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytile.analysis.dependence import Dependences, crosses_blocks
+from pytile.analysis.dependence import Dependences
 from pytile.ir.effects import exposed
 from pytile.ir.expressions import Const, Expr, Load
 from pytile.ir.function import Kernel
@@ -12,6 +12,7 @@ from pytile.ir.walk import jumps, loads, map_blocks, statements, substitute
 from pytile.passes import remarks
 from pytile.passes.build import temporary
 from pytile.passes.place import Setting, contains
+from pytile.passes.remarks import against_crossing
 
 _MOST_ITERATIONS = 8  # each holds a register
 
@@ -20,15 +21,22 @@ def read_indices_early(kernel: Kernel, setting: Setting) -> Kernel:
     if not contains(AsyncCopy, kernel):
         return kernel
     changing = Dependences(kernel, setting.may_overlap).changed_by(*kernel.body) | exposed(*kernel.body)
-    has_signals = crosses_blocks(*kernel.body)
+    crossing = against_crossing(*kernel.body)
 
     def against_hoisting(index: Load, extent: Expr) -> str | None:
         if not setting.options.early_indices:
             return SWITCHED_OFF
-        if has_signals or any(it.buffer.scope != "global" or it.buffer.root in changing for it in loads(index)):
-            return "the indices must come from a tensor that nothing changes while the kernel runs"
-        is_short = isinstance(extent, Const) and 1 < extent.value <= _MOST_ITERATIONS
-        return None if is_short else f"the loop must have a constant 2 to {_MOST_ITERATIONS} iterations"
+        if crossing:
+            return crossing
+        for source in (it.buffer for it in loads(index)):
+            if source.scope != "global":
+                return f"the indices come from {source.name}, which is not a tensor"
+            if source.root in changing:
+                return f"the indices come from {source.name}, which may change while the kernel runs"
+        if not isinstance(extent, Const):
+            return "the loop's length is known only at run time"
+        is_short = 1 < extent.value <= _MOST_ITERATIONS
+        return None if is_short else f"the loop's length is {extent.value}, and must be 2 to {_MOST_ITERATIONS}"
 
     def hoist(block: Block) -> Block:
         result: list[Stmt] = []

@@ -19,7 +19,7 @@ from pytile.passes.normalize.branch_fission import has_only_barriers
 from pytile.passes.normalize.convergence import needs_thread_group
 from pytile.passes.place import Place, Setting, contains, find, rewrite, rewrite_kernel, visit
 from pytile.passes.sharing import passed_between_threads
-from pytile.passes.tables import tabulate
+from pytile.passes.tables import by_thread
 from pytile.targets import Target
 
 ThreadGroup = range
@@ -67,13 +67,6 @@ def _with_block_barriers(kernel: Kernel, setting: Setting) -> Kernel:
     return rewrite_kernel(kernel, setting, change)
 
 
-def _by_thread(expr: Expr, place: Place) -> Table | None:
-    """Its value in each thread of the group, if it depends on nothing else."""
-    threads = {place.thread: np.array(place.group)[:, None]}
-    table = tabulate([place.facts.expand(expr)], threads, replace(place.facts, ranges={}))
-    return None if table is None else table.reshape(-1)
-
-
 def _conjuncts(condition: Expr) -> list[Expr]:
     if isinstance(condition, Binary) and condition.op == "and":
         return [*_conjuncts(condition.left), *_conjuncts(condition.right)]
@@ -92,7 +85,7 @@ def _split(branch: Stmt, place: Place, uniformity: Uniformity) -> Block | None:
     unsplit = (branch,) if isinstance(branch, Parallel) or (may_diverge and not has_work) else None
     if not isinstance(branch, If):
         return unsplit
-    tables = {part: _by_thread(part, place) for part in _conjuncts(branch.condition)}
+    tables = {part: by_thread(part, place) for part in _conjuncts(branch.condition)}
     known = [table != 0 for table in tables.values() if table is not None]
     if not known or jumps(branch):
         return unsplit
@@ -137,7 +130,7 @@ def _region(body: Block, place: Place, uniformity: Uniformity) -> Block:
     def settled(expr: Expr) -> Expr:
         """A constant for what is the same throughout the thread group, such as the index of its warpgroup."""
         may_settle = isinstance(expr, Var) or (isinstance(expr, Binary) and expr.op in ("//", ">>", "truncdiv"))
-        values = _by_thread(expr, place) if may_settle and expr.dtype.is_integer else None
+        values = by_thread(expr, place) if may_settle and expr.dtype.is_integer else None
         return Const(int(values[0]), expr.dtype) if values is not None and (values == values[0]).all() else expr
 
     return rewrite(tuple(transform(stmt, settled) for stmt in body), place, partial(_split, uniformity=uniformity))
@@ -150,7 +143,7 @@ def _refuse_barriers_in_divergent_waves(kernel: Kernel, setting: Setting) -> Non
     uniformity = Uniformity(kernel)
 
     def may_split_a_wave(condition: Expr, place: Place) -> bool:
-        if (table := _by_thread(condition, place)) is None:
+        if (table := by_thread(condition, place)) is None:
             return uniformity.varies(condition)
         return any(edge % place.target.warp_size for edge in _edges(table != 0, place))
 

@@ -5,23 +5,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from pytile.analysis.dependence import Dependences, acquires, crosses_blocks, waits_for_other_blocks
+from pytile.analysis.dependence import Dependences, acquires, waits_for_other_blocks
 from pytile.analysis.handwritten import outlasts_itself
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import exposed, own_accesses, touched, written
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, Copy, For, Gemm, If, Let, Parallel, Stmt, TensorMap, Wait
-from pytile.ir.walk import blocks, bound_by, jumps, statements, variables
+from pytile.ir.statements import Block, Copy, For, Gemm, If, Let, Loop, Parallel, Stmt, TensorMap, Wait
+from pytile.ir.walk import blocks, bound_by, statements, variables
 from pytile.passes.place import Place, Setting, visit
+from pytile.passes.remarks import against_crossing, against_jumps, first_named, named
 from pytile.passes.tma import Obstacle, as_copy, loaded_tile, tensor_map
 
-OUTSIDE_MAINLOOPS = "a producer makes only the loads in a T.Pipelined loop with stages, or repeated around one"
-_UNKNOWN = (
-    "its source, its address or a branch around it depends on the thread, on something that the kernel writes, "
-    "or on a wait for another block"
-)
+NO_MAINLOOP = "only a producer loads by TMA, and that needs a T.Pipelined loop with stages"
 
 
 @dataclass(eq=False)
@@ -54,28 +51,35 @@ def tile_loads(kernel: Kernel, setting: Setting, liveness: Liveness) -> list[Til
     if not any(map(loaded_tile, everything)):
         return []
     has_mainloop = any(isinstance(it, For) and it.stages for it in everything)
-    barred = None if has_mainloop else OUTSIDE_MAINLOOPS
+    barred = None if has_mainloop else NO_MAINLOOP
     return list(_Search(kernel, setting, liveness).within(kernel.body, setting.enter(kernel), (), barred))
 
 
 class _Known:
     """Tells which values can be worked out early: those that need no unknown variable and no memory that changes."""
 
-    def __init__(self, unknown: set[Var], changing: set[Buffer]) -> None:
-        self._unknown, self._changing = unknown, changing
+    def __init__(self) -> None:
+        self._causes: dict[Var | Buffer, str] = {}  # what each unknown depends on, in words
 
-    def covers(self, stmt: Stmt) -> bool:
-        """The statement's own operands or, for a parallel loop, all that it reads."""
+    def lacks(self, stmt: Stmt) -> str | None:
+        """What is unknown of the statement's own operands or, for a parallel loop, of all that it reads."""
         parts = list(statements((stmt,))) if isinstance(stmt, Parallel) else [stmt]
-        sources = {access.buffer for part in parts for access in own_accesses(part) if not access.writes}
-        return not (any(variables(part) & self._unknown for part in parts) or sources & self._changing)
+        needs: set[Var | Buffer] = {it.buffer for part in parts for it in own_accesses(part) if not it.writes}
+        needs.update(*map(variables, parts))
+        return min((self._causes[it] for it in needs if it in self._causes), default=None)
 
-    def forget(self, buffers: Iterable[Buffer]) -> None:
-        self._changing.update(buffers)
+    def forget(self, buffers: Iterable[Buffer], why: str) -> None:
+        for buffer in buffers:
+            self._causes.setdefault(buffer, f"{buffer.name}, which {why}")
+
+    def forget_names(self, names: Iterable[Var], cause: str) -> None:
+        self._causes.update(dict.fromkeys(names, cause))
 
     def step_over(self, stmt: Stmt) -> None:
-        if not blocks(stmt) and not (isinstance(stmt, Let) and self.covers(stmt)):
-            self._unknown.update(bound_by(stmt))
+        if blocks(stmt):
+            return
+        if cause := self.lacks(stmt) if isinstance(stmt, Let) else f"the result of {named(stmt)}":
+            self.forget_names(bound_by(stmt), cause)
 
 
 class _Search:
@@ -86,17 +90,21 @@ class _Search:
         lasting = list(filter(outlasts_itself, statements(kernel.body)))
         self._handed_out = touched(*lasting)
         self._not_only_to_wgmma = touched(*(it for it in lasting if not (isinstance(it, Gemm) and it.is_wgmma)))
-        on_chip = {buffer for buffer in touched(*kernel.body) if buffer.scope != "global"}
-        self._to_producer = _Known({kernel.thread}, on_chip | self._dependences.with_aliases(written(*kernel.body)))
+        self._to_producer = known = _Known()
+        used, changed = touched(*kernel.body), written(*kernel.body)
+        known.forget_names([kernel.thread], "the thread index")
+        known.forget((it for it in used if it.scope == "shared"), "is in the consumers' shared memory")
+        known.forget((it for it in used if it.scope != "global"), "only the consumers hold")
+        known.forget(changed, "the kernel writes")
+        known.forget(self._dependences.with_aliases(changed), "may overlap a tensor that the kernel writes")
 
     def within(self, block: Block, place: Place, enclosing: Block, barred: str | None) -> Iterator[TileLoad]:
         """`barred` says why a producer could not follow the control flow to here."""
         loop = enclosing[-1] if enclosing else None
-        is_pipelined = isinstance(loop, For) and loop.stages
-        ahead = _Known(set(), self._changed_by(loop)) if loop and is_pipelined else None
+        ahead = self._known_ahead(loop) if isinstance(loop, For) and loop.stages else None
         for index, stmt in enumerate(block):
             if waits_for_other_blocks(stmt):  # the producer would not wait
-                self._to_producer.forget(self._dependences.tensors)
+                self._to_producer.forget(self._dependences.tensors, f"another block may write up to {named(stmt)}")
             if isinstance(stmt, Parallel):
                 if (tile := loaded_tile(stmt)) and not stmt.deferred and not tile.internal:
                     load = TileLoad(stmt, tile, place, enclosing, block, self._uses(tile, block[index:]))
@@ -109,17 +117,21 @@ class _Search:
                 known.step_over(stmt)
             place = place.after(stmt)
 
-    def _changed_by(self, loop: Stmt) -> set[Buffer]:
+    def _known_ahead(self, loop: For) -> _Known:
         """Where the compiler adds no barriers, one of the author's in the loop may be what publishes earlier stores."""
         publishes = acquires(loop) and not self._setting.options.barriers
-        return self._dependences.changed_by(*self._kernel.body) if publishes else self._dependences.changed_by(loop)
+        changers = self._kernel.body if publishes else (loop,)
+        known = _Known()
+        known.forget(self._dependences.changed_by(*changers), "may change within the loop")
+        return known
 
     def _against_following(self, control: Stmt) -> str | None:
         if not isinstance(control, If | For):
-            return "it is inside a thread range or a while loop"
-        if isinstance(control, For) and jumps(*control.body):
-            return "a loop around it has a break or a continue"
-        return None if self._to_producer.covers(control) else _UNKNOWN
+            return f"it is inside {named(control)}"
+        if isinstance(control, For) and (cause := against_jumps(control)):
+            return cause
+        unknown = self._to_producer.lacks(control)
+        return unknown and f"{named(control)} depends on {unknown}"
 
     def _uses(self, tile: Buffer, rest: Block) -> Block:
         """None, unless the first statement replaces the whole tile, and its contents are dead by the block's end."""
@@ -132,7 +144,7 @@ class _Search:
             return replace(load, against_producer=cause, against_prefetch=cause)
         if load.tile in self._handed_out and not self._is_awaited(load):
             barred = barred or f"only the author's own waits tell when {load.tile.name} is free again"
-        load.against_producer = barred or (None if self._to_producer.covers(load.loop) else _UNKNOWN)
+        load.against_producer = barred or _against_running_ahead(load, self._to_producer)
         load.against_prefetch = self._against_prefetch(load, ahead)
         if load.place.target.has_tma and not load.against_producer:
             try:
@@ -152,22 +164,25 @@ class _Search:
         name = load.tile.name
         if load.tile.root in self._exposed:
             return f"a view or a pointer shows the address of {name}"
+        if load.tile in self._liveness.before[load.loop]:
+            return f"it does not provably overwrite all of {name}"
+        if not load.uses and load.tile not in self._liveness.after[load.loop]:
+            return f"nothing uses what it loads into {name}"
         if not load.uses:
-            return f"one copy must plainly overwrite all of {name}, for use only by the rest of its own iteration"
-        if any(loaded_tile(it) is load.tile for it in statements(load.uses)):
-            return f"another load overwrites {name}, or part of it, while it is in use"
+            scope = "iteration" if load.enclosing and isinstance(load.enclosing[-1], For | Loop) else "branch"
+            return f"{name} is still needed after the {scope} that loads it"
+        if other := first_named(load.uses, lambda it: loaded_tile(it) is load.tile):
+            return f"{other} loads into {name} while it is in use"
         if load.place.threads < self._kernel.threads and self._groups[load.tile] != {load.place.group}:
             return f"other threads use {name} too"
         return None
 
     def _against_prefetch(self, load: TileLoad, ahead: _Known | None) -> str | None:
         if not (ahead and load.mainloop):
-            return "it is under a branch or in an inner loop"
+            return f"it is inside {named(load.enclosing[-1])}" if load.mainloop else "it is in no pipelined loop"
         if load.mainloop.stages < 2:
             return "the loop has one stage"
-        if jumps(*load.mainloop.body) or crosses_blocks(load.mainloop):
-            return "the loop has a break or a continue, or waits for other blocks"
-        return None if ahead.covers(load.loop) else "its source or its address is changed within the loop"
+        return against_jumps(load.mainloop) or against_crossing(load.mainloop) or _against_running_ahead(load, ahead)
 
     @cached_property
     def _groups(self) -> dict[Buffer, set[range]]:
@@ -177,3 +192,8 @@ class _Search:
             for access in own_accesses(stmt):
                 found[access.buffer].add(place.group)
         return found
+
+
+def _against_running_ahead(load: TileLoad, known: _Known) -> str | None:
+    unknown = known.lacks(load.loop)
+    return unknown and f"it depends on {unknown}"

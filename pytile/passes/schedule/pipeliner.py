@@ -9,20 +9,21 @@ from dataclasses import replace
 
 from pytile.analysis.cost.registers import LEAST_OVERHEAD, Registers, most_registers
 from pytile.analysis.dependence import Dependences
-from pytile.analysis.graph import Graph, is_fence, loop_graph
+from pytile.analysis.graph import Graph, drains_wgmma, is_fence, loop_graph
 from pytile.analysis.handwritten import outlasts_itself
-from pytile.ir.effects import touched
+from pytile.ir.effects import accesses, touched
 from pytile.ir.expressions import ZERO, Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, Invoke, Scan, Stmt, Wait
-from pytile.ir.walk import blocks, jumps, statements
+from pytile.ir.walk import blocks, statements
 from pytile.passes import remarks
 from pytile.passes.place import Place, Setting, rewrite_kernel
+from pytile.passes.remarks import against_jumps, first_named, named
 from pytile.passes.schedule.late_stores import only_multiplies
 from pytile.passes.schedule.modulo import Schedule, Scheduler, is_bookkeeping, is_gemm, is_release
-from pytile.passes.schedule.rotation import can_delay, rotated, with_late_releases
+from pytile.passes.schedule.rotation import lost_binding, rotated, with_late_releases
 from pytile.targets.matrices import WARPGROUP
 
 _MOST_STATEMENTS = 96
@@ -103,7 +104,7 @@ class _Pipeliner:
                 gain = "each iteration starts its gemms before it waits for those of the last"
                 remarks.applied(Optimization.LATE_WAITS, loop.location, gain)
                 return late
-        remarks.declined(Optimization.LATE_WAITS, loop.location, obstacle or "the gemms' results are needed sooner")
+        remarks.declined(Optimization.LATE_WAITS, loop.location, obstacle or _why_no_gain(best.order))
         return best
 
     def _held(self, loop: For, schedule: Schedule) -> int:
@@ -124,11 +125,11 @@ def _obstacle(loop: For, place: Place) -> str | None:
     if not place.target.has_wgmma:
         return f"only WGMMA is software-pipelined, and {place.target} has none"
     if not any(map(is_gemm, loop.body)):
-        return "the gemms are under a branch, in a thread range or in an inner loop"
-    if jumps(*loop.body):
-        return "the loop has a break or a continue"
-    if any(map(outlasts_itself, statements(loop.body))):
-        return "the author waits for the loop's asynchronous work, and counts on its order"
+        return f"the gemms are inside {named(next(it for it in loop.body if _has_gemms((it,))))}"
+    if cause := against_jumps(loop):
+        return cause
+    if by_hand := first_named(loop.body, outlasts_itself):
+        return f"the author waits for {by_hand}, and counts on the loop's order"
     return f"the loop has over {_MOST_STATEMENTS} statements" if len(loop.body) > _MOST_STATEMENTS else None
 
 
@@ -159,8 +160,10 @@ def _delayable(graph: Graph) -> Iterator[frozenset[Stmt]]:
 
 
 def _against_delay(loop: For, delayed: frozenset[Stmt]) -> str | None:
-    if any(map(is_fence, delayed)) or not can_delay(loop, delayed):
-        return "a barrier, a wait or a loaded value would have to move into the next iteration with a gemm"
+    if fence := next((it for it in loop.body if it in delayed and is_fence(it)), None):
+        return f"{_fence_in(fence)} would have to move into the next iteration with a gemm"
+    if binding := lost_binding(loop, delayed):
+        return f"a delayed gemm would need the value of {named(binding)} in the next iteration"
     return _too_few_stages(loop, delayed)
 
 
@@ -184,9 +187,30 @@ def _against_late_wait(loop: For, place: Place, graph: Graph, releases: frozense
         return "the warpgroups fill each other's gaps, and gain more from the stage that it would hold back"
     if any(isinstance(it, Gemm) and it.metadata is not None for it in loop.body):
         return "a sparse gemm reads its metadata from registers that the next iteration overwrites"
-    if any(is_fence(it) or isinstance(it, Scan) for it in graph.nodes):
-        return "the loop has a barrier, a scan, a wait for a prefetch or loads under a branch"
+    if fence := next((it for it in graph.nodes if is_fence(it) or isinstance(it, Scan)), None):
+        return f"no gemm may be in flight across {_fence_in(fence)}"
     return _too_few_stages(loop, releases)
+
+
+def _fence_in(node: Stmt) -> str:
+    """A branch or a loop is a fence for what it holds, if only the wait for a tile that it loads."""
+    own = first_named((node,), lambda it: not blocks(it) and is_fence(it))
+    return own or named(node) + ", which loads a tile" * bool(blocks(node))
+
+
+def _why_no_gain(order: Block) -> str:
+    """What waits for an iteration's last gemm before the next iteration can start its first."""
+    first, last = (pick(at for at, it in enumerate(order) if is_gemm(it)) for pick in (min, max))
+    results = {it.buffer for it in accesses(order[last]) if it.writes}
+    for node in (it for it in (*order[last + 1 :], *order[:first]) if not is_bookkeeping(it)):
+        for access in accesses(node):
+            if access.buffer in results:
+                return f"{named(node)} uses {access.buffer.name}, and so waits for the gemm"
+            if access.writes and access.buffer in touched(order[last]):
+                return f"{named(node)} overwrites the operand {access.buffer.name}, and so waits for the gemm"
+        if drains_wgmma(node):
+            return f"no gemm may be in flight across {named(node)}"
+    return f"it would save under {1 - _WORTHWHILE:.0%} of an iteration's estimated cycles"
 
 
 def _pinned(schedule: Schedule, place: Place) -> Block:

@@ -1,7 +1,7 @@
 """Chooses the plan. Each optimization that is legal is priced by the cost model, and kept if the SM has room for it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -14,14 +14,15 @@ from pytile.ir.expressions import Var
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder, TmaLoad
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
-from pytile.ir.statements import For, Gemm, Stmt
+from pytile.ir.statements import For, Gemm, Stmt, TileOp
 from pytile.ir.walk import statements
 from pytile.passes import remarks
 from pytile.passes.place import Setting
+from pytile.passes.remarks import against_jumps, named
 from pytile.passes.schedule.adoption import adopt
 from pytile.passes.schedule.choices import Choices, Model, Outcome, Staging
 from pytile.passes.schedule.late_stores import only_multiplies
-from pytile.passes.schedule.loads import OUTSIDE_MAINLOOPS, TileLoad, tile_loads
+from pytile.passes.schedule.loads import NO_MAINLOOP, TileLoad, tile_loads
 from pytile.passes.schedule.results import Result, results
 from pytile.passes.schedule.tile_order import UNGROUPED, Grid
 from pytile.passes.schedule.warp_specialization import against_specialization, laid_out_for
@@ -153,7 +154,9 @@ class _Planner:
         for load in loads:
             by_loop[_mainloop(load)].append(load)
         is_asynchronous = any(isinstance(it, Gemm) and it.is_async for it in statements(tuple(by_loop)))
-        if not (self._choices.by_producer or is_asynchronous) or not self._options.tma:
+        if not self._options.tma:
+            return "TMA is switched off"
+        if not (self._choices.by_producer or is_asynchronous):
             return "TMA can load nothing, and no asynchronous gemm would leave the consumers idle"
         for threads in (WARP, WARPGROUP):
             if all(self._keeps_up(loop, own, threads) for loop, own in by_loop.items()):
@@ -192,12 +195,9 @@ class _Planner:
 
     def choose_side_loads(self) -> None:
         """A tile that is loaded again and again beside a mainloop, as attention's queries are in a persistent block."""
-        fed = {it for load in self._choices.by_producer for it in load.enclosing}
         loads = []
         for load in (it for it in self._loads if self._target.has_tma and not it.mainloop):
-            loops = [it for it in load.enclosing if isinstance(it, For)]
-            is_repeated = loops[-1] in fed if loops else self._choices.persistent
-            if cause := (load.against_producer or load.against_tma) if is_repeated else OUTSIDE_MAINLOOPS:
+            if cause := self._against_side_load(load) or load.against_producer or load.against_tma:
                 remarks.declined(Optimization.TMA, load.loop.location, cause)
             else:
                 loads.append(load)
@@ -207,6 +207,14 @@ class _Planner:
         for load in loads:
             gain = "the producer loads it while the consumers finish the last tile"
             self._remark(Optimization.WARP_SPECIALIZATION, load.loop.location, obstacle, gain)
+
+    def _against_side_load(self, load: TileLoad) -> str | None:
+        if not self._choices.by_producer:
+            return "only a producer loads by TMA, and there is none" if self._in_mainloops else NO_MAINLOOP
+        if loops := [it for it in load.enclosing if isinstance(it, For)]:
+            is_fed = any(loops[-1] in it.enclosing for it in self._choices.by_producer)
+            return None if is_fed else f"{named(loops[-1])} holds no mainloop that the producer feeds"
+        return None if self._choices.persistent else "the blocks are not persistent, so no work could hide this load"
 
     def choose_tile_order(self) -> TileOrder | None:
         hint, location, persistent = self._kernel.rasterization, self._kernel.location, self._choices.persistent
@@ -281,14 +289,30 @@ class _Planner:
             return "the blocks are not persistent"
         if result.destination.buffer.dtype.bits > 16:
             return "a result of 32 bits would take as many registers as its accumulator"
-        if self._best.blocks > 1:
-            return "the blocks that share an SM already hide each other's epilogues"
+        if cause := self._against_hiding(result):
+            return cause
         if self._grid.branching_axes:
-            return "a branch may leave a tile with no result"
-        loaded = {load.loop for load in self._choices.by_producer}
-        if not any(only_multiplies(it, loaded) for it in result.earlier):
-            return "it must follow a mainloop of nothing but asynchronous gemms, under no branch"
+            return "a branch depends on the block, so the tiles are staggered, and a wave may give a block no result"
+        if (blocks := self._best.blocks) > 1:
+            # The device compiler may take more registers, and `explain` then shows a lower occupancy.
+            return f"by the registers estimated before the build, {blocks} blocks on an SM hide each other's epilogues"
         return None
+
+    def _against_hiding(self, result: Result) -> str | None:
+        """The stores go into an earlier mainloop that only multiplies. Both must run once for each tile."""
+        if result.enclosing:
+            return f"the result is stored inside {named(result.enclosing[-1])}"
+        loaded = {load.loop for load in self._choices.by_producer}
+        earlier = self._kernel.body[: self._kernel.body.index(result.loop)]
+        if any(only_multiplies(it, loaded) for it in earlier):
+            return None
+        mainloops = {load.mainloop for load in self._in_mainloops}
+        last = next((it for it in reversed(earlier) if not mainloops.isdisjoint(statements((it,)))), None)
+        if last is None:
+            return "no mainloop comes before it"
+        if not isinstance(last, For) or last not in mainloops:
+            return f"the mainloop is inside {named(last)}"
+        return against_jumps(last) or _other_work(last, loaded)
 
     def choose_depths(self) -> None:
         """Spends the shared memory that no other block could use."""
@@ -320,12 +344,15 @@ class _Planner:
     def _against_deepening(self, loop: For, wanted: int, affordable: int) -> str | None:
         if not self._options.more_stages:
             return SWITCHED_OFF
-        if not self._grid.fits_one_wave:
-            return "the grid has more blocks than the GPU has SMs"
+        if loop.stages < 2:
+            return "the loop has one stage"
+        if wanted <= loop.stages:
+            is_deep = loop.stages >= _MOST_STAGES
+            return f"over {_MOST_STAGES} hide no more latency" if is_deep else "the loop is too short to fill more"
+        if cause := self._grid.against_one_wave:
+            return cause
         if crosses_blocks(*self._kernel.body):
             return "blocks that wait for each other must all fit at once, on a smaller GPU too"
-        if loop.stages < 2 or wanted <= loop.stages:
-            return "the loop has one stage, or too few iterations to fill more"
         return None if affordable > 0 else "no shared memory is spare"
 
     def finish(self, order: TileOrder | None) -> Kernel:
@@ -344,6 +371,17 @@ class _Planner:
 def _mainloop(load: TileLoad) -> For:
     assert load.mainloop
     return load.mainloop
+
+
+def _other_work(loop: For, loads: Collection[Stmt]) -> str:
+    """Why a mainloop does more than start asynchronous gemms."""
+    for stmt in loop.body:
+        if isinstance(stmt, Gemm) and not stmt.is_async:
+            return f"{named(stmt)} is not asynchronous"
+        work = (it for it in statements((stmt,)) if isinstance(it, TileOp) and it not in loads)
+        if not isinstance(stmt, Gemm) and any(work):
+            return f"the mainloop's threads are busy with {named(stmt)}"
+    return "the mainloop has no gemm"
 
 
 def _stages(load: TileLoad) -> int:

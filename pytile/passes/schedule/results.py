@@ -1,22 +1,24 @@
 """Finds the results that a per-warp TMA epilogue can store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from pytile.analysis.iterations import between_iterations
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import ONE, ZERO, Buffer, Expr, View, indices
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
-from pytile.ir.statements import Atomic, Block, Copy, For, Gemm, If, Let, Parallel, Store, TensorMap, TmaCopy
-from pytile.ir.walk import blocks, loads, statements
+from pytile.ir.statements import Atomic, Block, Copy, For, Gemm, If, Let, Parallel, Stmt, Store, TensorMap, TmaCopy
+from pytile.ir.walk import blocks, loads
 from pytile.layout import Swizzle
 from pytile.passes import remarks
-from pytile.passes.build import temporary
-from pytile.passes.place import Place, Setting, contains
-from pytile.passes.tma import Obstacle, is_tma_addition, require, sole_tensors, tensor_map, walked_view
+from pytile.passes.build import loop_nest, temporary
+from pytile.passes.place import Place, Setting, contains, rewrite
+from pytile.passes.remarks import against_crossing, first_named, named
+from pytile.passes.tma import Obstacle, against_late_stores, forbid, is_tma_addition, require, tensor_map, walked_view
 from pytile.targets.matrices import WARP, WARP_ROWS, is_in_subtiles
 
 SUBTILE_SWIZZLE = Swizzle(128)
@@ -30,8 +32,11 @@ class Result:
     destination: View
     map: TensorMap
     warps: int
-    earlier: Block  # the statements before it, if it is at the top of the kernel
-    is_repeated: bool
+    enclosing: Block  # the loops and branches around it, outermost first
+
+    @property
+    def is_repeated(self) -> bool:
+        return any(isinstance(it, For) for it in self.enclosing)
 
     @property
     def subtiles(self) -> int:
@@ -61,7 +66,7 @@ def subtile_copy(staging: Buffer, warp: Expr, stage: Expr, destination: View, or
 def results(kernel: Kernel, setting: Setting, liveness: Liveness) -> list[Result]:
     if not (setting.target.has_stmatrix and contains(Gemm, kernel)):
         return []
-    return list(_Search(kernel, setting, liveness).within(kernel.body, setting.enter(kernel), ()))
+    return list(_Search(kernel, setting, liveness).within(kernel.body, setting.enter(kernel), {}))
 
 
 class _Search:
@@ -69,29 +74,28 @@ class _Search:
         self._kernel, self._setting, self._liveness = kernel, setting, liveness
 
     @cached_property
-    def _sole(self) -> set[Buffer]:
-        return sole_tensors(self._kernel, self._setting)
+    def _against_late_stores(self) -> dict[Buffer, str]:
+        return against_late_stores(self._kernel, self._setting)
 
     @cached_property
     def _uniformity(self) -> Uniformity:
         return Uniformity(self._kernel)
 
-    def within(self, block: Block, place: Place, loops: Block) -> Iterator[Result]:
+    def within(self, block: Block, place: Place, enclosing: Mapping[Stmt, Place]) -> Iterator[Result]:
         for at, stmt in enumerate(block):
             if isinstance(stmt, Parallel):
                 try:
-                    if found := self._destination(stmt, block[at + 1 : at + 2], place, loops):
-                        earlier = block[:at] if block is self._kernel.body else ()
-                        yield Result(stmt, *found, place.threads // WARP, earlier, is_repeated=bool(loops))
+                    if found := self._destination(stmt, block[at + 1 : at + 2], place, enclosing):
+                        yield Result(stmt, *found, place.threads // WARP, tuple(enclosing))
                 except Obstacle as obstacle:
                     remarks.declined(Optimization.TMA_EPILOGUE, stmt.location, str(obstacle))
             elif isinstance(stmt, If | For):
                 for inner, inside in zip(blocks(stmt), place.inside(stmt), strict=True):
-                    yield from self.within(inner, inside, (*loops, stmt) if isinstance(stmt, For) else loops)
+                    yield from self.within(inner, inside, {**enclosing, stmt: inside})
             place = place.after(stmt)
 
     def _destination(
-        self, loop: Parallel, following: Block, place: Place, loops: Block
+        self, loop: Parallel, following: Block, place: Place, enclosing: Mapping[Stmt, Place]
     ) -> tuple[TmaCopy | None, View, TensorMap] | None:
         """None if the loop stores no matrix from registers to a tensor, by itself or by way of a tile."""
         tile_store = next(
@@ -104,32 +108,39 @@ class _Search:
         *lets, store = loop.body
         require(self._setting.options.tma_epilogue, SWITCHED_OFF)
         adds = is_tma_addition(store) or bool(tile_store and tile_store.adds)
-        if not isinstance(store, Store | Atomic) or not all(isinstance(it, Let) for it in statements(tuple(lets))):
-            raise Obstacle("the loop must make one plain store or atomic add, under no branch")
-        require(
-            isinstance(store, Store) or is_tma_addition(store), "an atomic must add floats, with no result or order"
-        )
-        # A float32 result already fills whole sectors when it goes straight from registers to the tensor.
+        if not isinstance(store, Store | Atomic):
+            raise Obstacle(f"the loop ends in {named(store)}, and not in a plain store")
+        if other := first_named(tuple(lets), lambda it: not isinstance(it, Let)):
+            raise Obstacle(f"the loop has {other} beside its last store")
+        require(isinstance(store, Store) or is_tma_addition(store), "the atomic is not a plain addition of floats")
+        loops = {it: inside for it, inside in enclosing.items() if isinstance(it, For)}
         bits = store.buffer.dtype.bits
-        require(
-            bits == 16 or (bits == 32 and (tile_store or (adds and loops))),
-            "the result must have 16 bits, or 32 and either go by way of a shared tile or be added in a loop",
-        )
-        is_apart = all(isinstance(it, For) and it.independent for it in loops)
-        require(is_apart or adds, "a later iteration might store to the same elements")
+        require(bits in (16, 32), f"the result has {bits} bits, and a subtile takes 16 bits or 32")
+        is_direct = bits == 32 and not tile_store and not (adds and loops)
+        require(not is_direct, "a 32-bit result already fills whole sectors as it goes straight from registers")
         in_subtiles = is_in_subtiles(loop.layout, SUBTILE_COLUMNS)
         require(in_subtiles, f"it must be laid out as an accumulator, in multiples of {SUBTILE_COLUMNS} columns")
         if tile_store:
             destination = self._through_tile(loop, store, tile_store)
         else:
-            require(
-                store.buffer in self._sole, f"another statement uses {store.buffer.name}, or there are global atomics"
-            )
-            if not (view := walked_view(store.buffer, store.indices, loop, place, self._uniformity)):
-                raise Obstacle(f"the loop must walk a box of {store.buffer.name}")
-            destination = view
+            forbid(self._against_late_stores.get(store.buffer.root))
+            destination = walked_view(store.buffer, store.indices, loop, place, self._uniformity)
+        for outer, inside in loops.items():
+            if not adds and not outer.independent:
+                self._require_apart(loop, destination, outer, inside)
         first = subtile_copy(_staging(destination, 1, 1), ZERO, ZERO, destination, destination.origin)
         return tile_store, destination, tensor_map(first, SUBTILE_SWIZZLE, place)
+
+    def _require_apart(self, loop: Parallel, destination: View, outer: For, inside: Place) -> None:
+        """TMA stores land in any order, so no two iterations of a loop around them may reach one element."""
+        forbid(against_crossing(outer))
+        tensor = destination.buffer
+        # The analysis leaves tile operations out, so it is given serial loops that make the same stores.
+        stores = loop_nest(loop.vars, loop.extents, (Store(tensor, destination.at(loop.vars), ZERO),))
+        body = rewrite(outer.body, inside, lambda stmt, _: (*stores, stmt) if stmt is loop else None)
+        for conflict in between_iterations(body, [outer.var], inside.facts, self._uniformity, [tensor.root], True):
+            verb = "store" if conflict.certain else "might store"
+            raise Obstacle(f"two iterations of {named(outer)} {verb} to the same elements of {tensor.name}")
 
     def _through_tile(self, loop: Parallel, store: Store | Atomic, tile_store: TmaCopy) -> View:
         tile = store.buffer

@@ -9,9 +9,10 @@ from pytile.ir.walk import bound_by, loads, statements, variables
 from pytile.passes.build import in_iteration
 
 
-def can_delay(loop: For, delayed: Collection[Stmt]) -> bool:
-    """Whether each name that the delayed statements take from their iteration can be computed again, or carried."""
-    return all(isinstance(it, Let) and (_is_carried(it) or not loads(it)) for it in _bindings(loop, delayed))
+def lost_binding(loop: For, delayed: Collection[Stmt]) -> Stmt | None:
+    """One whose name the delayed statements take from their iteration, but can neither compute again nor carry."""
+    bindings = _bindings(loop, delayed)
+    return next((it for it in bindings if not isinstance(it, Let) or (loads(it) and not _is_carried(it))), None)
 
 
 def rotated(loop: For, order: Block, delayed: Collection[Stmt]) -> Block:

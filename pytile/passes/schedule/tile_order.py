@@ -1,11 +1,9 @@
 """How the work of a block varies over the grid, and the order of tiles that suits it."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from pytile.analysis.dependence import crosses_blocks
 from pytile.analysis.handwritten import signals
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Binary, Cast, Expr, Var
@@ -15,6 +13,8 @@ from pytile.ir.statements import Block, For, Gemm, If, Loop, NamedBarrier, Stmt
 from pytile.ir.walk import blocks, bound_by, is_collective, statements, variables
 from pytile.math import cdiv
 from pytile.passes.place import Setting, find
+from pytile.passes.remarks import against_crossing
+from pytile.passes.schedule.arrivals import leftover_arrivals
 from pytile.passes.schedule.loads import TileLoad
 from pytile.passes.tma import CLUSTER_SIZE, loaded_tile
 
@@ -32,7 +32,7 @@ class Grid:
             return "imported C++ reads the block's index"
         if self._kernel.cluster != (1, 1, 1):
             return "the kernel has clusters of its own"
-        return "the kernel waits for or signals other blocks" if crosses_blocks(*self._kernel.body) else None
+        return against_crossing(*self._kernel.body)
 
     @cached_property
     def against_persistence(self) -> str | None:
@@ -40,8 +40,8 @@ class Grid:
             return "with automatic barriers off, nothing would order one tile after another"
         if any(signals(it) and not isinstance(it, NamedBarrier) for it in statements(self._kernel.body)):
             return "the phases of the author's mbarriers count from the start of the block"
-        if not self._has_balanced_barriers():
-            return "an arrival on a named barrier might be left over for the next tile"
+        if cause := leftover_arrivals(self._kernel.body, self._setting.enter(self._kernel)):
+            return cause
         if self.fits_one_wave:
             return "every tile gets an SM at once"
         return "the work of a loop depends on the block, so fixed shares would be uneven" if self._uneven_axes else None
@@ -51,6 +51,15 @@ class Grid:
         return (
             math.prod(self._setting.facts.bounds(it).high for it in self._kernel.grid) <= self._setting.target.sm_count
         )
+
+    @cached_property
+    def against_one_wave(self) -> str | None:
+        if self.fits_one_wave:
+            return None
+        fewest = math.prod(max(self._setting.facts.bounds(it).low, 0) for it in self._kernel.grid)
+        if fewest > self._setting.target.sm_count:
+            return "the grid has more blocks than the GPU has SMs"
+        return "the grid's size is known only at run time, so a block may not have an SM to itself"
 
     @cached_property
     def branching_axes(self) -> set[int]:
@@ -80,20 +89,6 @@ class Grid:
             return TileOrder((fast,), 1 - fast, UNGROUPED)
         side = math.sqrt(self._setting.target.sm_count * shared_bytes[fast] / shared_bytes[1 - fast])
         return TileOrder((fast,), 1 - fast, 1 << round(math.log2(max(side, CLUSTER_SIZE))))
-
-    def _has_balanced_barriers(self) -> bool:
-        """An arrival that does not wait must provably complete its barrier, with the others of its tile."""
-        barriers = find(NamedBarrier, self._kernel, self._setting)
-        if all(barrier.waits for barrier, _ in barriers):
-            return True
-        controlled = set(
-            statements(tuple(it for it in statements(self._kernel.body) if isinstance(it, If | For | Loop)))
-        )
-        arrivals = Counter[tuple[int | None, int]]()
-        for barrier, place in barriers:
-            arrivals[place.facts.constant(barrier.number), barrier.count] += place.threads
-        is_whole = all(number is not None and total % count == 0 for (number, count), total in arrivals.items())
-        return is_whole and controlled.isdisjoint(barrier for barrier, _ in barriers)
 
     @cached_property
     def _uneven_axes(self) -> set[int]:

@@ -16,13 +16,14 @@ from pytile.passes.build import inside
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.tma import (
     Obstacle,
+    against_late_stores,
     as_copy,
     check_bulk,
     describe,
+    forbid,
     is_tma_addition,
     require,
     sides,
-    sole_tensors,
     tensor_map,
 )
 
@@ -32,7 +33,7 @@ def select_tma_stores(kernel: Kernel, setting: Setting) -> Kernel:
     if not setting.target.has_tma or not (stores or any(isinstance(it, TmaCopy) for it in statements(kernel.body))):
         return kernel
     uniformity = Uniformity(kernel)
-    sole = sole_tensors(kernel, setting)
+    obstacles = against_late_stores(kernel, setting)
 
     def change(stmt: Stmt, place: Place) -> Block | None:
         if isinstance(stmt, TmaCopy):
@@ -41,9 +42,8 @@ def select_tma_stores(kernel: Kernel, setting: Setting) -> Kernel:
             return None
         try:
             copy = as_copy(stmt, place, uniformity)
-            name = copy.dst.buffer.name
             require(stmt.is_copy or setting.options.barriers, "automatic barriers are off, and it is no T.copy")
-            require(copy.dst.buffer in sole, f"another statement uses {name}, or the kernel has global atomics")
+            forbid(obstacles.get(copy.dst.buffer.root))
             found = tensor_map(copy, kernel.swizzles.get(copy.src.buffer), place)
         except Obstacle as obstacle:
             remarks.declined(Optimization.TMA, stmt.location, str(obstacle))

@@ -36,20 +36,25 @@ from pytile.passes.build import barrier_init, unrolled, when, without_unused_let
 from pytile.passes.explicit import free_barriers
 from pytile.passes.layout.sites import Site
 from pytile.passes.place import Place, Setting
+from pytile.passes.remarks import first_named
 from pytile.passes.tma import CLUSTER_SIZE, half_of, loaded_tile
 from pytile.targets.matrices import WARP, WARPGROUP
 
 
 def against_specialization(kernel: Kernel, setting: Setting) -> str | None:
     if not setting.options.warp_specialization:
-        return f"{SWITCHED_OFF}, or imported C++ has a barrier for the whole block"
-    if kernel.threads % WARPGROUP or kernel.threads + WARPGROUP > setting.target.max_threads:
-        return f"the threads must be a multiple of {WARPGROUP}, and leave room for as many more"
+        return SWITCHED_OFF
+    if not setting.options.extra_warps:
+        return "imported C++ counts on the block having only the author's threads"
+    if kernel.threads % WARPGROUP:
+        return f"{kernel.threads} threads are not a multiple of {WARPGROUP}"
+    if kernel.threads + WARPGROUP > setting.target.max_threads:
+        return f"{kernel.threads} threads leave no room in the block for a producer"
     everything = list(statements(kernel.body))
     if any(isinstance(it, MoveRegisters) for it in everything):
         return "the kernel shares out its registers itself"
-    if any(map(_needs_whole_block, everything)):
-        return "the kernel has a barrier or a signal that a producer would take no part in"
+    if culprit := first_named(kernel.body, _needs_whole_block):
+        return f"a producer would take no part in {culprit}"
     # The consumers need a named barrier of their own, as each thread range does.
     needed = 1 + 2 * sum(isinstance(it, Split) for it in everything)
     return None if len(free_barriers(kernel, setting)) >= needed else "the kernel may use nearly all the named barriers"
