@@ -40,9 +40,9 @@ def test_workspaces_clusters_a_dependent_launch_and_a_grid_barrier(launch):
     assert torch.equal(y.cpu(), (2 * x.cpu() + torch.arange(100)[:, None] % 2).flip(0).roll(-1, 0))
 
 
-def test_persistent_pairs(launch):
+def test_persistent_clusters_with_multicast(launch):
     m, k = 128 * 100, 200  # more tiles than blocks
     a, b = (torch.randint(-3, 4, shape, device="cuda").half() for shape in ((m, k), (k, 512)))
     c = a.new_full((m, 512), math.nan)
-    launch(kernels.paired_gemm(), (a, b, c), (m, k))
+    launch(kernels.multicast_gemm(), (a, b, c), (m, k))
     assert torch.equal(c.float(), a.float() @ b.float())
