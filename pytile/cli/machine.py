@@ -57,7 +57,8 @@ def doctor() -> None:
                 torch.version.hip and not _has_hip_python()
             ),
         }
-        if advice := [*_passed_over(compilers), *(text for text, applies in needs.items() if applies)]:
+        unusable = [f"{name} {reason}, so it is passed over." for name, reason in toolchains.UNUSABLE.items()]
+        if advice := [*unusable, *_passed_over(compilers), *(text for text, applies in needs.items() if applies)]:
             typer.echo("\n".join(["", *advice]))
 
 

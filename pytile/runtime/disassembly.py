@@ -14,7 +14,11 @@ def disassemble(binary: DeviceBinary) -> str:
     with tempfile.NamedTemporaryFile(prefix="pytile-") as file:
         file.write(binary.image)
         file.flush()
-        return subprocess.check_output([*command, file.name], text=True, errors="replace")
+        try:
+            return subprocess.check_output([*command, file.name], text=True, errors="replace")
+        except (OSError, subprocess.CalledProcessError) as error:
+            hint = f"check that it runs, and that it knows {binary.architecture}"
+            raise ToolchainError(f"{command[0]} failed: {error}", hint) from None
 
 
 def find_llvm_objdump() -> str | None:

@@ -30,6 +30,7 @@ _HIP_FLAGS = (
 _WITHOUT_ROCM = ("-x", "hip", "--cuda-device-only", "-nogpulib", "-nogpuinc", "-mprintf-kind=buffered")
 _OLDEST_CLANG = 22
 _OLDEST_CUDA = (12, 6)
+_TOO_OLD = "is older than CUDA {}.{}".format(*_OLDEST_CUDA)
 _NVRTC_CACHES_SINCE = (12, 9)
 _HOST_COMPILER_FAULT = re.compile(r"unsupported (GNU|clang) version|Failed to preprocess host compiler")
 AS_PTX = "--ptx"  # the flag that stops short of a binary
@@ -46,6 +47,7 @@ class Toolchain:
 
 
 _UNFIT_FOR_HOST: set[Toolchain] = set()  # an nvcc shows only when it compiles that it cannot work with g++
+UNUSABLE: dict[str, str] = {}  # why each compiler that a search has found is of no use, as the rest of a sentence
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def build_for_gpu(source: str, architecture: str, flags: Sequence[str] = ()) -> 
     toolchain = find_device_compiler(architecture)
     if _is_amd(architecture):
         options = [*_HIP_FLAGS, f"--offload-arch={architecture}", *for_hip(flags)]
-        missing = ToolchainError(f"found neither hipcc nor a clang that builds for {architecture}", HIP_COMPILER_HINT)
+        cause = f"found neither hipcc nor a clang that builds for {architecture}{_unusable('hipcc', 'clang')}"
+        missing = ToolchainError(cause, HIP_COMPILER_HINT)
         entry = _build(toolchain, lambda: missing, source, options)
         return DeviceBinary(entry.binary, architecture, entry.compiler, parse_clang_remarks(entry.log))
     options = ["--std=c++17", f"--gpu-architecture={architecture}", "--ptxas-options=-v", *for_nvcc(flags)]
@@ -81,8 +84,10 @@ def build_for_simulator(source: str, flags: Sequence[str] = ()) -> bytes:
     from pytile.runtime import simulator
 
     flags = [*simulator.flags_for(source), *for_simulator(flags)]
-    missing = ToolchainError("the simulator needs g++, which is not on PATH", "install g++ 12 or newer")
-    return _build(find_gxx(), lambda: missing, source, flags, platform.machine(), *simulator.LINK_FLAGS).binary
+    gxx = find_gxx()
+    cause = f"the simulator needs g++{_unusable('g++') or ', which is not on PATH'}"
+    missing = ToolchainError(cause, "install g++ 12 or newer")
+    return _build(gxx, lambda: missing, source, flags, platform.machine(), *simulator.LINK_FLAGS).binary
 
 
 def _build(
@@ -121,7 +126,7 @@ def nvidia_compilers() -> Iterator[Toolchain]:
 def obstacle(toolchain: Toolchain, architecture: str) -> str | None:
     """Why one of NVIDIA's compilers is passed over, as the rest of a sentence about it."""
     if toolchain.cuda and toolchain.cuda < _OLDEST_CUDA:
-        return "is older than CUDA {}.{}".format(*_OLDEST_CUDA)
+        return _TOO_OLD
     return _inability(toolchain, architecture)
 
 
@@ -145,7 +150,23 @@ def nvidia_compiler_hint() -> str:
 def _no_compiler_for(architecture: str) -> ToolchainError:
     reasons = "; ".join(f"{it.version} {_inability(it, architecture)}" for it in nvidia_compilers())
     cause = f"no compiler here builds for {architecture}: {reasons}" if reasons else "found neither nvcc nor NVRTC"
-    return ToolchainError(cause, nvidia_compiler_hint())
+    return ToolchainError(cause + _unusable("nvcc", "NVRTC"), nvidia_compiler_hint())
+
+
+def _unusable(*kinds: str) -> str:
+    """The end of a message that says that no such compiler was found."""
+    return "".join(f"; {name} {reason}" for name, reason in UNUSABLE.items() if Path(name).name.startswith(kinds))
+
+
+def _release_of(compiler: str, pattern: str) -> re.Match[str] | None:
+    """The pattern, in what it prints as its version. None if it is of no use, which UNUSABLE then explains."""
+    try:
+        if release := re.search(pattern, _run([compiler, "--version"])):
+            return release
+        UNUSABLE[compiler] = "does not print its version"
+    except ToolchainError as error:
+        UNUSABLE[compiler] = f"does not start ({error.cause.splitlines()[-1].rstrip('.')})"
+    return None
 
 
 def try_out_nvcc() -> None:
@@ -163,21 +184,21 @@ def _is_amd(architecture: str) -> bool:
 
 @cache
 def find_hipcc() -> Toolchain | None:
-    hipcc = shutil.which("hipcc") or shutil.which("hipcc", path=f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/bin")
-    if not hipcc:
-        return None
-    release = _run([hipcc, "--version"]).partition("HIP version: ")[2].partition("\n")[0]
-    return _hip_toolchain(f"hipcc {release}", hipcc, "--genco")
+    for hipcc in filter(None, map(shutil.which, ["hipcc", f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/bin/hipcc"])):
+        if release := _release_of(hipcc, r"HIP version: (.*)|\Z"):  # it may work without saying which
+            return _hip_toolchain(f"hipcc {release[1] or ''}", hipcc, "--genco")
+    return None
 
 
 @cache
 def find_clang() -> Toolchain | None:
     """The newest on PATH, where a distribution may have several, each named for its version."""
     numbered = {name for folder in os.get_exec_path() for name in glob.glob("clang-[0-9][0-9]", root_dir=folder)}
-    for clang in filter(shutil.which, [*sorted(numbered, reverse=True), "clang"]):
-        release = re.search(r"clang version ((\d+)\S*)", _run([clang, "--version"]))
-        if release and int(release[2]) >= _OLDEST_CLANG:
-            return _hip_toolchain(f"clang {release[1]}", clang, *_WITHOUT_ROCM)
+    for clang in filter(None, map(shutil.which, [*sorted(numbered, reverse=True), "clang"])):
+        if release := _release_of(clang, r"clang version ((\d+)\S*)"):
+            if int(release[2]) >= _OLDEST_CLANG:
+                return _hip_toolchain(f"clang {release[1]}", clang, *_WITHOUT_ROCM)
+            UNUSABLE[f"clang {release[1]}"] = f"is older than clang {_OLDEST_CLANG}"
     return None
 
 
@@ -201,14 +222,15 @@ def find_nvcc() -> Toolchain | None:
                 return run(*_SKIP_UNUSED_HEADERS)
         return run()
 
-    if not shutil.which("nvcc"):
+    if not ((nvcc := shutil.which("nvcc")) and (release := _release_of(nvcc, r"release .*V((\d+)\.(\d+)\S*)"))):
         return None
+    version, cuda = f"nvcc {release[1]}", (int(release[2]), int(release[3]))
     try:
-        release = re.search(r"release .*V((\d+)\.(\d+)\S*)", _run(["nvcc", "--version"]))
-        known = frozenset(map(int, re.findall(r"sm_(\d+)", _run(["nvcc", "--list-gpu-code"]))))
-    except (ToolchainError, OSError):  # it does not start, or is from before CUDA 11
+        known = frozenset(map(int, re.findall(r"sm_(\d+)", _run([nvcc, "--list-gpu-code"]))))
+    except ToolchainError:  # as before CUDA 11, which is too old to be even a last resort
+        UNUSABLE[version] = _TOO_OLD if cuda < _OLDEST_CUDA else "fails to list its architectures"
         return None
-    return release and Toolchain(f"nvcc {release[1]}", compile, (int(release[2]), int(release[3])), known)
+    return Toolchain(version, compile, cuda, known)
 
 
 @cache
@@ -225,13 +247,12 @@ def find_gxx() -> Toolchain | None:
             ],
         )
 
-    return Toolchain(_run(["g++", "--version"]).splitlines()[0], compile) if shutil.which("g++") else None
+    release = _release_of(gxx, ".+") if (gxx := shutil.which("g++")) else None
+    return release and Toolchain(release[0], compile)
 
 
 @cache
 def find_nvrtc() -> Toolchain | None:
-    from cuda.bindings import nvrtc
-
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
         # A hit in NVRTC's own cache would skip ptxas, and so its report.
         uncached = ["--no-cache"] if (major, minor) >= _NVRTC_CACHES_SINCE else []
@@ -255,8 +276,12 @@ def find_nvrtc() -> Toolchain | None:
             nvrtc.nvrtcDestroyProgram(program)
 
     try:
+        from cuda.bindings import nvrtc
+
         _, major, minor = nvrtc.nvrtcVersion()
-    except RuntimeError:  # the library is not installed
+    except (ImportError, OSError, RuntimeError) as error:
+        if type(error).__name__ != "DynamicLibNotFoundError":  # which says only that it is not installed
+            UNUSABLE["NVRTC"] = f"does not load ({' '.join(str(error).split())})"
         return None
     return Toolchain(f"NVRTC {major}.{minor}", compile, (major, minor), frozenset(nvrtc.nvrtcGetSupportedArchs()[1]))
 
@@ -271,7 +296,12 @@ def _run_on(source: str, commands: Callable[[str, str], list[list[str]]], name: 
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    except OSError as error:
+        is_there = isinstance(error, FileNotFoundError) and shutil.which(command[0])
+        reason = "its interpreter or loader is missing" if is_there else error.strerror
+        raise ToolchainError(f"{command[0]} does not start:\n{reason}", "repair it, or take it off PATH") from None
     if done.returncode:
         raise _failure(command[0], done.stdout)
     return done.stdout

@@ -35,6 +35,7 @@ echo "$@" > "$0.arguments"
 def fresh_search(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.setattr(toolchains, "UNUSABLE", {})
     for finder in ("find_hipcc", "find_clang"):
         monkeypatch.setattr(toolchains, finder, cache(getattr(toolchains, finder).__wrapped__))
 

@@ -1,9 +1,12 @@
 """`pytile doctor`, on made-up machines, and `pytile cache`."""
 
+import functools
+
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from pytile import ToolchainError
 from pytile.cli import app, machine
 from pytile.runtime import cache, devices, toolchains
 
@@ -22,6 +25,7 @@ def doctor(monkeypatch):
             found = toolchains.Toolchain(f"{name} 99", None) if name in compilers else None
             found = given.get(name, found)
             monkeypatch.setattr(toolchains, f"find_{name}", lambda found=found: found)
+        monkeypatch.setattr(toolchains, "UNUSABLE", {})
         monkeypatch.setattr(toolchains, "try_out_nvcc", lambda: None)
         monkeypatch.setattr(devices, "driver_release", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", cuda)
@@ -36,6 +40,24 @@ def doctor(monkeypatch):
         return run("doctor")
 
     return doctor
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes these scripts the only compilers."""
+
+    def install(scripts):
+        for name, text in scripts.items():
+            (tmp_path / name).write_text(text)
+            (tmp_path / name).chmod(0o700)
+        for variable in "PATH", "ROCM_PATH", "PYTILE_CACHE_DIR":
+            monkeypatch.setenv(variable, str(tmp_path))
+        for finder in "find_nvcc", "find_hipcc", "find_clang", "find_gxx":
+            monkeypatch.setattr(toolchains, finder, functools.cache(getattr(toolchains, finder).__wrapped__))
+        monkeypatch.setattr(toolchains, "find_nvrtc", lambda: None)
+        monkeypatch.setattr(toolchains, "UNUSABLE", {})
+
+    return install
 
 
 def test_doctor_finds_this_machines_compiler():
@@ -74,6 +96,32 @@ def test_doctor_says_why_a_compiler_is_passed_over(doctor):
     }
     assert any("the driver has only CUDA 12.8, so NVRTC 12.8 is used" in line for line in with_nvcc(13, 0))
     assert "NVIDIA compiler nvcc 12.6" in with_nvcc(12, 6)
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("#!/nonexistent/sh", "does not start (its interpreter or loader is missing)"),
+        ("not a program", "does not start (Exec format error)"),
+        ("#!/bin/sh\necho libz.so.1 is missing; exit 127", "does not start (libz.so.1 is missing)"),
+    ],
+)
+def test_a_compiler_that_does_not_start_is_passed_over(install, tmp_path, script, reason):
+    install(dict.fromkeys(names := ("nvcc", "hipcc", "clang-22", "g++"), script))
+    assert {f"{tmp_path / name} {reason}, so it is passed over." for name in names} <= run("doctor")
+    for architecture, name in ("sm_80", "nvcc"), ("gfx942", "hipcc"), (None, "g++"):
+        with pytest.raises(ToolchainError) as caught:
+            toolchains.build_for_gpu("", architecture) if architecture else toolchains.build_for_simulator("")
+        assert f"{name} {reason}" in str(caught.value)
+
+
+def test_doctor_names_compilers_that_are_too_old_to_try(install):
+    nvcc = '#!/bin/sh\n[ "$1" = --version ] && echo release 10.1, V10.1.243'
+    install({"nvcc": nvcc, "clang": "#!/bin/sh\necho clang version 14.0.6"})
+    assert run("doctor") >= {
+        "nvcc 10.1.243 is older than CUDA 12.6, so it is passed over.",
+        "clang 14.0.6 is older than clang 22, so it is passed over.",
+    }
 
 
 @pytest.mark.parametrize(("has_hip_python", "where"), [(True, "cuda:0"), (False, "no")])
