@@ -12,7 +12,7 @@ from pytile.errors import CompileError, Location
 from pytile.ir.function import PrimFunc
 from pytile.jit.checks import Check
 from pytile.jit.eager import Binder, Template
-from pytile.jit.graphs.hooks import known_to_dynamo
+from pytile.jit.graphs.hooks import constant_to_dynamo, known_to_dynamo, refused_by_dynamo
 from pytile.jit.kernel import JITKernel, OutIdx, Settings, check_settings, compile
 from pytile.jit.keys import copied, frozen
 from pytile.jit.parallel import Executor, compile_all
@@ -112,6 +112,7 @@ class JITFunction(Generic[P]):
             self._eager_kernel(*self._binder.bind(args, kwargs)) if self._binder else self._factory_kernel(args, kwargs)
         )
 
+    @refused_by_dynamo
     def par_compile(
         self,
         configs: Iterable[Mapping[str, Any] | tuple[Any, ...]],
@@ -123,6 +124,7 @@ class JITFunction(Generic[P]):
         jobs = [partial(self.compile, **c) if isinstance(c, Mapping) else partial(self.compile, *c) for c in configs]
         return compile_all(jobs, num_workers, ignore_error, executor)
 
+    @refused_by_dynamo
     def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
         if self._binder:
             template, arguments = self._binder.bind(args, kwargs)
@@ -156,6 +158,7 @@ class JITFunction(Generic[P]):
         reads += [it.reads for versions in self._by_values.values() for it in versions.kept if it.kernel is kernel]
         return [check for one in reads for check in one.checks]
 
+    @constant_to_dynamo
     def with_settings(self, **settings: Unpack[Settings]) -> JITFunction[P]:
         """The same function, with some keywords of `jit` replaced."""
         check_settings(settings)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from pytile.emit.program import Program
 from pytile.errors import ArgumentError, PytileError
+from pytile.jit.graphs.hooks import constant_to_dynamo
 from pytile.runtime import toolchains
 from pytile.runtime.disassembly import disassemble
 from pytile.targets import Target
@@ -81,6 +82,7 @@ class Inspectable:
         return self.get_kernel_source()
 
     @property
+    @constant_to_dynamo
     def resource_usage(self) -> dict[str, ResourceUsage]:
         """By symbol, in the order of launch. It builds the kernel."""
         report, found = self.build().usage, {}

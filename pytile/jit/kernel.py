@@ -14,7 +14,7 @@ from pytile.emit.sizes import aligning_multiples
 from pytile.errors import ArgumentError, CompileError, ToolchainError
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
-from pytile.jit.graphs.hooks import known_to_dynamo
+from pytile.jit.graphs.hooks import constant_to_dynamo, known_to_dynamo, refused_by_dynamo
 from pytile.jit.inspection import Inspectable
 from pytile.jit.pass_configs import Flags, PassConfigs, allows_aliasing, read_flags, read_switches
 from pytile.jit.pickling import SameRelease
@@ -65,6 +65,7 @@ class JITKernel(Inspectable):
     latency: float | None = None
     ref_latency: float | None = None
 
+    @refused_by_dynamo
     def __init__(self, func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> None:
         check_settings(settings)
         if not isinstance(function := func, PrimFunc):
@@ -99,6 +100,7 @@ class JITKernel(Inspectable):
     def __call__(self, *arguments: object) -> Any:
         return self._call(arguments)
 
+    @constant_to_dynamo
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
 
@@ -115,10 +117,12 @@ class JITKernel(Inspectable):
         return cls
 
     @property
+    @constant_to_dynamo
     def params(self) -> list[KernelParam]:
         """All of the function's, the outputs included."""
         return [KernelParam.of(param) for param in self.prim_func.params]
 
+    @refused_by_dynamo
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         """Checks and times the kernel on made-up inputs, which by default are `TensorSupplyType.Auto`."""
         from pytile.profiler import Profiler, TensorSupplyType  # it brings in torch
@@ -137,6 +141,7 @@ class JITKernel(Inspectable):
             raise ArgumentError(f"{self.prim_func.name} has not been tuned", "put @pytile.autotune above @pytile.jit")
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
+    @refused_by_dynamo
     def build(self, architecture: str | None = None) -> toolchains.DeviceBinary:
         """The binary for the target's own architecture, or another, with the compiler's report. It needs no GPU.
 
@@ -186,6 +191,7 @@ class JITKernel(Inspectable):
         self.program, self._call = program, launcher.call
 
 
+@refused_by_dynamo
 def compile(func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITKernel:
     """Compiles a `@T.prim_func`. If the GPU can run it, the binary is built now, on the calling thread."""
     kernel = JITKernel(func, out_idx, **settings)

@@ -22,7 +22,7 @@ class _Inside(threading.local):
 
 
 _INSIDE = _Inside()
-_SYMBOLS = {"SymInt": int, "SymFloat": float, "SymBool": bool}
+_SYMBOLS = ("SymInt", "SymFloat", "SymBool")
 
 
 def frozen(value: object) -> object:
@@ -92,12 +92,14 @@ def _frozen_fields(owner: object) -> list[object]:
 
 def copied(value: Any, inside: tuple[int, ...] = ()) -> Any:
     """Shares nothing that its key holds by value and that can change. Other objects are the caller's own."""
-    if _is_symbol(value):  # torch then keeps the graph for this value alone
-        return _SYMBOLS[type(value).__name__](value)
+    if _is_symbol(value):
+        from pytile.jit.graphs.tracers import specialized  # it brings in torch
+
+        return specialized(value)
     if isinstance(value, tuple):
         items = [copied(item, inside) for item in value]
         is_same = all(new is old for new, old in zip(items, value, strict=True))
-        return value if is_same else tuple.__new__(type(value), items)
+        return value if is_same else _tuple_of(type(value), items)
     if isinstance(value, list | set | deque | dict):
         result: Any = copy.copy(value)
         for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
@@ -111,6 +113,13 @@ def copied(value: Any, inside: tuple[int, ...] = ()) -> Any:
             for name, new in changes.items():
                 object.__setattr__(value, name, new)
     return value
+
+
+def _tuple_of(kind: type[tuple[Any, ...]], items: list[Any]) -> tuple[Any, ...]:
+    try:
+        return tuple.__new__(kind, items)  # its own constructor may take anything
+    except TypeError:  # a class written in C, such as torch.Size
+        return kind(items)
 
 
 def shared(value: Any, inside: tuple[int, ...] = ()) -> Iterator[object]:

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.exc import Unsupported
@@ -13,12 +15,14 @@ from torch.testing import assert_close
 
 import pytile
 import pytile.language as T
+from pytile.jit.graphs import launches
 from pytile.runtime import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning", "ignore::DeprecationWarning")
 
 DEVICE = "cuda" if devices.current_capability() else "cpu"
 OFFSET = 0
+NUMPY_WIDTH = np.int64(8)
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Model(torch.nn.Module):
         self.register_buffer("total", torch.zeros(2, 8, device=DEVICE))
 
     def forward(self, x, state):
-        odd, even = self.split(x.t().contiguous().sin(), 0.5)
+        odd, even = self.split(x.t().contiguous().sin(), state.shape[0] / x.shape[1])
         before = even * 2
         add_into(odd, even, amount=x.shape[1])
         add_into(even, state)
@@ -133,6 +137,89 @@ def test_make_fx(options):
         return before + even
 
     check_model(make_fx(model, **options)(*model_inputs(3)), [3, 5] if "tracing_mode" in options else [3])
+
+
+def test_scalars_that_are_computed_from_sizes_stay_symbolic():
+    def model(x):
+        y, rows = x.clone(), x.shape[0]
+        add_into(x, y, amount=rows > 4)
+        return y, *(split(8)(x, gain)[1] for gain in (1 / rows, rows, rows > 4))
+
+    x, larger = torch.randn(4, 8, device=DEVICE), torch.randn(6, 8, device=DEVICE)
+    assert_close(make_fx(model, tracing_mode="symbolic")(x)(larger), model(larger))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled(larger), model(larger))
+
+
+def test_make_fx_checks_a_static_value_that_is_computed_from_a_size():
+    def model(x):
+        add_into(x, y := x.clone(), options=Options(x.shape[0] - 3))
+        return y
+
+    graph = make_fx(model, tracing_mode="symbolic")(x := torch.randn(4, 8, device=DEVICE))
+    assert_close(graph(x), model(x))
+    with pytest.raises(RuntimeError, match="compiled for a static value of 1, which has changed"):
+        graph(torch.randn(6, 8, device=DEVICE))
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+
+@pytest.mark.parametrize("spell", [lambda shape: shape, lambda shape: Shape(*shape)], ids=["Size", "NamedTuple"])
+def test_a_dynamic_shape_as_a_static_argument(spell):
+    @pytile.jit(out_idx=[0, 2])
+    def by_shape(shape):
+        return split.get_tir(shape[1])
+
+    compiled = torch.compile(lambda x: by_shape(spell(x.shape))(x, 2.0), fullgraph=True, dynamic=True, backend="eager")
+    for rows in 4, 6:
+        x = torch.randn(rows, 8, device=DEVICE)
+        assert_close(compiled(x), [x[1::2], 2 * x[::2]])
+
+
+def test_a_kernel_in_a_branch():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: split(8)(x, 2.0)[1], lambda x: x[1::2] + 1, (x,))
+
+    compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.rand(4, 8, device=DEVICE)
+    assert_close((compiled(x), compiled(-x)), (2 * x[::2], 1 - x[1::2]))
+
+
+def test_more_written_tensors_than_any_overload_names(monkeypatch):
+    monkeypatch.delitem(launches._BY_WRITES, 2)
+    graph = make_fx(lambda x: split(8)(x, 2.0))(x := torch.randn(4, 8, device=DEVICE))
+    assert "writes_list" in graph.code
+    assert_close(torch.compile(graph, fullgraph=True, backend="aot_eager")(x), [x[1::2], 2 * x[::2]])
+
+
+def test_attributes_and_settings_in_compiled_code():
+    def model(x):
+        kernel = split.with_settings(verbose=False)(8)
+        return kernel(x, 1.0)[1].to(kernel.params[0].torch_dtype()) + kernel.params[1].shape[1] + len(repr(kernel))
+
+    x = torch.randn(4, 8, device=DEVICE)
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("find", "message"),
+    [
+        (lambda: split.get_tir(8), "cannot put JITFunction.get_tir in the graph"),
+        (lambda: pytile.compile(split(8).prim_func), "cannot put compile in the graph"),
+        (lambda: split.compile(NUMPY_WIDTH), "NumPy value"),
+    ],
+)
+def test_a_method_still_runs_after_its_graph_break(find, message):
+    def model(x):
+        return x + len(find().params)
+
+    with pytest.raises(Unsupported, match=message):
+        torch.compile(model, fullgraph=True, backend="eager")(torch.zeros(1))
+    assert torch.compile(model, backend="eager")(torch.zeros(1)).item() == 4
 
 
 def test_jit_trace_is_refused():

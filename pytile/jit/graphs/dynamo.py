@@ -49,10 +49,38 @@ def call(callee: Any, may_launch: bool, args: tuple[Any, ...], kwargs: dict[str,
     return kernel if name is None else record_by_name(name, *arguments)
 
 
+def kernel_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return call(args[0], False, args[1:], kwargs)
+
+
+def constant(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a method or a property of `args[0]`, which `_evaluate` sets."""
+    result = None
+    comptime(_evaluate)
+    return result
+
+
+def refuse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    comptime(_refuse)
+
+
 def _resolve(context: Any) -> None:
+    _set_variables(context, _Call.resolve)
+
+
+def _evaluate(context: Any) -> None:
+    _set_variables(context, _Call.evaluate)
+
+
+def _refuse(context: Any) -> None:
+    name = context.get_local("name").as_python_constant()
+    context.graph_break(f"pytile cannot put {name} in the graph: use it outside the compiled code")
+
+
+def _set_variables(context: Any, find: Callable[["_Call"], dict[str, Any]]) -> None:
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     try:
-        translator.symbolic_locals.update(_Call(translator).resolve())
+        translator.symbolic_locals.update(find(_Call(translator)))
     except torch._dynamo.exc.TorchDynamoException:
         raise
     except Exception as error:  # the plain call will raise it, if it is more than an obstacle to tracing
@@ -104,7 +132,18 @@ class _Call:
         self._guard(function, kernel, args, kwargs)
         if may_launch and function.is_eager:
             return self._launch(kernel, arguments)
-        return {"kernel": VariableBuilder(self._translator, self._global(kernel))(kernel)}
+        return {"kernel": self._constant(kernel)}
+
+    def evaluate(self) -> dict[str, Any]:
+        """The new value of `constant`'s variable."""
+        given = self._translator.symbolic_locals
+        name, (owner, *args), kwargs = (self._value(given[it]) for it in ("name", "args", "kwargs"))
+        self._refuse_pending_changes(())
+        member = getattr(owner, name.rpartition(".")[2])
+        return {"result": self._constant(member(*copied(args), **copied(kwargs)) if callable(member) else member)}
+
+    def _constant(self, value: object) -> Any:
+        return VariableBuilder(self._translator, self._global(value))(value)
 
     def _launch(self, kernel: Any, arguments: Sequence[Any]) -> dict[str, Any]:
         kernel.recordable.check(arguments)
@@ -157,6 +196,8 @@ class _Call:
             return variable.as_proxy().node.meta["example_value"]
         if type(variable) in (variables.TupleVariable, variables.ListVariable, variables.lists.SizeVariable):
             return variable.python_type()([*map(self._value, variable.items)])
+        if isinstance(variable, variables.NamedTupleVariable):
+            return variable.python_type()._make(map(self._value, variable.items))
         if type(variable) is variables.ConstDictVariable:
             return {self._value(key.vt): self._value(item) for key, item in variable.items.items()}
         if variable.source and isinstance(variable, variables.UserDefinedObjectVariable) and not _is_new(variable):

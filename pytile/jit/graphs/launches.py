@@ -1,4 +1,4 @@
-"""`torch.ops.pytile.launch`, the one operator that stands for any kernel in a graph.
+"""`torch.ops.pytile.launch`, the operator that stands for any kernel in a graph.
 
 The graph allocates the kernel's outputs and passes them among the tensors that it writes, so the operator returns
 nothing. Like a plain call, it is invisible to autograd but for the versions of those tensors.
@@ -33,10 +33,9 @@ from pytile.runtime.signature import inputs_of
 _READ, _WRITE, _INTEGER, _FLOAT, _NONE = "rwifn"
 _WRAPPED = "u"  # an integer less 2**64, since torch's are signed
 _INTEGERS, _FLOATS = (Integral, np.bool_, torch.SymInt, torch.SymBool), (Real, torch.SymFloat)
-_SCHEMA = (
-    "launch(str name, str definition, str kinds, Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, "
-    "float[] floats) -> ()"
-)
+_PARAMETERS = "str name, str definition, str kinds, Tensor[] reads, SymInt[] integers, Scalar[] floats"
+# torch.cond and its like cannot hold an operator that mutates a list, so each count up to this has an overload.
+_MOST_WRITES = 8
 
 
 class Kernel(Protocol):
@@ -113,9 +112,14 @@ class Recordable:
         def those(*wanted: str) -> list[Any]:
             return [values[param] for param, own in zip(function.params, kinds, strict=True) if own in wanted]
 
-        integers, floats = [*map(_signed, those(_INTEGER, _WRAPPED))], [*map(float, those(_FLOAT))]
+        integers = [*map(_signed, those(_INTEGER, _WRAPPED))]
+        floats = [*map(_float, those(_FLOAT))] or [0.0]  # torch.export cannot save an empty list of Scalar
         definition = self.definition if is_portable else ""
-        _LAUNCH(self.register(), definition, kinds, those(_READ), those(_WRITE), integers, floats)
+        common, writes = (self.register(), definition, kinds, those(_READ), integers, floats), those(_WRITE)
+        if overload := _BY_WRITES.get(len(writes)):
+            overload(*common, *writes)
+        else:
+            _WITH_LIST(*common, writes)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _kind(self, param: Buffer | Var, value: object) -> str:
@@ -156,7 +160,20 @@ def _is_huge(value: Any) -> bool:
 
 
 def _signed(value: Any) -> Any:
+    if isinstance(value, torch.SymBool):
+        return torch.sym_ite(value, 1, 0)
     return value if isinstance(value, torch.SymInt) else int(value) - 2**64 * _is_huge(value)
+
+
+def _float(value: Any) -> Any:
+    if isinstance(value, torch.SymBool):
+        value = _signed(value)
+    return torch.sym_float(value) if isinstance(value, torch.SymInt | torch.SymFloat) else float(value)
+
+
+def _flattened(writes: Sequence[Any]) -> Sequence[Tensor]:
+    """An overload's last arguments are tensors, or one list of them."""
+    return writes if isinstance(writes[0], Tensor) else list(writes[0])
 
 
 def _launch(
@@ -164,12 +181,12 @@ def _launch(
     definition: str,
     kinds: str,
     reads: list[Tensor],
-    writes: list[Tensor],
     integers: list[int],
     floats: list[float],
+    *writes: Any,
 ) -> None:
     kernel = _BY_NAME.get(name) or _BY_NAME.setdefault(name, _load(name, definition, kinds))
-    given: dict[str, list[Any]] = {_READ: reads, _WRITE: writes, _INTEGER: integers, _FLOAT: floats}
+    given: dict[str, Sequence[Any]] = {_READ: reads, _WRITE: _flattened(writes), _INTEGER: integers, _FLOAT: floats}
     lists: dict[str, Iterator[Any]] = {kind: iter(values) for kind, values in given.items()}
     lists[_WRAPPED] = (value + 2**64 for value in lists[_INTEGER])
     kernel.launch(*[None if kind == _NONE else next(lists[kind]) for kind in kinds])
@@ -186,18 +203,27 @@ def _load(name: str, definition: str, kinds: str) -> Recordable:
     return Recordable(kernel)
 
 
-def _bump_versions(keys: Any, *arguments: Any) -> None:
-    """The launcher does so too, but a trace never reaches it."""
-    torch.autograd.graph.increment_version(arguments[4])
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        _LAUNCH.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+def _define(overload: str, writes: str) -> Any:
+    def bump_versions(keys: Any, *arguments: Any) -> None:
+        """The launcher does so too, but a trace never reaches it."""
+        torch.autograd.graph.increment_version(_flattened(arguments[6:]))
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *arguments)
+
+    name = f"launch.{overload}"
+    _LIBRARY.define(f"{name}({_PARAMETERS}, {writes}) -> ()", tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
+    _LIBRARY.impl(name, _launch, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, lambda *arguments: None, "Meta")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    _LIBRARY.impl(name, bump_versions, "ADInplaceOrView", with_keyset=True)
+    operator = getattr(torch.ops.pytile.launch, overload)
+    return operator
 
 
 _LIBRARY = torch.library.Library("pytile", "FRAGMENT")
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-_LIBRARY.define(_SCHEMA, tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
-_LIBRARY.impl("launch", _launch, "CompositeExplicitAutograd")
-_LIBRARY.impl("launch", lambda *arguments: None, "Meta")
-_LIBRARY.impl("launch", torch.library.fallthrough_kernel, "Autograd")
-_LIBRARY.impl("launch", _bump_versions, "ADInplaceOrView", with_keyset=True)
-_LAUNCH = torch.ops.pytile.launch.default
+_WITH_LIST = _define("writes_list", "Tensor(a!)[] writes")
+_BY_WRITES = {
+    count: _define(f"writes_{count}", ", ".join(f"Tensor(a{i}!) write{i}" for i in range(count)))
+    for count in range(1, _MOST_WRITES + 1)
+}
