@@ -156,9 +156,9 @@ inline void check_device(const char *target, int major, int minor, bool or_later
                       format("the kernel was compiled for %s, which this device, an sm_%d, cannot run", target, found)};
 }
 
-inline uintptr_t tensor_map_encoder() {
+template <bool IsIm2col> uintptr_t tensor_map_encoder() {
   static void *const entry = [] {
-    const char *const name = "cuTensorMapEncodeTiled";
+    const char *const name = IsIm2col ? "cuTensorMapEncodeIm2col" : "cuTensorMapEncodeTiled";
     void *found = nullptr;
 #if CUDART_VERSION >= 12050
     check(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr), "reach the driver");
@@ -224,15 +224,17 @@ class Launch {
   // `box` has its outermost axis first, as a layout does.
   template <int Rank>
   Descriptor tensor_map(const void *address, const Layout<Rank> &layout, const unsigned (&box)[Rank],
-                        CUtensorMapDataType type, CUtensorMapSwizzle swizzle, bool is_written) const {
+                        CUtensorMapDataType type, CUtensorMapSwizzle swizzle, bool is_written,
+                        std::optional<Im2col> im2col = {}) const {
     Descriptor descriptor{};
     if (is_empty_) return descriptor;
-    const auto tensor = describe_for_tma(layout.at(address), is_written);
+    const auto tensor = describe_for_tma(layout.at(address), is_written, im2col);
     if (const auto *lacking = std::get_if<const char *>(&tensor))
       throw InvalidArgument{format("TMA cannot address %s, which must have %s", layout.name, *lacking)};
-    TmaBox tma_box{Rank, {}, type, swizzle};
+    TmaBox tma_box{Rank, {}, type, swizzle, im2col};
     std::reverse_copy(box, box + Rank, tma_box.extents.begin());
-    if (const int status = encode_tensor_map(tensor_map_encoder(), descriptor, std::get<TmaTensor>(tensor), tma_box))
+    const uintptr_t encoder = im2col ? tensor_map_encoder<true>() : tensor_map_encoder<false>();
+    if (const int status = encode_tensor_map(encoder, descriptor, std::get<TmaTensor>(tensor), tma_box))
       throw DeviceError{PYTILE_CUDA_ERROR, format("cannot describe %s to TMA: CUresult %d", layout.name, status)};
     int driver_version;
     check(cudaDriverGetVersion(&driver_version), "query the driver");

@@ -48,6 +48,21 @@ template <class... Coordinates> TL_INLINE void tma_add(const TensorMap &map, con
   TL_BOX("cp.reduce", ".global.shared::cta.add.bulk_group ", ", [%6]", "r"(shared_address(from)))
 }
 
+// Loads with an im2col map. The box's rows are the pixel (x, y) of an image and those that follow it in the map's
+// bounding box, on into later images. Each is read (dx, dy) further on, and is zeros if that is outside the tensor.
+#define TL_IM2COL(manner, after, ...)                                                                                  \
+  asm volatile("cp.async.bulk.tensor.4d" manner " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}" after ";"              \
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y),       \
+               "r"(image), "h"(u16(dx)), __VA_ARGS__ : "memory")
+TL_INLINE void im2col_load(void *to, const TensorMap &map, u64 *barrier, int channel, int x, int y, int image, int dx,
+                           int dy) {
+  TL_IM2COL(".im2col" TL_LOAD, "", "h"(u16(dy)));
+}
+TL_INLINE void im2col_multicast(void *to, const TensorMap &map, u64 *barrier, u16 blocks, int channel, int x, int y,
+                                int image, int dx, int dy) {
+  TL_IM2COL(".im2col" TL_MULTICAST, ", %9", "h"(u16(dy)), "h"(blocks));
+}
+
 // The same for a bulk copy, with no map and no bounds. Its length and both addresses are multiples of 16.
 TL_INLINE void bulk_load(void *to, const void *from, int bytes, u64 *barrier) {
   asm volatile("cp.async.bulk" TL_LOAD " [%0], [%1], %2, [%3];"
@@ -70,6 +85,7 @@ template <class T> TL_INLINE void bulk_add(T *to, const T *from, int bytes) {
 }
 #undef TL_BOX_OF_RANK
 #undef TL_BOX
+#undef TL_IM2COL
 #undef TL_LOAD
 #undef TL_MULTICAST
 #undef TL_BULK_STORE

@@ -93,6 +93,7 @@ void proxy_fence(bool covers_global);
 
 void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank);
 void tma_multicast(void *to, const void *map, u64 *barrier, u32 blocks, const int *at, int rank);
+void tma_im2col(void *to, const void *map, u64 *barrier, u32 blocks, const int *at, const int *offsets);
 void tma_store(const void *map, const void *from, const int *at, int rank);
 void tma_add(const void *map, const void *from, const int *at, int rank);
 void bulk_multicast(void *to, const void *from, int bytes, u64 *barrier, u32 blocks);

@@ -17,6 +17,15 @@ TL_INLINE void tma_multicast(void *to, const TensorMap &map, u64 *barrier, u16 b
   const int coordinates[] = {int(at)...};
   sim::tma_multicast(to, &map, barrier, blocks, coordinates, sizeof...(at));
 }
+TL_INLINE void im2col_multicast(void *to, const TensorMap &map, u64 *barrier, u16 blocks, int channel, int x, int y,
+                                int image, int dx, int dy) {
+  const int coordinates[] = {channel, x, y, image}, offsets[] = {dx, dy};
+  sim::tma_im2col(to, &map, barrier, blocks, coordinates, offsets);
+}
+TL_INLINE void im2col_load(void *to, const TensorMap &map, u64 *barrier, int channel, int x, int y, int image, int dx,
+                           int dy) {
+  im2col_multicast(to, map, barrier, 1 << sim::cluster_rank(), channel, x, y, image, dx, dy);
+}
 template <class... Coordinates> TL_INLINE void tma_store(const TensorMap &map, const void *from, Coordinates... at) {
   const int coordinates[] = {int(at)...};
   sim::tma_store(&map, from, coordinates, sizeof...(at));

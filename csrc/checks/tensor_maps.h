@@ -1,8 +1,10 @@
 // What TMA needs of a tensor, and the driver's call that makes its descriptor.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 #include "tensors.h"
@@ -26,10 +28,18 @@ struct TmaTensor {
   }
 };
 
+// The im2col mode, for a tensor of NHWC images: a box is a run of pixels. They lie `stride` apart within a bounding box
+// whose corners are these distances from an image's, along both of its axes.
+struct Im2col {
+  int lower, upper;
+  uint32_t stride;
+};
+
 inline bool is_tma_aligned(uint64_t bytes) { return bytes % 16 == 0; }
 
 // Where TMA cannot address the tensor, this gives what it would need to have.
-inline std::variant<TmaTensor, const char *> describe_for_tma(const Tensor &tensor, bool is_written) {
+inline std::variant<TmaTensor, const char *> describe_for_tma(const Tensor &tensor, bool is_written,
+                                                              const std::optional<Im2col> &im2col) {
   if (!is_tma_aligned(tensor.address)) return "an address that is a multiple of 16";
   TmaTensor found{tensor.address};
   for (int i = 0, axis = tensor.rank - 1; axis >= 0; ++i, --axis) {
@@ -47,6 +57,8 @@ inline std::variant<TmaTensor, const char *> describe_for_tma(const Tensor &tens
   // A store writes whole 16-byte chunks, even the one in which a row ends.
   if (is_written && !is_tma_aligned(found.extents[0] * tensor.element_bytes))
     return "rows that are multiples of 16 bytes";
+  if (im2col && int64_t(std::min(found.extents[1], found.extents[2])) + im2col->upper <= im2col->lower)
+    return "images in which, once padded, the convolution's kernel fits";
   return found;
 }
 
@@ -55,6 +67,7 @@ struct TmaBox {
   int rank;
   std::array<uint32_t, kMaxTmaRank> extents;  // the innermost first
   int data_type, swizzle;                     // a CUtensorMapDataType and a CUtensorMapSwizzle
+  std::optional<Im2col> im2col = {};          // then `extents` start with the channels and the pixels
 };
 
 // Drivers up to CUDA 13.1 may set a bit that lets Blackwell's TMA reach outside a tensor of under 128 KiB, and fault.
@@ -66,13 +79,24 @@ inline void mend_small_tensor_map(Descriptor &descriptor, const TmaTensor &tenso
   if (driver_version <= kLastFaultyDriver && bytes < kSmallBytes) descriptor.opaque[1] &= ~(uint64_t(1) << kBit);
 }
 
-// `entry_point` is cuTensorMapEncodeTiled, and the result is its status.
+// `entry_point` is cuTensorMapEncodeIm2col or cuTensorMapEncodeTiled, as the box needs. The result is its status.
 inline int encode_tensor_map(uintptr_t entry_point, Descriptor &descriptor, const TmaTensor &tensor,
                              const TmaBox &box) {
   using Encode = int(Descriptor *, int data_type, uint32_t rank, uint64_t address, const uint64_t *extents,
                      const uint64_t *byte_strides, const uint32_t *box, const uint32_t *steps, int interleave,
                      int swizzle, int l2_promotion, int fill);
+  using EncodeIm2col = int(Descriptor *, int data_type, uint32_t rank, uint64_t address, const uint64_t *extents,
+                           const uint64_t *byte_strides, const int *lower, const int *upper, uint32_t channels,
+                           uint32_t pixels, const uint32_t *steps, int interleave, int swizzle, int l2_promotion,
+                           int fill);
   constexpr int kNoInterleave = 0, kPromote256Bytes = 3, kFillZeros = 0;
+  if (const auto &mode = box.im2col) {
+    const int lower[] = {mode->lower, mode->lower}, upper[] = {mode->upper, mode->upper};
+    const uint32_t steps[] = {1, mode->stride, mode->stride, 1};
+    return reinterpret_cast<EncodeIm2col *>(entry_point)(
+        &descriptor, box.data_type, box.rank, tensor.address, tensor.extents.data(), tensor.byte_strides.data() + 1,
+        lower, upper, box.extents[0], box.extents[1], steps, kNoInterleave, box.swizzle, kPromote256Bytes, kFillZeros);
+  }
   constexpr uint32_t steps[kMaxTmaRank] = {1, 1, 1, 1, 1};
   return reinterpret_cast<Encode *>(entry_point)(&descriptor, box.data_type, box.rank, tensor.address,
                                                  tensor.extents.data(), tensor.byte_strides.data() + 1,

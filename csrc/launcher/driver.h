@@ -30,7 +30,7 @@ using SetContext = int(uintptr_t context);
 
 struct Module {
   std::vector<uintptr_t> functions;  // by launch
-  uintptr_t launch, encode_tensor_map;
+  uintptr_t launch, encode_tensor_map, encode_im2col;
   py::object make_error;  // from a nonzero status
   uintptr_t context, get_context, set_context;  // all 0 in the simulator
   std::vector<unsigned> resident_blocks;        // by launch: the most blocks of a persistent one, else 0

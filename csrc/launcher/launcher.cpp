@@ -114,7 +114,9 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Signature>(module, "Signature")
       .def(py::init<vector<std::variant<Buffer, Scalar, Pointer>>, vector<Buffer>, vector<Buffer>, vector<Equation>,
                     vector<Check>, size_t, py::object, py::object>());
-  py::class_<TensorMap>(module, "TensorMap").def(py::init<Buffer, int, int, vector<uint32_t>, int>());
+  py::class_<tl_host::Im2col>(module, "Im2col").def(py::init<int, int, uint32_t>());
+  py::class_<TensorMap>(module, "TensorMap")
+      .def(py::init<Buffer, int, int, vector<uint32_t>, int, std::optional<tl_host::Im2col>>());
   py::class_<Alignment>(module, "Alignment").def(py::init<size_t, string, unsigned>());
   py::class_<Multiple>(module, "Multiple").def(py::init<size_t, unsigned>());
   py::class_<Launch>(module, "Launch")
@@ -122,10 +124,10 @@ PYBIND11_MODULE(_launcher, module) {
                     vector<TensorMap>, std::array<unsigned, 3>, bool, bool, unsigned>());
   py::class_<HipRuntime>(module, "HipRuntime").def(py::init<int, uintptr_t, uintptr_t, uintptr_t, uintptr_t>());
   py::class_<Module>(module, "Module")
-      .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t,
+      .def(py::init<vector<uintptr_t>, uintptr_t, uintptr_t, uintptr_t, py::object, uintptr_t, uintptr_t, uintptr_t,
                     vector<unsigned>, std::optional<HipRuntime>, int>(),
-           "functions"_a, "launch"_a, "encode_tensor_map"_a, "make_error"_a, "context"_a = 0, "get_context"_a = 0,
-           "set_context"_a = 0, "resident_blocks"_a = vector<unsigned>(), "hip"_a = py::none(),
+           "functions"_a, "launch"_a, "encode_tensor_map"_a, "encode_im2col"_a, "make_error"_a, "context"_a = 0,
+           "get_context"_a = 0, "set_context"_a = 0, "resident_blocks"_a = vector<unsigned>(), "hip"_a = py::none(),
            "driver_version"_a = 0);
   py::class_<Plan>(module, "Plan")
       .def(py::init<vector<Launch>, vector<Alignment>, vector<Multiple>, py::object, vector<Expression>, py::object,

@@ -15,10 +15,14 @@ using tl_host::Descriptor, tl_host::TmaTensor;
 class TensorMap {
  public:
   // `box` has its outermost axis first, as the buffer does.
-  TensorMap(Buffer buffer, int element_bytes, int data_type, const std::vector<uint32_t> &box, int swizzle)
-      : buffer_(std::move(buffer)), element_bytes_(element_bytes), box_{int(box.size()), {}, data_type, swizzle} {
+  TensorMap(Buffer buffer, int element_bytes, int data_type, const std::vector<uint32_t> &box, int swizzle,
+            std::optional<tl_host::Im2col> im2col)
+      : buffer_(std::move(buffer)),
+        element_bytes_(element_bytes),
+        box_{int(box.size()), {}, data_type, swizzle, im2col} {
     if (box.empty() || box.size() > tl_host::kMaxTmaRank || box.size() != buffer_.shape.size())
       throw py::value_error("a tensor map has 1 to 5 axes, as many as its buffer");
+    if (im2col && box.size() != 4) throw py::value_error("an im2col tensor map has 4 axes");
     std::copy(box.rbegin(), box.rend(), box_.extents.begin());
     if (buffer_.is_fixed()) fixed_ = describe_at(0, {});
   }
@@ -37,7 +41,8 @@ class TensorMap {
     for (const Entry &entry : cache_)
       if (entry.module == &module && entry.tensor == tensor) return entry.descriptor;
     Entry entry{{}, &module, tensor};
-    module.check(tl_host::encode_tensor_map(module.encode_tensor_map, entry.descriptor, tensor, box_));
+    const uintptr_t encoder = box_.im2col ? module.encode_im2col : module.encode_tensor_map;
+    module.check(tl_host::encode_tensor_map(encoder, entry.descriptor, tensor, box_));
     if (module.driver_version)
       tl_host::mend_small_tensor_map(entry.descriptor, tensor, box_.rank, module.driver_version);
     if (cache_.size() < kCached) return cache_.emplace_back(entry).descriptor;
@@ -60,7 +65,7 @@ class TensorMap {
       strides[axis] = shape[axis] > 1 ? int64_t(buffer_.strides[axis](values)) : 0;
     }
     const tl_host::Tensor tensor{address, box_.rank, element_bytes_, shape, strides};
-    const auto result = tl_host::describe_for_tma(tensor, buffer_.is_written);
+    const auto result = tl_host::describe_for_tma(tensor, buffer_.is_written, box_.im2col);
     if (const auto *described = std::get_if<TmaTensor>(&result)) return *described;
     return {};
   }

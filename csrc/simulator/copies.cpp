@@ -9,13 +9,17 @@
 namespace tl::sim {
 namespace {
 
-Box checked_box(Thread &thread, const void *opaque, const void *shared, const int *at, int rank, const char *what) {
+Box checked_box(Thread &thread, const void *opaque, const void *shared, const int *at, int rank, const char *what,
+                bool is_im2col = false) {
   Box box{};
   TensorMap &map = box.map;
   std::memcpy(&map, opaque, sizeof map);
   if (map.mark != TensorMap::encoded || map.rank != rank)
     fail("invalid instruction", text(what, " with ", counted(rank, "coordinate"), " has no tensor map of that rank"),
          "pass the kernel an encoded tensor map, and give one coordinate for each of its axes");
+  if (map.is_im2col() != is_im2col)
+    fail("invalid instruction", text(what, " has a tensor map of the other mode"),
+         "encode the map as the instruction uses it: tiled, or im2col");
   if (map.swizzle_width > map.row_bytes())
     fail("invalid instruction", text(what, " has rows narrower than its swizzle, which is not simulated"),
          "use the swizzle that is as wide as the box");
@@ -146,6 +150,18 @@ void tma_multicast(void *to, const void *map, u64 *barrier, u32 blocks, const in
 
 void tma_load(void *to, const void *map, u64 *barrier, const int *at, int rank) {
   tma_multicast(to, map, barrier, 1 << cluster_rank(), at, rank);
+}
+
+void tma_im2col(void *to, const void *map, u64 *barrier, u32 blocks, const int *at, const int *offsets) {
+  Box box = checked_box(*running, map, to, at, 4, "an im2col load", true);
+  for (int axis : {1, 2}) {
+    if (at[axis] < box.map.traversals[axis - 1].lower || at[axis] > box.map.last_pixel(axis))
+      fail("out of range", text("an im2col load starts at ", at[axis], " on axis ", axis, ", outside its bounding box"),
+           "start at a pixel between the tensor map's corners");
+    if (u32(box.shift[axis] = offsets[axis - 1]) > 255)
+      fail("out of range", text("an im2col load has an offset of ", box.shift[axis]), "offsets go from 0 to 255");
+  }
+  start_load(*running, box, barrier, blocks);
 }
 
 void bulk_multicast(void *to, const void *from, int bytes, u64 *barrier, u32 blocks) {

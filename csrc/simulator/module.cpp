@@ -24,6 +24,7 @@ PYBIND11_MODULE(_simulator, module) {
   module.doc() = "Runs GPU kernels on the CPU, and checks their synchronisation.";
   module.attr("LAUNCH") = reinterpret_cast<uintptr_t>(launch_kernel);
   module.attr("ENCODE_TENSOR_MAP") = reinterpret_cast<uintptr_t>(encode_tensor_map);
+  module.attr("ENCODE_IM2COL") = reinterpret_cast<uintptr_t>(encode_im2col);
   module.def("take_fault", [] {
     if (interruption) throw *std::exchange(interruption, {});
     const Fault fault = std::exchange(last_fault, {});

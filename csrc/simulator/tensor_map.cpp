@@ -24,6 +24,23 @@ int refuse_map(const std::string &cause) {
   return refuse("invalid tensor map: " + cause, "pad or realign the tensor, or copy it without TMA");
 }
 
+using Point = std::array<i64, 5>;
+
+// Steps to the next row of a box. In the im2col mode, x wraps into y, and y into the next image.
+void advance(Point &at, const Box &box) {
+  const TensorMap &map = box.map;
+  if (map.is_im2col()) {
+    for (int axis : {1, 2}) {
+      if ((at[axis] += map.traversals[axis - 1].stride) <= map.last_pixel(axis)) return;
+      at[axis] = map.traversals[axis - 1].lower;
+    }
+    ++at[3];
+    return;
+  }
+  for (u32 axis = 1; axis < map.rank && ++at[axis] == i64(box.origin[axis]) + map.box[axis]; ++axis)
+    at[axis] = box.origin[axis];
+}
+
 }  // namespace
 
 void Box::for_each_row(bool stores, const std::function<void(u32, char *, u32)> &visit) const {
@@ -31,11 +48,13 @@ void Box::for_each_row(bool stores, const std::function<void(u32, char *, u32)> 
   const i64 width = (map.extents[0] * map.strides[0] + unit - 1) / unit * unit / map.strides[0];
   const i64 left = origin[0], first = std::max<i64>(left, 0), end = std::min<i64>(left + map.box[0], width);
   if (first >= end) return;
-  for (u32 row = 0, rows = map.box_bytes() / map.row_bytes(); row < rows; ++row) {
+  Point point;
+  std::ranges::copy(origin, point.begin());
+  for (u32 row = 0, rows = map.box_bytes() / map.row_bytes(); row < rows; ++row, advance(point, *this)) {
     u64 offset = first * map.strides[0];
     bool inside = true;
-    for (u32 axis = 1, rest = row; axis < map.rank; rest /= map.box[axis++]) {
-      const u64 at = i64(origin[axis]) + rest % map.box[axis];
+    for (u32 axis = 1; axis < map.rank; ++axis) {
+      const u64 at = point[axis] + shift[axis];
       inside &= at < map.extents[axis];
       offset += at * map.strides[axis];
     }
@@ -77,6 +96,28 @@ int encode_tensor_map(void *to, int data_type, u32 rank, void *base, const u64 *
   if (box_bytes > 228 << 10) return refuse_map(text("the box has ", box_bytes, " bytes, more than shared memory"));
   std::memset(to, 0, 128);
   std::memcpy(to, &map, sizeof map);
+  return 0;
+}
+
+int encode_im2col(void *to, int data_type, u32 rank, void *base, const u64 *extents, const u64 *strides,
+                  const int *lower, const int *upper, u32 channels, u32 pixels, const u32 *element_strides,
+                  int interleave, int swizzle, int l2_promotion, int fill) {
+  if (rank != 4 || pixels > 256 || element_strides[3] != 1)
+    return refuse_map("im2col is simulated only for four axes, up to 256 pixels, and every image");
+  const u32 box[] = {channels, pixels, 1, 1}, ones[] = {1, 1, 1, 1};
+  if (const int status = encode_tensor_map(to, data_type, rank, base, extents, strides, box, ones, interleave, swizzle,
+                                           l2_promotion, fill))
+    return status;
+  TensorMap &map = *static_cast<TensorMap *>(to);
+  for (int axis : {1, 2}) {
+    const int first = lower[axis - 1], last = upper[axis - 1];
+    const u32 stride = element_strides[axis];
+    if (std::min(first, last) < -128 || std::max(first, last) > 127)
+      return refuse_map(text("its corners along axis ", axis, " are ", first, " and ", last, ", not -128 to 127"));
+    if (stride < 1 || stride > 8) return refuse_map(text("it steps by ", stride, " pixels, not 1 to 8"));
+    map.traversals[axis - 1] = {static_cast<signed char>(first), static_cast<signed char>(last), u8(stride)};
+    if (map.last_pixel(axis) < first) return refuse_map("its bounding box is empty");
+  }
   return 0;
 }
 

@@ -33,6 +33,8 @@ _OF_CALLS = {
     "copy_to_block": "_ _ block",
     "barrier_arrive_in": "_ block",
     "tma_multicast": "_ _ _ block_mask",
+    "im2col_load": "_ _ _ channel x y image dx dy",
+    "im2col_multicast": "_ _ _ block_mask channel x y image dx dy",
     "bulk_multicast": "_ _ bytes _ block_mask",
 }
 

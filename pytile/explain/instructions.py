@@ -13,6 +13,7 @@ _FAMILIES = {"mma": "mma.sync", "wgmma": "WGMMA", "tcgen05": "tcgen05", "mfma": 
 _CALLS = {
     "tma_load": "TMA load", "tma_multicast": "TMA load for several blocks", "tma_store": "TMA store",
     "tma_add": "TMA atomic add", "bulk_load": "bulk TMA load", "bulk_multicast": "bulk TMA load for several blocks",
+    "im2col_load": "TMA im2col load", "im2col_multicast": "TMA im2col load for several blocks",
     "bulk_store": "bulk TMA store", "bulk_add": "bulk TMA atomic add", "store_matrices": "stmatrix",
     "store_subtile": "staging in shared memory", "TmemCopy": "a copy between registers and tensor memory",
     "Reduce": "a reduction in registers and across lanes", "CumSum2D": "a scan", "CumMax2D": "a scan",

@@ -104,7 +104,9 @@ class LaunchFunction:
             f"    {self._address(buffer)}, {self._names[buffer, 'layout']}, /*box=*/{_braced(tensor_map.box)},"
             f" CU_TENSOR_MAP_DATA_TYPE_{tma_data_type(dtype)},"
         )
-        yield f"    CU_TENSOR_MAP_SWIZZLE_{tma_swizzle(swizzle)}, /*is_written=*/{is_written});"
+        mode = tensor_map.im2col
+        im2col = f", tl_host::Im2col{_braced((mode.lower, mode.upper, mode.stride))}" if mode else ""
+        yield f"    CU_TENSOR_MAP_SWIZZLE_{tma_swizzle(swizzle)}, /*is_written=*/{is_written}{im2col});"
 
     def _start(self) -> Iterator[str]:
         for name, launch in self._launches.items():

@@ -294,6 +294,24 @@ class View(Box[Buffer]):
     """A box of a buffer, as an operand of a statement."""
 
 
+@record()
+class Patches(View):
+    """A box of the patch matrix of a tensor of NHWC images. Its origin and extents count the matrix's rows and columns.
+
+    There is a row for each (image, output y, output x), and a column for each (kernel y, kernel x, channel).
+    """
+
+    kernel: int
+    stride: int
+    dilation: int
+    pad: int
+
+    @property
+    def reach(self) -> int:
+        """From the first pixel of a patch to its last, along x or y."""
+        return (self.kernel - 1) * self.dilation
+
+
 ZERO, ONE = Const(0), Const(1)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 

@@ -55,8 +55,11 @@ INTRINSICS: dict[str, Intrinsic] = {
     "store_bits": Intrinsic(("write",)),
     "store_subtile": Intrinsic(("write", "read"), deferred=True),  # it fences, and the TMA store after it is awaited
     "cp_async": Intrinsic(("write", "read"), deferred=True),
-    **_each("tma_load bulk_load", Intrinsic(_LOAD, deferred=True, by_proxy=True)),
-    **_each("tma_multicast bulk_multicast", Intrinsic(_LOAD, deferred=True, by_proxy=True, reaches_cluster=True)),
+    **_each("tma_load im2col_load bulk_load", Intrinsic(_LOAD, deferred=True, by_proxy=True)),
+    **_each(
+        "tma_multicast im2col_multicast bulk_multicast",
+        Intrinsic(_LOAD, deferred=True, by_proxy=True, reaches_cluster=True),
+    ),
     **_each("tma_store bulk_store spread_scales", Intrinsic(("write", "read"), deferred=True, by_proxy=True)),
     **_each("tma_add bulk_add", Intrinsic(("update", "read"), deferred=True, by_proxy=True)),
     **_each("cp_async_commit cp_async_wait tma_store_wait", Intrinsic()),

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 from pytile.errors import Location
-from pytile.ir.expressions import FALSE, TRUE, Address, Buffer, Call, Const, Expr, Lambda, Var, View, static
+from pytile.ir.expressions import FALSE, TRUE, Address, Buffer, Call, Const, Expr, Lambda, Patches, Var, View, static
 from pytile.ir.intrinsics import ACQUIRE, BARRIER, GRID_BARRIER, INTRINSICS, RELEASE, UNORDERED, Intrinsic, Ordering
 from pytile.ir.matrix import GemmPlan, MatrixInstruction
 from pytile.ir.records import record
@@ -205,6 +205,7 @@ class Parallel(TileOp):
     is_copy: bool = False  # it was made from a Copy
     at_edge: bool = field(default=False, kw_only=True, repr=False)  # another copy of it takes the interior tiles
     allow_tma: bool = True
+    patches: Patches | None = None  # all that it does is to copy these to the whole of a buffer
 
     def accesses(self) -> tuple[Access, ...]:
         return (Access(self.overwrites, "write", whole=True),) if self.overwrites else ()
@@ -464,12 +465,25 @@ class ProxyFence(Stmt):
 
 
 @record()
+class Im2col:
+    """A mode of TMA for NHWC images, in which the rows of a box are pixels, `stride` apart along x and then y.
+
+    They stay within a bounding box, whose corners lie `lower` from an image's first pixel and `upper` from its last.
+    """
+
+    lower: int
+    upper: int
+    stride: int
+
+
+@record()
 class TensorMap:
     """A TMA descriptor, which the launcher makes from a tensor and passes by value."""
 
     buffer: Buffer
     box: tuple[int, ...]  # an extent for each of the buffer's axes, outermost first
     swizzle: int  # bytes, or 0
+    im2col: Im2col | None = None  # then the box ends in the counts of pixels and of channels
 
 
 @record(eq=False)

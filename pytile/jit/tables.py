@@ -11,12 +11,12 @@ from pytile.errors import Location
 from pytile.ir.dtypes import ALL_DTYPES, TFLOAT32, DType
 from pytile.ir.expressions import Binary, Buffer, Cast, Const, Select, Unary, Var
 from pytile.ir.remarks import Remark
-from pytile.ir.statements import TensorMap
+from pytile.ir.statements import Im2col, TensorMap
 
 Row = tuple[Any, ...]  # a kind, then a plain value or the numbers of earlier rows
 
 _PLAIN = (type(None), bool, int, str)
-_CLASSES = (Program, Launch, Remark, TensorMap, Location, Buffer, Var, Const, Binary, Unary, Cast, Select)
+_CLASSES = (Program, Launch, Remark, TensorMap, Im2col, Location, Buffer, Var, Const, Binary, Unary, Cast, Select)
 # Reading a table can make nothing else.
 _MAKERS: dict[str, Callable[[list[Any]], object]] = {
     "tuple": tuple,

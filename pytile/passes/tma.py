@@ -16,6 +16,7 @@ from pytile.ir.expressions import (
     Const,
     Expr,
     Load,
+    Patches,
     Select,
     Var,
     View,
@@ -31,6 +32,7 @@ from pytile.ir.statements import Atomic, Copy, Invoke, Let, Parallel, Stmt, Stor
 from pytile.ir.walk import loads, statements, substitute, variables
 from pytile.layout import Swizzle
 from pytile.layout.swizzle import SWIZZLE_ROWS, SWIZZLE_WIDTHS
+from pytile.passes.im2col import against_im2col, im2col_mode
 from pytile.passes.place import Place, Setting
 from pytile.passes.remarks import against_crossing
 
@@ -77,6 +79,8 @@ def describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> Ten
     is_fixed = all(isinstance(extent, Const) and extent.value > 0 for extent in tile.shape)
     require(is_fixed, "the shape must be constant")
     require(tensor.shape == tile.shape, "both sides must have one shape")
+    if isinstance(tensor, Patches):
+        return _im2col_map(tensor, tile, swizzle, place)
     _check_tensor(tensor, place)
     if tensor is copy.dst:
         # The GPU traps on a store that starts before the tensor, and clips rows only in whole chunks.
@@ -89,6 +93,15 @@ def describe(copy: Copy | TmaCopy, swizzle: Swizzle | None, place: Place) -> Ten
     along = dict(zip(tensor.axes, _box(tile, swizzle, place), strict=True))
     box = tuple(along.get(axis, 1) for axis in range(len(tensor.extents)))
     return TensorMap(tensor.buffer, box, swizzle.width if swizzle else 0)
+
+
+def _im2col_map(patches: Patches, tile: View, swizzle: Swizzle | None, place: Place) -> TensorMap:
+    require(len(tile.shape) == 2, "it must load several pixels and channels")
+    _check_tensor(View.whole(patches.buffer), place)
+    rows, columns = _box(tile, swizzle, place)
+    if cause := against_im2col(patches, columns, place.facts):
+        raise Obstacle(cause)
+    return TensorMap(patches.buffer, (1, 1, rows, columns), swizzle.width if swizzle else 0, im2col_mode(patches))
 
 
 def _check_tensor(tensor: View, place: Place) -> None:
@@ -178,6 +191,9 @@ def as_copy(loop: Parallel, place: Place, uniformity: Uniformity) -> Copy:
     last = loop.body[-1]
     assert isinstance(last, Store | Atomic)
     require(not isinstance(last.value, Cast), "it cannot convert")
+    if loop.patches:
+        require(not any(map(uniformity.varies, loop.patches.origin)), "its place must be the same in every thread")
+        return Copy(loop.patches, View.whole(last.buffer), loop.allow_tma, location=loop.location)
     if not isinstance(last.value, Load):
         raise Obstacle("the copy is masked, so some elements do not come from its source")
     src, dst = (walked_view(it.buffer, it.indices, loop, place, uniformity) for it in (last.value, last))
@@ -216,7 +232,7 @@ def half_of(copy: Copy, rank: Expr) -> Copy | None:
 
     def part(view: View) -> View:
         extents = tuple(rows if axis == view.axes[0] else extent for axis, extent in enumerate(view.extents))
-        return View(view.buffer, view.at((rank * rows, ZERO)), extents)
+        return replace(view, origin=view.at((rank * rows, ZERO)), extents=extents)
 
     return replace(copy, src=part(copy.src), dst=part(copy.dst))
 

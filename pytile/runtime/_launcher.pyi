@@ -72,9 +72,19 @@ class Signature:
         /,
     ) -> None: ...
 
+class Im2col:
+    def __init__(self, lower: int, upper: int, stride: int, /) -> None: ...
+
 class TensorMap:
     def __init__(
-        self, buffer: Buffer, element_bytes: int, data_type: int, box: Sequence[int], swizzle: int, /
+        self,
+        buffer: Buffer,
+        element_bytes: int,
+        data_type: int,
+        box: Sequence[int],
+        swizzle: int,
+        im2col: Im2col | None,
+        /,
     ) -> None: ...
 
 class Alignment:
@@ -109,6 +119,7 @@ class Module:
         functions: Sequence[int],
         launch: int,
         encode_tensor_map: int,
+        encode_im2col: int,
         make_error: Callable[[int], Exception],
         context: int = 0,
         get_context: int = 0,

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 LAUNCH: int
 ENCODE_TENSOR_MAP: int
+ENCODE_IM2COL: int
 
 def take_fault() -> tuple[str, str, int, int]: ...
 

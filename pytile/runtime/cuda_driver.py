@@ -39,6 +39,7 @@ def load(image: bytes, launches: Sequence[Launch], gpu: int) -> Module:
         functions,
         launch=_entry_point("cuLaunchKernelEx"),
         encode_tensor_map=_entry_point("cuTensorMapEncodeTiled"),
+        encode_im2col=_entry_point("cuTensorMapEncodeIm2col"),
         make_error=partial(_launch_error, gpu, cooperative),
         context=int(context),
         get_context=_entry_point("cuCtxGetCurrent"),

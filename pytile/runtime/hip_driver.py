@@ -47,9 +47,7 @@ def load(image: bytes, launches: Sequence[Launch], gpu: int) -> Module:
         hip.hipSetDevice(previous)
     make_error = partial(_launch_error, gpu, cooperative)
     handles = [int(function) for function in functions]
-    return Module(
-        handles, launch=0, encode_tensor_map=0, make_error=make_error, resident_blocks=persistent, hip=runtime
-    )
+    return Module(handles, 0, 0, 0, make_error, resident_blocks=persistent, hip=runtime)  # with none of CUDA's entries
 
 
 def _resident_blocks(function: Any, launch: Launch, gpu: int) -> int:

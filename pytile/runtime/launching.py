@@ -94,13 +94,14 @@ def _launch(launch: Launch, program: Program, values: HostValues) -> _launcher.L
 
 
 def _tensor_map(tensor_map: TensorMap, program: Program, values: HostValues) -> _launcher.TensorMap:
-    buffer, dtype = tensor_map.buffer, tensor_map.buffer.dtype
+    buffer, dtype, mode = tensor_map.buffer, tensor_map.buffer.dtype, tensor_map.im2col
     return _launcher.TensorMap(
         describe_buffer(buffer, program, values),
         dtype.bytes,
         TMA_DATA_TYPES.index(tma_data_type(dtype)),
         tensor_map.box,
         TMA_SWIZZLES.index(tma_swizzle(tensor_map.swizzle)),
+        _launcher.Im2col(mode.lower, mode.upper, mode.stride) if mode else None,
     )
 
 
@@ -140,6 +141,7 @@ def _load_in_simulator(program: Program, flags: Sequence[str]) -> _launcher.Modu
         functions,
         simulator.LAUNCH,
         simulator.ENCODE_TENSOR_MAP,
+        simulator.ENCODE_IM2COL,
         lambda _: simulator.take_fault(program.lines, offsets),
         resident_blocks=[it.is_persistent * max(1, sms // it.cluster[0]) * it.cluster[0] for it in program.launches],
     )

@@ -21,9 +21,10 @@ COMPILE_FLAGS: list[str] = [
 ]
 LINK_FLAGS: list[str] = ["-shared", "-nostdlib"]
 
-# The addresses of C functions with the signatures of cuLaunchKernelEx and cuTensorMapEncodeTiled.
+# The addresses of C functions with the signatures of cuLaunchKernelEx, cuTensorMapEncodeTiled and ...Im2col.
 LAUNCH: int = _simulator.LAUNCH
 ENCODE_TENSOR_MAP: int = _simulator.ENCODE_TENSOR_MAP
+ENCODE_IM2COL: int = _simulator.ENCODE_IM2COL
 
 _MBARRIER_BYTES = 8
 _LINE_MARK = re.compile(r"<line (\d+)>")

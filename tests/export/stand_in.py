@@ -26,7 +26,7 @@ _SCALARS = {"bool": ctypes.c_bool, "float": ctypes.c_float, "double": ctypes.c_d
 
 class _Device(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("launch", "encode_tensor_map")),
+        *((name, c_void_p) for name in ("launch", "encode_tensor_map", "encode_im2col")),
         *((name, c_int) for name in ("major", "minor", "sms", "shared_bytes", "driver_version")),
         *((name, c_int) for name in ("allocations_left", "live_allocations")),
     )
@@ -105,6 +105,7 @@ class Exported:
     def reset(self):
         device, target = self.device, self.kernel.target
         device.launch, device.encode_tensor_map = DRIVER.launch, DRIVER.encode_tensor_map
+        device.encode_im2col = simulator.ENCODE_IM2COL
         device.major, device.minor = target.capability
         device.sms, device.shared_bytes, device.allocations_left = SMS, target.shared_bytes, 100
         device.driver_version = 13020  # for an older one, the export would change the simulator's descriptors

@@ -8,7 +8,7 @@
 
 struct Device {
   decltype(&cuLaunchKernelEx) launch;
-  void *encode_tensor_map;
+  void *encode_tensor_map, *encode_im2col;
   int major, minor, sms, shared_bytes, driver_version;
   int allocations_left, live_allocations;
 };
@@ -62,6 +62,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **entry, uns
 cudaError_t cudaGetDriverEntryPoint(const char *name, void **entry, unsigned long long,
 #endif
                                              cudaDriverEntryPointQueryResult *) {
+  if (!std::strcmp(name, "cuTensorMapEncodeIm2col")) return *entry = device.encode_im2col, cudaSuccess;
   return *entry = std::strcmp(name, "cuTensorMapEncodeTiled") ? nullptr : device.encode_tensor_map, cudaSuccess;
 }
 

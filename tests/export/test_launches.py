@@ -26,6 +26,8 @@ from tests.export.stand_in import (
     Exported,
     needs_nvcc,
 )
+from tests.kernels.data import poisoned, whole
+from tests.kernels.test_convolutions import convolution, convolved
 
 pytestmark = needs_nvcc
 
@@ -92,6 +94,14 @@ def run_both(export, arguments, sizes, output):
 def refusal(result, status=INVALID_ARGUMENT):
     assert (result[0], DRIVER.launches) == (status, [])
     return result[1]
+
+
+def test_a_convolution_with_an_im2col_map(exported):
+    geometry = 3, 2, 2, 1
+    export = exported(lambda: convolution((2, 9, 12, 32), 16, geometry), "sm_90a")
+    x, w = whole(2, 9, 12, 32, dtype="float16"), whole(9 * 32, 16, dtype="float16")
+    run_both(export, (x, w, y := poisoned(40, 16)), (), y)
+    assert "tl::im2col_load" in export.kernel.get_kernel_source() and torch.equal(y, convolved(x, w, geometry))
 
 
 @pytest.mark.parametrize(("m", "n", "k", "blocks"), [(300, 136, 72, SMS), (1, 8, 8, 1)])

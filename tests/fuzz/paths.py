@@ -16,6 +16,7 @@ SM_COUNT = 2  # so that small grids take several waves, as large ones do on a re
 _BY_MARK = {
     "TMA loads and a producer": "tma_load",
     "cp.async that arrives on an mbarrier": "barrier_arrive_after_copies",
+    "TMA's im2col mode": "im2col_",
     "TMA stores": "tma_store",
     "WGMMA": "WarpgroupGemm",
     "tensor memory": "allocate_tmem",

@@ -1,4 +1,4 @@
-"""Early exits, schedulers, assumptions, unrolling and patch loads."""
+"""Early exits, schedulers, assumptions and unrolling."""
 
 import itertools
 import subprocess
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn import functional
 
 import pytile
 import pytile.language as T
@@ -132,56 +131,6 @@ def test_a_scheduler_with_no_state_only_decodes(hopper):
 
     hopper.run(main, y := poisoned(2, 4, dtype="int32"))
     assert y.tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]]
-
-
-def convolution(images, size, channels, filters, kernel, stride, dilation, pad):
-    patches = images * ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1) ** 2
-    depth = kernel * kernel * channels
-
-    @T.prim_func
-    def main(
-        X: T.Tensor((images, size, size, channels), "float16"),
-        W: T.Tensor((depth, filters), "float16"),
-        Y: T.Tensor((patches, filters), "float32"),
-    ):
-        with T.Kernel(T.ceildiv(patches, 64)) as block:
-            x, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, filters), "float16")
-            y = T.alloc_fragment((64, filters), "float32")
-            T.clear(y)
-            for k in T.Pipelined(T.ceildiv(depth, 32), num_stages=2):
-                T.im2col(X, x, block, k, kernel, stride, dilation, pad)
-                T.copy(W[k * 32, 0], w)
-                T.gemm(x, w, y)
-            T.copy(y, Y[block * 64, 0])
-
-    return main, patches
-
-
-@pytest.mark.parametrize(
-    ("channels", "kernel", "stride", "dilation", "pad"), [(64, 3, 1, 1, 1), (24, 3, 2, 2, 3), (3, 2, 1, 1, 0)]
-)
-def test_im2col_makes_a_convolution(arch, channels, kernel, stride, dilation, pad):
-    main, patches = convolution(2, 7, channels, 16, kernel, stride, dilation, pad)
-    x, w = whole(2, 7, 7, channels, dtype="float16"), whole(kernel, kernel, channels, 16, dtype="float16")
-    arch.run(main, x, w.view(-1, 16), y := poisoned(patches, 16))
-    expected = functional.conv2d(
-        x.float().permute(0, 3, 1, 2), w.float().permute(3, 2, 0, 1), None, stride, pad, dilation
-    )
-    assert_equal(y, expected.permute(0, 2, 3, 1).reshape(-1, 16))
-
-
-def test_im2col_pads_a_slice_without_bounds_checks(hopper):
-    @T.prim_func
-    def main(X: T.Tensor((2, 5, 4, 1)), Y: T.Tensor((16, 16))):
-        with T.Kernel(1):
-            tile = T.alloc_fragment((16, 16), "float32")
-            T.c2d_im2col(X[1:, 1:4, :, :], tile, 0, 0, 3, 1, 1, 1)
-            T.copy(tile, Y)
-
-    x, y = whole(2, 5, 4, 1, low=1), poisoned(16, 16)
-    hopper.run(main, x, y, pass_configs={pytile.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True})
-    patches = functional.unfold(x[1:, 1:4].permute(0, 3, 1, 2), 3, padding=1)[0].T
-    assert_equal(y, functional.pad(patches, (0, 7, 0, 4)))
 
 
 def test_an_assumption_outside_the_kernel_is_checked_at_launch(arch):

@@ -74,6 +74,8 @@ int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t addr
                         {"steps", list(steps, rank)}, {"modes", list(modes, 5)}});
 }
 
+int cuTensorMapEncodeIm2col() { return 801; }  // not supported
+
 struct Attribute {
   int id;
   alignas(8) unsigned value[16];

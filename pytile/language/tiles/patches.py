@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pytile.errors import CompileError
-from pytile.ir.expressions import ZERO, Expr, all_of
+from pytile.ir.expressions import ZERO, Buffer, Expr, Patches, all_of
+from pytile.ir.statements import Parallel
 from pytile.language.control.workers import held
 from pytile.language.core.arrays import Array, as_array, static_shape
 from pytile.language.core.hints import Hints, read_annotations
@@ -65,6 +68,11 @@ def im2col(
         return guarded_load(img.region.buffer, pixel, inside, col.storage.dtype)
 
     store_each(col.region, patch_element)
+    body, images = current().scope.body, img.region.buffer
+    are_whole = img.region.is_whole and col.region.is_whole_matrix and isinstance(col.region.buffer, Buffer)
+    if are_whole and isinstance(images, Buffer) and isinstance(loop := body[-1], Parallel):
+        origin = index(first_row), index(first_column)
+        body[-1] = replace(loop, patches=Patches(images, origin, col.region.extents, kernel, stride, dilation, pad))
 
 
 c2d_im2col = im2col

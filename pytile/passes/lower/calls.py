@@ -14,6 +14,7 @@ from pytile.ir.expressions import (
     Const,
     Expr,
     Lambda,
+    Patches,
     Var,
     View,
     all_of,
@@ -49,6 +50,7 @@ from pytile.math import cdiv
 from pytile.passes.alignment import alignment
 from pytile.passes.build import bytes_of, flag, inside, unrolled, when, with_buffers, zero
 from pytile.passes.explicit import NAMED_BARRIERS, free_barriers
+from pytile.passes.im2col import im2col_coordinates
 from pytile.passes.lower import tmem
 from pytile.passes.lower.gemms import gemm_call
 from pytile.passes.lower.runs import cp_async
@@ -99,7 +101,7 @@ class _Lowering:
             case Scan():
                 return (self._scan(stmt, place),)
             case TmaCopy():
-                return when(place.facts.simplify(place.leads(stmt.leader_step)), *_tma(stmt))
+                return when(place.facts.simplify(place.leads(stmt.leader_step)), *_tma(stmt, place))
             case AsyncCopy(src, dst, wanted):
                 ends = (src.origin, src.at(tuple(extent - 1 for extent in src.shape)))
                 present = all_of(
@@ -176,7 +178,7 @@ class _Lowering:
         return Invoke("CumSum2D" if scan.op == "sum" else "CumMax2D", (*functions, place.member), template, member)
 
 
-def _tma(copy: TmaCopy) -> Block:
+def _tma(copy: TmaCopy, place: Place) -> Block:
     tensor, tile = (copy.src, copy.dst) if copy.barrier else (copy.dst, copy.src)
     size = bytes_of(tile)
     barrier = (_start(copy.barrier),) if copy.barrier else ()
@@ -184,12 +186,15 @@ def _tma(copy: TmaCopy) -> Block:
     action = "add" if copy.adds else "multicast" if mask else "load" if barrier else "store"
     calls = [Invoke("barrier_expect", (*barrier, size))] if barrier and copy.by_hand and not copy.is_expected else []
     if copy.map:
-        for corner in itertools.product(
-            *(range(0, static(tensor.extents[it]), copy.map.box[it]) for it in tensor.axes)
-        ):
+        steps = copy.map.box[-len(tensor.extents) :]
+        for corner in itertools.product(*(range(0, static(tensor.extents[it]), steps[it]) for it in tensor.axes)):
             box, at = Address(tile.buffer, tile.at(indices(*corner))), tensor.at(indices(*corner))
             sides: tuple[Expr | TensorMap, ...] = (box, copy.map, *barrier, *mask) if barrier else (copy.map, box)
-            calls.append(Invoke(f"tma_{action}", (*sides, *(Call("saturate", (index,)) for index in reversed(at)))))
+            if isinstance(tensor, Patches):
+                name, at = f"im2col_{action}", im2col_coordinates(tensor, at[0], at[1], place.facts)
+            else:
+                name, at = f"tma_{action}", at[::-1]
+            calls.append(Invoke(name, (*sides, *(Call("saturate", (index,)) for index in at))))
     else:
         calls.append(Invoke(f"bulk_{action}", (_start(copy.dst), _start(copy.src), size, *barrier, *mask)))
     return tuple(calls) if barrier else (*calls, Invoke("tma_store_commit"))

@@ -268,7 +268,7 @@ class _Planner:
     def _share(self, loads: Sequence[TileLoad]) -> str | None:
         halves = {}
         for load in loads:
-            if load.tma and (half := half_of(load.tma[0], Var("rank"))):
+            if load.tma and (half := half_of(load.tma[0], Var("rank") % CLUSTER_SIZE)):
                 with suppress(Obstacle):
                     found = tensor_map(half, self._kernel.swizzles.get(load.tile), load.place)
                     halves[load] = TmaLoad(load.tma[0].src, found, multicast=True)

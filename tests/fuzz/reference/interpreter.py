@@ -366,9 +366,9 @@ class _Interpreter(Evaluator):
             copy(*map(self._view, reversed(call.args)), ATOMICS[name])
             return
         options = {keyword.arg: uniform(self.value(keyword.value)) for keyword in call.keywords}
-        if name == "fill":
-            options["value"] = uniform(self.value(call.args[1]))
-        OPERATIONS[name](*map(self._view, call.args[:1] if name == "fill" else call.args), **options)
+        tiles = {"fill": 1, "im2col": 2}.get(name, len(call.args))  # numbers follow them
+        numbers = [uniform(self.value(argument)) for argument in call.args[tiles:]]
+        OPERATIONS[name](*map(self._view, call.args[:tiles]), *numbers, **options)
 
     def _is_tile(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Name):

@@ -35,6 +35,18 @@ def copy(src: View, dst: View, mode: Mode = Mode.WRITE, **hints) -> None:
     dst.write(converted(values, src.buffer.dtype, dst.buffer.dtype), mode)
 
 
+def im2col(image: View, tile: View, row: int, column: int, kernel: int, stride: int, dilation: int, pad: int) -> None:
+    span = dilation * (kernel - 1) + 1
+    padded = np.pad(image.read(), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    require(min(padded.shape[1:3]) >= span, "the kernel does not fit")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (span, span), (1, 2))
+    patches = np.moveaxis(windows[:, ::stride, ::stride, :, ::dilation, ::dilation], 3, -1)
+    matrix = patches.reshape(-1, kernel * kernel * image.shape[-1])
+    i, j = np.indices(tile.shape) + np.reshape([row * tile.shape[0], column * tile.shape[1]], (2, 1, 1))
+    inside = (i >= 0) & (i < matrix.shape[0]) & (j >= 0) & (j < matrix.shape[1])
+    tile.write(np.where(inside, matrix[i * inside, j * inside], 0))
+
+
 def fill(dst: View, value: float = 0) -> None:
     require(dst.axes, "a fill of a point")
     dst.write(exactly(np.float64(value), dst.buffer.dtype))
@@ -119,6 +131,7 @@ def _finalize_reducer(reducer: View, dst: View | None = None) -> None:
 ATOMICS = {"atomic_add": Mode.ADD, "atomic_max": Mode.MAX, "atomic_min": Mode.MIN}
 OPERATIONS = {
     "copy": copy,
+    "im2col": im2col,
     "fill": fill,
     "clear": fill,
     "gemm": gemm,

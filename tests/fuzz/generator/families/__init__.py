@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from ..draft import Draft
-from . import counts, integers, mainloops, ordering, python, sparse, updates, vectors
+from . import counts, integers, mainloops, ordering, patches, python, sparse, updates, vectors
 
 FAMILIES: dict[str, Callable[[Draft], None]] = {
     step.__name__: step
@@ -20,6 +20,7 @@ FAMILIES: dict[str, Callable[[Draft], None]] = {
         *(vectors.neighbours, vectors.offset_rows, vectors.row_copies),
         sparse.sparse_gemm,
         mainloops.mainloop,
+        patches.convolution,
     )
 }
 _WEIGHTS = {"scatter": 3, "mainloop": 3, "block_hand_off": 2, "lookup": 2, "reducer": 2, "in_order": 2, "nest": 0.5}
