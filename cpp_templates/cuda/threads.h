@@ -47,10 +47,20 @@ template <class T> TL_INLINE T opaque(T x) {
   }
 }
 
+TL_INLINE u64 as_integer(uint2 words) { return words.x | u64(words.y) << 32; }
+TL_INLINE __uint128_t as_integer(uint4 words) {
+  return as_integer(uint2{words.x, words.y}) | __uint128_t(as_integer(uint2{words.z, words.w})) << 64;
+}
+// NVVM takes a struct apart, and may fail to join its words again. It cannot split a store of one integer.
+template <class Words> TL_INLINE void store_words(void *to, Words words) {
+  if (__isGlobal(to)) *static_cast<decltype(as_integer(words)) *>(to) = as_integer(words);
+  else *static_cast<Words *>(to) = words;
+}
+
 // One load and one store of 1, 2, 4, 8 or 16 bytes. Both addresses are multiples of that size.
 template <int Bytes> TL_INLINE void move(void *to, const void *from) {
-  if constexpr (Bytes == 16) *static_cast<uint4 *>(to) = *static_cast<const uint4 *>(from);
-  else if constexpr (Bytes == 8) *static_cast<uint2 *>(to) = *static_cast<const uint2 *>(from);
+  if constexpr (Bytes == 16) store_words(to, *static_cast<const uint4 *>(from));
+  else if constexpr (Bytes == 8) store_words(to, *static_cast<const uint2 *>(from));
   else if constexpr (Bytes == 4) *static_cast<u32 *>(to) = *static_cast<const u32 *>(from);
   else if constexpr (Bytes == 2) *static_cast<u16 *>(to) = *static_cast<const u16 *>(from);
   else *static_cast<u8 *>(to) = *static_cast<const u8 *>(from);

@@ -11,7 +11,7 @@ from pytile.ir.effects import accesses, touched, written
 from pytile.ir.expressions import Buffer, is_memory
 from pytile.ir.function import Kernel
 from pytile.ir.intrinsics import GRID_BARRIER, UNORDERED
-from pytile.ir.statements import Access, Assume, Atomic, Block, If, Invoke, Let, Stmt, Store, Sync
+from pytile.ir.statements import Access, Assume, Atomic, Block, For, If, Invoke, Let, Stmt, Store, Sync
 from pytile.ir.walk import blocks, statements
 
 IN_MEMORY = ("global", "shared")
@@ -50,6 +50,11 @@ def is_plain(stmt: Stmt) -> bool:
     return isinstance(stmt, Let | Assume | Store | If) or (isinstance(stmt, Atomic) and stmt.only_adds_to_tensor)
 
 
+def only_computes(*block: Stmt) -> bool:
+    """Whether it has no call, atomic or jump, so that its stores are all its effects."""
+    return all(isinstance(stmt, Let | Assume | Store | If | For) for stmt in statements(block))
+
+
 def order_matters(first: Access, second: Access) -> bool:
     """For two accesses to the same bytes."""
     if first.commutes is not None and first.commutes == second.commutes:
@@ -82,7 +87,7 @@ class Dependences:
         """The buffers whose loads cannot move up past these statements: those that they write, or let others write."""
         changed = written(*block)
         # The threads at a group's own barrier all run these statements, so it lets nothing else in.
-        others = (it for it in statements(block) if not (isinstance(it, Sync) and it.reach == "group"))
+        others = (it for it in statements(block) if not (isinstance(it, Sync) and it.reach in ("warp", "group")))
         changed |= self._written_in_memory if any(it.ordering().acquires for it in others) else set()
         changed |= self.tensors if waits_for_other_blocks(*block) else set()
         return self.with_aliases(changed)

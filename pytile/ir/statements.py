@@ -415,11 +415,13 @@ class Split(TileOp):
 class Sync(TileOp):
     """A barrier for the threads that reach it or, if those are the whole block, for more.
 
-    At "block", thread groups that have each reached a barrier of their own wait for each other.
+    At "block", thread groups that have each reached a barrier of their own wait for each other. At "warp",
+    only the lanes of each warp do.
     """
 
-    reach: Literal["group", "block", "cluster", "grid"] = "group"
+    reach: Literal["warp", "group", "block", "cluster", "grid"] = "group"
     internal: bool = False  # part of an operation, such as an all-reduce, so it never reaches further
+    threads: int = field(default=0, kw_only=True, repr=False)  # at "warp", so many of the first threads need it
 
     def ordering(self) -> Ordering:
         return GRID_BARRIER if self.reach in ("cluster", "grid") else BARRIER

@@ -123,6 +123,20 @@ class Layout:
     def elements(self) -> Table:
         return numbered(self.coordinates, self.shape)
 
+    def threads_in_use(self, with_replicas: bool) -> int:
+        """How many threads there are up to the last that holds an element, or the first copy of one."""
+        threads = np.flatnonzero(self.live[:, 0])
+        for place, digit in () if with_replicas else places(self.threads):
+            threads = threads if digit.stride else threads[threads // place % digit.extent == 0]
+        return int(threads.max(initial=0)) + 1
+
+    def with_replicas_for_padding(self) -> Layout:
+        """Where the highest digit runs past its axis, the threads beyond get copies. So fewer lie along that axis."""
+        *low, top = self.threads or (Digit(1),)
+        needed = -(-self.shape[top.axis] // top.stride) if top.stride else top.extent
+        extent = next((it for it in range(needed, top.extent) if top.extent % it == 0), top.extent)
+        return replace(self, threads=(*low, top._replace(extent=extent), Digit(top.extent // extent)))
+
     def without_axis(self, axis: int) -> Layout:
         """The layout of a reduction's result: threads along `axis` become replicas, and registers along it fold."""
 
@@ -216,7 +230,7 @@ def _thread_shares(counts: list[int], threads: int, most: tuple[int, ...]) -> li
 
     def cost(shares: list[int]) -> tuple[int, bool]:
         padded = math.prod(-(-count // share) for count, share in zip(counts, shares, strict=True))
-        return padded, shares[-1] > counts[-1] * 2
+        return padded, shares[-1] >= counts[-1] * 2
 
     divisors = [share for share in range(min(threads, most[-1]), 0, -1) if threads % share == 0]
     # A row is given at least four threads where it has the work, since that fills a 32-byte sector or two.

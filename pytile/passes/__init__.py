@@ -24,6 +24,7 @@ from pytile.passes.lower.clusters import add_final_cluster_barrier
 from pytile.passes.lower.copy_guards import guard_copies
 from pytile.passes.lower.declarations import declare_locals
 from pytile.passes.lower.hoisting import hoist_loads
+from pytile.passes.lower.idle import skip_idle_threads
 from pytile.passes.lower.interior import skip_interior_guards
 from pytile.passes.lower.load_names import name_loads
 from pytile.passes.lower.masks import skip_idle_masks
@@ -121,6 +122,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         skip_interior_guards,
         skip_idle_masks,
         mark_sections,
+        skip_idle_threads,
         lower_calls,
         add_final_cluster_barrier,
         distribute_loops,

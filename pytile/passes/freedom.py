@@ -27,6 +27,13 @@ def runs_in_any_thread(loop: Parallel, place: Place, uniformity: Uniformity) -> 
     return only_uses_memory and not depends_on_threads(loop, place, uniformity)
 
 
+def keeps_its_layout(loop: Parallel) -> bool:
+    """Whether barriers may count on which thread runs an iteration. Other loops may still be fitted to their rows."""
+    buffers = touched(loop)
+    has_tiles = any(it.scope == "fragment" and it.bytes > it.dtype.bytes for it in buffers)
+    return has_tiles or not any(it.scope == "global" for it in buffers)
+
+
 def _private(loop: Parallel, uniformity: Uniformity) -> list[Buffer]:
     """The loop's buffers in registers that may differ between threads."""
     held, changed = (it for it in touched(loop) if it.scope not in IN_MEMORY), written(loop)

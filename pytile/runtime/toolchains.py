@@ -256,7 +256,8 @@ def find_nvrtc() -> Toolchain | None:
     def compile(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
         # A hit in NVRTC's own cache would skip ptxas, and so its report.
         uncached = ["--no-cache"] if (major, minor) >= _NVRTC_CACHES_SINCE else []
-        options = [flag.encode() for flag in (*for_nvrtc(flags), *uncached, "-D__asm__=asm") if flag != AS_PTX]
+        as_nvcc = "-D__asm__=asm", "--device-int128"
+        options = [flag.encode() for flag in (*for_nvrtc(flags), *uncached, *as_nvcc) if flag != AS_PTX]
         size_of, get = (
             (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
             if AS_PTX in flags

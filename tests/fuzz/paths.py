@@ -7,7 +7,7 @@ from pytile.emit.program import Program
 from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Expr, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import For, Let, Parallel
+from pytile.ir.statements import For, If, Let, Parallel
 from pytile.ir.walk import statements, variables
 from pytile.passes.history import History
 
@@ -27,6 +27,7 @@ _BY_MARK = {
     "vectorized atomics": "atomic_add_vector",
     "TMA reduce": "tma_add",
     "selects among registers": "pick<",
+    "warp barriers": "sync_warp()",
     "casts by bits": "reinterpret<",
 }
 
@@ -38,6 +39,7 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken["deferred reductions"] = len(deferred.layouts) > len(repaired.layouts)
     taken["merged copies of rows"] = _count(For, passes, "merge_row_loops") < _count(For, passes, "make_loops")
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
+    taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")
     order = _tile_order(passes.after["plan_schedule"], passes.after["rasterize"], values)
     is_backwards = bool(order) and any(order[0])
     taken |= {

@@ -177,3 +177,31 @@ def test_deferring_changes_no_untouched_total_and_adds_no_overflow(hopper, reduc
     y = torch.full((8,), start, dtype=x.dtype)
     hopper.run(main, x, y, steps)
     torch.testing.assert_close(y, torch.full_like(y, start), rtol=0, atol=0, equal_nan=True)
+
+
+def test_small_tiles_stay_in_their_warps(arch):
+    @T.prim_func
+    def main(X: T.Tensor((4, 8, 16)), Y: T.Tensor((4, 8, 16)), Z: T.Tensor((4, 4))):
+        with T.Kernel(1, threads=128):
+            rows, last = T.alloc_shared((4, 8, 16), "float32"), T.alloc_fragment((4, 16), "float32")
+            corner, total = T.alloc_fragment((4, 4), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(X, rows)
+            for step in T.serial(1, 8):
+                for g, c in T.Parallel(4, 16):
+                    last[g, c] = rows[g, step - 1, 15 - c]
+                for g, c in T.Parallel(4, 16):
+                    rows[g, step, c] += last[g, c]
+                for g, c in T.Parallel(4, 16):
+                    Y[g, step, c] = last[g, c]
+            T.copy(rows[:, 7, 0:4], corner)
+            T.reduce_sum(corner, total, dim=0)
+            for i, j in T.Parallel(4, 4):
+                Z[i, j] = corner[i, j] - total[j]
+
+    x, y, z = whole(4, 8, 16), poisoned(4, 8, 16), poisoned(4, 4)
+    arch.run(main, x, y, z)
+    for step in range(1, 8):
+        assert_equal(y[:, step], x[:, step - 1].flip(1))
+        x[:, step] += y[:, step]
+    assert_equal(z, x[:, 7, :4] - x[:, 7, :4].sum(0))
+    assert arch.source.count("tl::sync_block()") == 2 and "tl::sync_warp()" in arch.source

@@ -422,3 +422,22 @@ def test_tidy_unrolls_a_pipelined_loop_whose_loads_have_no_stages():
             Y[T.get_thread_binding()] = total
 
     assert only(For, run_pass(passes.tidy, main).after).unroll == 4
+
+
+def test_skip_idle_threads_keeps_the_warps_whose_copies_are_used():
+    def reducers(is_used_by_all):
+        @T.prim_func
+        def main(X: T.Tensor((4, 4)), Y: T.Tensor((32, 4))):
+            with T.Kernel(1, threads=128):
+                x, total = T.alloc_fragment((4, 4), "float32"), T.alloc_fragment((1, 4), "float32")
+                T.annotate_layout({x: T.Fragment((4, 4), lambda i, j, copy: (copy * 16 + i * 4 + j, 0), replicate=8)})
+                T.copy(X, x)
+                T.reduce_sum(x, total, dim=0)
+                for i, j in T.Parallel(32 if is_used_by_all else 1, 4):
+                    Y[i, j] = total[0, j]
+
+        after = run_pass(passes.skip_idle_threads, main).after
+        return threads_at(only(Invoke, after, name="Reduce"), after)
+
+    assert reducers(is_used_by_all=False) == list(range(32))
+    assert reducers(is_used_by_all=True) == list(range(128))

@@ -1,5 +1,7 @@
 """The passes that wait for asynchronous work, and order the accesses that conflict."""
 
+import pytest
+
 import pytile.language as T
 from pytile import passes
 from pytile.ir.arithmetic.evaluation import evaluate
@@ -154,6 +156,24 @@ def test_place_barriers_separates_a_write_from_other_threads_reads():
 def test_place_barriers_also_separates_the_reads_from_the_next_iterations_write():
     after = run_pass(passes.place_barriers, reversing(iterations=4)).after
     assert kinds(only(For, after).body) == [Sync, Parallel, Sync, Parallel]
+
+
+@pytest.mark.parametrize(
+    ("source", "reaches"),
+    [(lambda i, j: (i, j), []), (lambda i, j: (i, 15 - j), ["warp"]), (lambda i, j: (7 - i, j), ["group"])],
+    ids=["its own element", "its own row", "another row"],
+)
+def test_place_barriers_reaches_only_as_far_as_the_elements_go(source, reaches):
+    @T.prim_func
+    def main():
+        with T.Kernel(1, threads=128):
+            tile, x = T.alloc_shared((8, 16), "int32"), T.alloc_fragment((8, 16), "int32")
+            for i, j in T.Parallel(8, 16):
+                tile[i, j] = i * j
+            for i, j in T.Parallel(8, 16):
+                x[i, j] = tile[source(i, j)] + tile[i, j]
+
+    assert [it.reach for it in every(Sync, run_pass(passes.place_barriers, main).after)] == reaches
 
 
 def test_place_barriers_leaves_statements_that_share_no_memory():

@@ -291,7 +291,7 @@ def _critical_path(path: Path, misses: Mapping[Buffer, float]) -> float:
                 gemms = gemms[len(gemms) - pending :]
             case Wait("cp_async", 0):
                 now += runs * LOAD_LATENCY
-            case Sync():
+            case Sync() if stmt.reach != "warp":
                 now += runs * _BARRIER_LATENCY
             case TmaCopy():
                 pass

@@ -53,9 +53,11 @@ class _Search:
             self._try({**self.best.fixed, buffer: copies}, self._preferred)
 
     def respread(self, site: Site) -> None:
-        """Tries another axis for neighbouring lanes, fewer threads along each axis, and shorter vectors."""
+        """Tries replicas, another axis for neighbouring lanes, fewer threads along each axis, and shorter vectors."""
         if site not in self.best.spreads:
             return
+        if self._family.reductions:
+            self._descend(site, iter([self.best.spreads[site]._replace(has_replicas=True)]))
         axes = {it.axis: None for other in self._family.loops if other.shape == site.shape for it in other.patterns}
         for axis in axes:
             self._descend(site, iter([self.best.spreads[site]._replace(axis=axis)]))

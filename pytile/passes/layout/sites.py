@@ -40,6 +40,7 @@ class Spread(NamedTuple):
     axis: int | None  # along which neighbouring lanes lie; by default the last
     widest: int  # the most neighbouring iterations that go to one thread
     limits: tuple[tuple[int, int], ...] = ()  # some axes, each with the most threads that may lie along it
+    has_replicas: bool = False  # threads that would be left over get copies
 
 
 @dataclass(eq=False)
@@ -102,4 +103,6 @@ class Site:
         order = sorted(range(len(self.shape)), key=lambda axis: axis == spread.axis)
         shape, limits = tuple(self.shape[axis] for axis in order), dict(spread.limits)
         most = tuple(limits.get(axis, self.place.threads) for axis in order)
-        return coalesced(shape, self.place.threads, spread.widest, most).renumbered(dict(enumerate(order)), self.shape)
+        layout = coalesced(shape, self.place.threads, spread.widest, most)
+        layout = layout.with_replicas_for_padding() if spread.has_replicas else layout
+        return layout.renumbered(dict(enumerate(order)), self.shape)

@@ -136,6 +136,8 @@ class _Lowering:
 
     def _sync(self, sync: Sync, place: Place) -> Block:
         warp, (first, last) = place.target.warp_size, (place.group[0], place.group[-1])
+        if sync.reach == "warp":
+            return (Invoke("sync_warp"),)
         if place.threads == self._kernel.threads or sync.reach == "block":
             return (Invoke("sync_block" if sync.reach == "group" else f"sync_{sync.reach}"),)
         if sync.reach != "group":

@@ -2,7 +2,7 @@
 
 Long rows that are all out of line by the same amount are peeled: one loop starts at their first aligned element, and
 another takes the few at either end. Otherwise, offsets that come from data or from arguments are tested at run time.
-Both change which thread runs an iteration, which no barrier depends on.
+Both change which thread runs an iteration, so barriers do not count on that in these loops.
 """
 
 import math
@@ -12,14 +12,14 @@ from functools import cached_property
 from pytile.analysis.dependence import IN_MEMORY
 from pytile.analysis.uniformity import Uniformity, counters
 from pytile.ir.dtypes import EXACT
-from pytile.ir.effects import touched, written
+from pytile.ir.effects import written
 from pytile.ir.expressions import ZERO, Expr, Load, Var, all_of, as_index, cast, is_memory, static
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, If, Let, Parallel, Stmt
 from pytile.ir.walk import bound_by, cloned, loads, statements, substitute, transform, variables
 from pytile.layout.fragment import coalesced
 from pytile.passes.alignment import WIDEST_ACCESS, Residue, aligning_test, distance_to_aligned, misalignment
-from pytile.passes.freedom import runs_in_any_thread
+from pytile.passes.freedom import keeps_its_layout, runs_in_any_thread
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.tables import Use, uses
 
@@ -45,8 +45,7 @@ class _Aligner:
     def change(self, loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, Parallel):
             return None
-        has_tiles = any(it.scope == "fragment" and it.bytes > it.dtype.bytes for it in touched(loop))
-        if has_tiles or not loop.vars or _Rows(loop, place).are_aligned:
+        if keeps_its_layout(loop) or not loop.vars or _Rows(loop, place).are_aligned:
             return (loop,)
         if not runs_in_any_thread(loop, place, self._uniformity):
             return (loop,)

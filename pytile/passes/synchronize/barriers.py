@@ -1,4 +1,7 @@
-"""Puts a barrier between statements whose threads' accesses may conflict, and around an acquire or a release."""
+"""Puts a barrier between statements whose threads' accesses may conflict, and around an acquire or a release.
+
+Parallel loops need none if they reach each element from the same thread, and only a warp's if from the same warp.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -30,6 +33,7 @@ from pytile.ir.statements import (
 from pytile.ir.walk import blocks, is_collective, jumps, map_blocks, statements
 from pytile.passes.place import Place, Setting
 from pytile.passes.sharing import passed_between_threads
+from pytile.passes.synchronize.owners import ANYONE, Owner, Owners, find_owners
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class _Touch:
     by_tile: bool  # a tile operation makes it, so nothing is known of which thread does
     ended: bool = False  # a wait saw it end; it started earlier
     ordering: Ordering = UNORDERED  # of an atomic that hands data over
+    owner: Owner = ANYONE
+    is_ordered_in_warp: bool = False  # a warp's barrier has followed it
 
 
 Pending = frozenset[_Touch]  # since the last barrier
@@ -62,7 +68,9 @@ def _own_touches(stmt: Stmt, group: range, by_tile: bool = False, deferred: bool
             yield _Touch(replace(access, deferred=late, whole=False), group, by_tile or is_wait, is_wait, ordering)
 
 
-def _touches(stmt: Stmt, group: range, by_tile: bool = False, deferred: bool = False) -> Iterator[_Touch]:
+def _touches(
+    stmt: Stmt, group: range, owners: Owners, by_tile: bool = False, deferred: bool = False
+) -> Iterator[_Touch]:
     by_tile |= isinstance(stmt, TmaCopy) or (isinstance(stmt, TileOp) and not isinstance(stmt, Split))
     deferred |= isinstance(stmt, Parallel) and stmt.deferred
     yield from _own_touches(stmt, group, by_tile, deferred)
@@ -73,7 +81,9 @@ def _touches(stmt: Stmt, group: range, by_tile: bool = False, deferred: bool = F
     )
     for block, inner_group in zip(blocks(stmt), groups, strict=False):
         for inner in block:
-            yield from _touches(inner, inner_group, by_tile, deferred)
+            for touch in _touches(inner, inner_group, owners, by_tile, deferred):
+                owner = owners.get((stmt, touch.access.buffer, touch.access.writes))
+                yield replace(touch, owner=owner) if owner else touch
 
 
 def _within(touch: _Touch, group: range) -> bool:
@@ -85,7 +95,8 @@ class _Placer:
         self._dependences, self._uniformity = Dependences(kernel, setting.may_overlap), Uniformity(kernel)
         self._automatic, self._by_hand = setting.options.barriers, signals_by_hand(kernel.body)
         self._exchanged = passed_between_threads(kernel.body, setting.enter(kernel), self._uniformity, ("global",))
-        self._touches = cache(lambda stmt, group: frozenset(_touches(stmt, group)))
+        owners = find_owners(kernel, setting)
+        self._touches = cache(lambda stmt, group: frozenset(_touches(stmt, group, owners)))
         # Without these, each level of a loop nest would multiply the work.
         self._open: dict[tuple[Stmt, range], bool] = {}
         self._placed: dict[tuple[Stmt, range, Pending], tuple[Stmt, Pending]] = {}
@@ -96,13 +107,18 @@ class _Placer:
             if (stmt, place.group) not in self._open:
                 self._open[stmt, place.group] = self._is_open(stmt, place)
             is_open = self._open[stmt, place.group]
-            needed = self._conflicts(pending, stmt, place.group) and not (
-                is_open and self._has_its_own(stmt, place, pending)
-            )
+            conflicts = self._conflicts(pending, stmt, place.group)
+            if conflicts and is_open and self._has_its_own(stmt, place, pending):
+                conflicts = {}
+            needed = not all(conflicts.values())
             if not self._automatic and result and _passes_a_tile(result[-1], stmt, place.group):
                 result += [ProxyFence(False, location=stmt.location)] if isinstance(stmt, TmaCopy) else []
                 needed = True
-            result += [Sync(location=stmt.location)] if needed else []
+            if needed:
+                result.append(Sync(location=stmt.location))
+            elif conflicts:
+                result.append(Sync("warp", threads=max(it.owner.threads for it in conflicts), location=stmt.location))
+                pending = pending.difference(conflicts) | {replace(it, is_ordered_in_warp=True) for it in conflicts}
             is_named = isinstance(stmt, NamedBarrier) and stmt.waits and stmt.count >= place.threads
             if needed or is_named or isinstance(stmt, Sync):
                 pending = frozenset(touch for touch in pending if not _within(touch, place.group))
@@ -151,7 +167,7 @@ class _Placer:
         ):
             return False
         placed = self._place_inside(stmt, place, pending)[0], self._place_inside(stmt, place, frozenset())[0]
-        return len({tuple(isinstance(it, Sync) for it in statements((one,))) for one in placed}) == 1
+        return len({tuple(isinstance(it, Sync) and it.reach for it in statements((one,))) for one in placed}) == 1
 
     def _is_open(self, stmt: Stmt, place: Place) -> bool:
         """Whether barriers can go inside it, and may be needed there."""
@@ -162,10 +178,19 @@ class _Placer:
         is_apart = isinstance(stmt, For) and stmt.independent
         return not is_apart and bool(passed_between_threads((stmt,), place, self._uniformity))
 
-    def _conflicts(self, pending: Pending, stmt: Stmt, group: range) -> bool:
+    def _conflicts(self, pending: Pending, stmt: Stmt, group: range) -> dict[_Touch, bool]:
+        """The touches that must be ordered before it, and for each, whether a warp's barrier will do."""
         earlier = [touch for touch in pending if _within(touch, group)]
         later = [touch for touch in self._touches(stmt, group) if not touch.ended] if earlier else ()
-        return any(self._needs_barrier(group, a, b) for a in earlier for b in later)
+        found: dict[_Touch, bool] = {}
+        for a, b in ((a, b) for a in earlier for b in later if self._needs_barrier(group, a, b)):
+            is_alike = a.access.buffer is b.access.buffer and a.group == b.group == group
+            owner = a.owner.common(b.owner) if is_alike else ANYONE
+            if owner is ANYONE:
+                return {a: False}
+            if owner.thread is None and not a.is_ordered_in_warp:
+                found[a] = True
+        return found
 
     def _needs_barrier(self, group: range, first: _Touch, second: _Touch) -> bool:
         a, b = first.access, second.access
@@ -194,8 +219,8 @@ def _passes_a_tile(first: Stmt, second: Stmt, group: range) -> bool:
     """
     if not (_is_tile_copy(first) and _is_tile_copy(second)):
         return False
-    stored = {it.access.buffer for it in _touches(first, group) if it.access.writes and not it.access.deferred}
-    loaded = {it.access.buffer for it in _touches(second, group) if not it.access.writes}
+    stored = {it.access.buffer for it in _touches(first, group, {}) if it.access.writes and not it.access.deferred}
+    loaded = {it.access.buffer for it in _touches(second, group, {}) if not it.access.writes}
     return any(buffer.scope == "shared" for buffer in stored & loaded)
 
 

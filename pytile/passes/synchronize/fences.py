@@ -116,7 +116,8 @@ class _Fencer:
         if isinstance(stmt, Arrive) and stmt.releases:
             return access.buffer in stmt.releases
         if isinstance(stmt, Sync | NamedBarrier):
-            return access.writes and (access.deferred or self._is_fenced_for_reads(access.buffer))
+            is_read = access.writes and (access.deferred or self._is_fenced_for_reads(access.buffer))
+            return is_read and _is_group_barrier(stmt)
         if stmt.ordering().releases:
             return True
         return any(it.by_proxy and self._dependences.conflict(access, it) for it in stmt.accesses())
@@ -135,4 +136,9 @@ def _completes(stmt: Stmt, access: Access) -> bool:
     """A barrier waits for the thread's loads. An arrival on an mbarrier does not."""
     if isinstance(stmt, ProxyFence):
         return access.buffer.scope == "shared"
-    return isinstance(stmt, Sync | NamedBarrier) and not access.writes
+    return _is_group_barrier(stmt) and not access.writes
+
+
+def _is_group_barrier(stmt: Stmt) -> bool:
+    """A warp's barrier orders only parallel loops, and never the proxy's work."""
+    return isinstance(stmt, NamedBarrier) or (isinstance(stmt, Sync) and stmt.reach != "warp")
