@@ -63,6 +63,8 @@ template <class T> TL_INLINE T operator,(T result, Nothing) { return result; }
 
 template <class Result, class T> TL_INLINE Result returned(T x) {
   if constexpr (is_same<Result, void> || is_same<T, Nothing>) return Result();
+  else if constexpr (is_same<T, ::half> && is_same<Result, tl::half>) return reinterpret<Result>(x);
+  else if constexpr (is_same<T, ::nv_bfloat16> && is_same<Result, tl::bfloat16>) return reinterpret<Result>(x);
   else if constexpr (is_one_of<T, ::half, ::nv_bfloat16, fp8_e4_t, fp8_e5_t>) return cast<Result>(float(x));
   else return cast<Result>(+x);
 }

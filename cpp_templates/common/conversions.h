@@ -86,6 +86,24 @@ template <class To, class From> TL_INLINE To cast(From x) {
   }
 }
 
+TL_INLINE u32 masked_into(u32 others, u32 bits, u32 mask) {
+#if defined(TL_SIMULATE) || defined(TL_GFX)
+  return others | (bits & mask);
+#else
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));  // ptxas would split two constants
+  return bits;
+#endif
+}
+
+// `(word >> shift & Mask) + Offset`, for a field of at most 8 bits. It is masked into a significand where it lies, under
+// the exponent that gives its lowest bit the weight 1. So all the fields of a word share one shift.
+template <int Mask, int Offset> TL_INLINE float field_to_float(int word, int shift) {
+  const int place = shift & 15;
+  const u32 exponent = u32(127 + 23 - place) << 23;
+  const float above = reinterpret<float>(masked_into(exponent, word >> (shift - place), Mask << place));
+  return above - (reinterpret<float>(exponent) - Offset);
+}
+
 // To the nearest float whose last 13 bits are zero, with ties away from zero.
 TL_INLINE float round_to_tf32(float x) {
   const u32 bits = reinterpret<u32>(x);

@@ -51,6 +51,10 @@ template <int Count, class Element> TL_INLINE auto pick(int number, Element elem
   return chosen;
 }
 
+template <class T> TL_INLINE T part_of_word(u32 word, int part) {
+  return reinterpret<T>(BitsOf<T>(word >> part * 8 * sizeof(T)));
+}
+
 // Narrows floats two at a time, or copies.
 template <int Count, class To, class From> TL_INLINE void convert(To *to, const From *from) {
 #pragma unroll

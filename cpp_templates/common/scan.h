@@ -4,6 +4,7 @@
 namespace tl {
 
 // `Run` is the vector width along a line, in elements. It is 0 if the lines are columns.
+// In reverse, it divides `Length`.
 template <class Op, int Lines, int Length, bool Reverse, int Run, int Threads> struct Scan {
   template <class Src, class Dst> static TL_INLINE void run_auto(Src src, Dst dst, int thread) {
     constexpr bool warps_are_faster = Run ? Length >= warp_size() / 2 : Lines < warp_size() && Length >= warp_size();
@@ -36,8 +37,10 @@ private:
 #pragma unroll 4
       for (int chunk = 0; chunk < Length; chunk += run * warp_size()) {
         const int done = chunk + lane * run, step = Reverse ? Length - run - done : done;
-        alignas(16) T values[run];
-        T total = scan_run<run>(values, done < Length ? src(line, step) : nullptr);
+        alignas(16) T values[run] = {};
+        const bool is_short = Length % run && done == Length / run * run;
+        T total = is_short ? scan_run<Length % run, 1>(values, src(line, step))
+                           : scan_run<run, run>(values, done < Length ? src(line, step) : nullptr);
 #pragma unroll
         for (int delta = 1; delta < warp_size(); delta *= 2) {
           const T earlier = shuffle_up(total, delta);
@@ -46,15 +49,21 @@ private:
         const T earlier = shuffle_up(total, 1), before = lane ? Op::apply(carry, earlier) : carry;
 #pragma unroll
         for (int i = 0; i < run; ++i) values[i] = Op::apply(before, values[i]);
-        if (done < Length) copy<run>(dst(line, step), values);
+        if (is_short) copy_by<Length % run, 1>(dst(line, step), values);
+        else if (done < Length) copy<run>(dst(line, step), values);
         carry = Op::apply(carry, shuffle(total, warp_size() - 1));
       }
     }
   }
 
-  template <int Count, class T, class From> static TL_INLINE T scan_run(T *to, const From *from) {
-    alignas(16) From loaded[Count] = {};
-    if (from) copy<Count>(loaded, from);
+  template <int Count, int Width, class T> static TL_INLINE void copy_by(T *to, const T *from) {
+#pragma unroll
+    for (int i = 0; i < Count; i += Width) copy<Width>(to + i, from + i);
+  }
+
+  template <int Count, int Width, class T, class From> static TL_INLINE T scan_run(T *to, const From *from) {
+    alignas(16) From loaded[Count ? Count : 1] = {};
+    if (from) copy_by<Count, Width>(loaded, from);
     T total = Op::template identity<T>();
 #pragma unroll
     for (int done = 0; done < Count; ++done) {

@@ -9,6 +9,7 @@ from pytile.passes import history, remarks
 from pytile.passes.explicit import complete_waits, share_multicasts
 from pytile.passes.invariants import Watch, check_needs
 from pytile.passes.layout.accumulators import clear_by_first_gemm
+from pytile.passes.layout.bypass import bypass_shared_tiles
 from pytile.passes.layout.deferral import defer_reductions
 from pytile.passes.layout.gemms import plan_gemms
 from pytile.passes.layout.inference import infer_layouts
@@ -19,6 +20,7 @@ from pytile.passes.layout.repair import repair_layouts
 from pytile.passes.layout.reshapes import resolve_reshapes
 from pytile.passes.layout.tmem_gemms import move_to_tmem
 from pytile.passes.lower.addresses import lower_addresses
+from pytile.passes.lower.cache_hints import prefetch_into_cache
 from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.clusters import add_final_cluster_barrier
 from pytile.passes.lower.copy_guards import guard_copies
@@ -102,6 +104,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         repair_layouts,
         defer_reductions,
         expand_reductions,
+        bypass_shared_tiles,
     ),
     # Chooses one plan, now that every buffer is known, and rewrites plain loops into the explicit level by it.
     "schedule": (
@@ -128,6 +131,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         distribute_loops,
         hoist_loads,
         name_loads,
+        prefetch_into_cache,
         lower_addresses,
         tidy,
         select_registers,

@@ -32,8 +32,9 @@ class Options:
     edge_masks: bool = True  # skip masks where they can change nothing
     interior_tiles: bool = True  # run tiles that lie inside their tensors with no bounds checks
     load_hoisting: bool = True  # load before a rolled loop what it repeats, and before a wait for WGMMA what follows it
-    fast_casts: bool = True  # convert small integers to 16-bit floats by their bits
+    fast_casts: bool = True  # convert small integers to floats by their bits
     early_indices: bool = True  # read the indices of a gather before its first copy
+    cache_hints: bool = True  # prefetch into L2 what is loaded after a barrier
     prefetch: bool = True  # on AMD, load a loop's next tiles into registers
     small_sizes: bool = True  # a launch may check that its sizes let indices stay in 32 bits
     wide_integers: bool = False  # int32 arithmetic on data, too, takes 64 bits where it may overflow

@@ -321,3 +321,27 @@ def test_merge_row_loops_only_marks_a_loop_over_long_rows():
 
 def test_merge_row_loops_leaves_rows_that_overwrite_each_other():
     assert leaves_alone(passes.merge_row_loops, copying_rows(32, lambda i: i // 2))
+
+
+def handing_over(use):
+    @T.prim_func
+    def main(X: T.Tensor(512), Y: T.Tensor(512)):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared(512, "float32")
+            T.copy(X, tile)
+            for j in T.Parallel(512):
+                Y[j] = tile[511 - j if use == "reversed" else j] + 1
+            if use == "twice":
+                T.copy(tile, X)
+
+    return main
+
+
+def test_bypass_shared_tiles_gives_each_thread_its_own_elements():
+    after = run_pass(passes.bypass_shared_tiles, handing_over("once")).after
+    assert buffer("tile_held", after) in after.layouts and "shared" not in {it.scope for it in written(*after.body)}
+
+
+@pytest.mark.parametrize("use", ["reversed", "twice"])
+def test_bypass_shared_tiles_leaves_what_other_threads_or_later_statements_read(use):
+    assert leaves_alone(passes.bypass_shared_tiles, handing_over(use))

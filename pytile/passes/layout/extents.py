@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytile.ir.expressions import Binary, Const, Expr, Load, Select, Text, Var, all_of, as_index, cast
+from pytile.ir.expressions import Binary, Const, Expr, Load, Scope, Select, Text, Var, all_of, as_index, cast
 from pytile.ir.statements import Block, For, If, Invoke, Let, Parallel, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, operands, statements, variables
 from pytile.passes.place import Place
@@ -28,7 +28,10 @@ def with_constant_extents(loop: Parallel, place: Place, run: int = 1) -> tuple[B
         var, extent = loop.vars[axis], loop.extents[axis]
         unmasked, body = body, (If(var < extent, body),)
         extents[axis] = bound = place.facts.bounds(extent).high
-        side, name = min(_fragment_sides(loop, var, place), default=(bound, ""))
+        sides = list(_sides(loop, var, place, "fragment"))
+        if not sides and bound > _LONGEST_MASKED:
+            sides = [it for it in _sides(loop, var, place, "shared") if it[0] <= _LONGEST_MASKED]
+        side, name = min(sides, default=(bound, ""))
         if side < bound:
             extents[axis] = side
             stop = Invoke("trap", (Text(f"this loop is longer than the {side} elements that {name} has along it"),))
@@ -59,20 +62,20 @@ def _cut_to_fragment(loop: Parallel, place: Place) -> Parallel:
     facts, extents = place.inside(loop)[0].facts, list(loop.extents)
     for axis, var in enumerate(loop.vars):
         needed = 1 + max(facts.assuming(it.condition).bounds(var).high for it in branches)
-        sides = {side for it in branches for side, _ in _fragment_sides(replace(loop, body=it.then), var, place)}
+        sides = {side for it in branches for side, _ in _sides(replace(loop, body=it.then), var, place, "fragment")}
         if isinstance(extents[axis], Const) and needed in sides:
             extents[axis] = as_index(needed)
     return replace(loop, extents=tuple(extents))
 
 
-def _fragment_sides(loop: Parallel, var: Var, place: Place) -> Iterator[tuple[int, str]]:
-    """The extents that bound `var`: those of fragments that every iteration indexes by `var` plus an offset."""
+def _sides(loop: Parallel, var: Var, place: Place, scope: Scope) -> Iterator[tuple[int, str]]:
+    """The extents that bound `var`: those of the tiles that every iteration indexes by `var` plus an offset."""
     inner = {var for stmt in statements(loop.body) for var in bound_by(stmt)}
     place = place.inside(loop)[0]
     for stmt in (it for it in loop.body if not blocks(it)):
         elements = [it for operand in operands(stmt) for it in _certain_loads(operand)]
         for element in [*elements, *([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else [])]:
-            sides = element.buffer.static_shape if element.buffer.scope == "fragment" else ()
+            sides = element.buffer.static_shape if element.buffer.scope == scope else ()
             for index, side in zip(element.indices, sides, strict=False):
                 offset = place.facts.simplify(place.facts.expand(index) - var)
                 if variables(offset).isdisjoint({var, place.thread, *inner}) and not loads(offset):

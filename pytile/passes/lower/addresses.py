@@ -32,6 +32,7 @@ from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite
 from pytile.targets.matrices import WARPGROUP
 
 _EXACT_FROM = {FLOAT16: (1024, 0x6400), BFLOAT16: (128, 0x4300)}
+_LARGEST_FIELD = 255
 LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in on-chip arrays
 
 
@@ -78,6 +79,22 @@ def _cast_by_bits(value: Expr, dtype: DType, facts: Facts) -> Expr | None:
     return Binary("-", shifted, Const(float(start - low), dtype))
 
 
+def _cast_field(value: Expr) -> Expr | None:
+    """To float32, for `(word >> shift & mask) + offset`. The field is masked into a significand where it lies.
+
+    The exponent gives its lowest bit the weight 1. So the fields of a word share two shifts, once loops are unrolled.
+    """
+    match value:
+        case Binary("+" | "-" as op, field, Const(int(offset))) if abs(offset) <= _LARGEST_FIELD:
+            offset = offset if op == "+" else -offset
+        case _:
+            field, offset = value, 0
+    match field:
+        case Binary("&", Binary(">>", word, shift), Const(int(mask))) if 0 < mask <= _LARGEST_FIELD:
+            return Call("field_to_float", (word, shift), FLOAT32, (mask, offset))
+    return None
+
+
 class _Lowering:
     def __init__(self, facts: Facts, options: Options) -> None:
         self._facts, self._options = facts, options
@@ -105,6 +122,11 @@ class _Lowering:
             case Cast(value, dtype) if value.dtype == INT32 and dtype in _EXACT_FROM and self._options.fast_casts:
                 if (by_bits := _cast_by_bits(value, dtype, self._facts)) is not None:
                     return self.run(by_bits)
+            case Cast(Call("abs", (narrow,)), dtype) if dtype == FLOAT32 and narrow.dtype in _EXACT_FROM:
+                return Call("abs", (self._lower(Cast(narrow, dtype)),), dtype)  # which its user then applies for free
+            case Cast(value, dtype) if (value.dtype, dtype) == (INT32, FLOAT32) and self._options.fast_casts:
+                if (by_bits := _cast_field(value)) is not None:
+                    return self._lower(by_bits)
             case Cast(Binary(op, Cast(left), Cast(right)) as wide, dtype) if (
                 wide.dtype == FLOAT32 and dtype == FLOAT16 and all(map(self._is_exact_in_half, (left, right)))
             ):  # rounding twice gives what rounding once does

@@ -169,9 +169,8 @@ class _Lowering:
             if not shape or view.axes[scan.axis] != len(view.extents) - 1:
                 return 0
             swizzled = view.buffer in self._kernel.swizzles
-            return math.gcd(
-                alignment(view.buffer, view.at(position(ZERO)), swizzled, place) // view.buffer.dtype.bytes, length
-            )
+            widest = alignment(view.buffer, view.at(position(ZERO)), swizzled, place) // view.buffer.dtype.bytes
+            return math.gcd(widest, length) if scan.reverse else widest  # a line's last vector may be short
 
         views = (scan.src, scan.dst)
         functions = (Lambda((line, step), Address(view.buffer, view.at(position(step)))) for view in views)

@@ -4,12 +4,13 @@ Registers have no addresses, so one such index would put the whole array in loca
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.arithmetic.sums import Sum
-from pytile.ir.dtypes import INT32
-from pytile.ir.expressions import Address, Call, Const, Expr, Lambda, Load, Var, binary, cast
+from pytile.ir.dtypes import INT32, UINT32
+from pytile.ir.expressions import Address, Buffer, Call, Const, Expr, Lambda, Load, Var, binary, cast, indices
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, For, If, Let, Stmt, Store
 from pytile.ir.walk import loads, map_operands, named_buffers, statements, subexpressions, transform, variables
@@ -39,6 +40,8 @@ def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
             if isinstance(element, Address) or element.buffer.base or not _choice(element, fixed, place.facts):
                 arrays.discard(element.buffer.root)
 
+    words = {it: _as_words(it) for it in arrays if it.dtype.bits in (8, 16) and it.bytes % UINT32.bytes == 0}
+
     def change(stmt: Stmt, place: Place) -> Block:
         def choice_of(element: Load) -> _Choice | None:
             is_picked = element.buffer in arrays and element.indices and not _is_fixed(element.indices[0], fixed)
@@ -47,8 +50,7 @@ def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
         def selected(expr: Expr) -> Expr:
             if not isinstance(expr, Load) or not (choice := choice_of(expr)):
                 return expr
-            each = Lambda((k := Var("k"),), Load(expr.buffer, (choice.first + k * choice.step,)))
-            return Call("pick", (choice.number, each), expr.dtype, (choice.count,))
+            return _selection(expr.buffer, choice, words)
 
         stmt = map_operands(rewrite_inside(stmt, place, change), lambda operand: transform(operand, selected))
         if isinstance(stmt, Store) and (choice := choice_of(Load(stmt.buffer, stmt.indices))):
@@ -56,6 +58,22 @@ def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
         return (stmt,)
 
     return rewrite_kernel(kernel, setting, change) if arrays else kernel
+
+
+def _as_words(array: Buffer) -> Buffer:
+    shape = indices(array.bytes // UINT32.bytes)
+    return Buffer(f"{array.name}_words", shape, UINT32, "local", base=array, location=array.location)
+
+
+def _selection(array: Buffer, choice: _Choice, words: Mapping[Buffer, Buffer]) -> Expr:
+    """Narrow elements are picked with the rest of their word, so that neighbours share their selects."""
+    k, dtype = Var("k"), array.dtype
+    at = choice.first + k * choice.step
+    if array not in words or choice.step % (count := UINT32.bytes // dtype.bytes):
+        return Call("pick", (choice.number, Lambda((k,), Load(array, (at,)))), dtype, (choice.count,))
+    each = Lambda((k,), Load(words[array], (binary("truncdiv", at, count),)))
+    word = Call("pick", (choice.number, each), UINT32, (choice.count,))
+    return Call("part_of_word", (word, binary("truncmod", choice.first, count)), dtype, (dtype.cpp,))
 
 
 def _stores(store: Store, choice: _Choice) -> Block:

@@ -44,6 +44,7 @@ from pytile.passes.tables import Use, uses
 from pytile.targets.matrices import is_in_subtiles
 
 _MOST_UNROLLED = 8  # where no fragment needs more
+_MOST_ASYNCHRONOUS = 48  # copies by cp.async, which hold no register
 _FEWEST_LANES, _SHORTEST_SPLIT = 4, 32  # a loop that this many lanes do not divide is split, if it may be this long
 
 
@@ -182,7 +183,9 @@ class _Distributor:
         )
         body = vectorizer.run(body, place)
         most = _MOST_UNROLLED * (2 if width == 1 else 1)  # narrow loads need more in flight
-        in_full = count <= most or any(buffer.scope == "fragment" for buffer in touched(loop))
+        is_asynchronous = loop.deferred and place.threads == place.block_threads  # a producer has few registers
+        in_full = count <= (_MOST_ASYNCHRONOUS if is_asynchronous else most)
+        in_full = in_full or any(buffer.scope == "fragment" for buffer in touched(loop))
         return (For(run, as_index(count), (*lets, *body), unroll=0 if in_full else most // 2),)
 
     def _by_matrices(self, loop: Parallel, body: Block, register: Var, place: Place) -> Block:

@@ -1,17 +1,19 @@
 """Drops what nothing uses and branches that are empty, and unrolls the loops that gain by it."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
-from pytile.ir.effects import read, touched
+from pytile.ir.effects import own_accesses, read, touched
 from pytile.ir.expressions import Address, Buffer, Const, Load, Unary, Var
 from pytile.ir.function import Kernel
 from pytile.ir.intrinsics import UNORDERED
-from pytile.ir.statements import Block, Comment, For, If, Let, Stmt, Store
+from pytile.ir.statements import Block, Comment, For, If, Let, Loop, Stmt, Store
 from pytile.ir.walk import blocks, map_blocks, statements, subexpressions, variables
 from pytile.passes.place import Setting
 
 _LONGEST_UNROLLED = 128
+_MOST_IN_FLIGHT, _LARGEST_UNROLLED = 48, 4096
 
 
 def tidy(kernel: Kernel, setting: Setting) -> Kernel:
@@ -62,11 +64,35 @@ def _tidy_loop(loop: For, picks_registers: bool) -> For:
     is_short = isinstance(loop.extent, Const) and loop.extent.value <= _LONGEST_UNROLLED
     if loop.unroll is None and picks_registers and is_short:
         loop = replace(loop, unroll=0)
+    if loop.unroll is None and _is_short_run_of_loads(loop):
+        loop = replace(loop, unroll=0)
     if loop.unroll is None and loop.stages > 1 and _loads_into_registers(loop):
         loop = replace(loop, unroll=2 * loop.stages)  # so that the device compiler starts the next loads early
     # An unrolled loop around one line of Python is shown under that line, which spares a mark inside it.
     lines = {(it.location.file, it.location.line): it.location for it in statements(loop.body) if it.location}
     return replace(loop, location=lines.popitem()[1]) if loop.unroll == 0 and len(lines) == 1 else loop
+
+
+def _is_short_run_of_loads(loop: For) -> bool:
+    """Whether all its loads from tensors can be in flight at once, if it is unrolled."""
+    if not isinstance(loop.extent, Const) or any(it.ordering() != UNORDERED for it in statements(loop.body)):
+        return False
+    count, size = _work((loop,))
+    return 0 < count <= _MOST_IN_FLIGHT and size <= _LARGEST_UNROLLED
+
+
+def _work(block: Block) -> tuple[float, float]:
+    """How many loads from tensors it makes, and roughly how many operations."""
+    count = size = 0.0
+    for stmt in block:
+        count += sum(it.buffer.scope == "global" and it.mode == "read" for it in own_accesses(stmt))
+        size += sum(not isinstance(it, Const | Var) for it in subexpressions(stmt))
+        times = stmt.extent.value if isinstance(stmt, For) and isinstance(stmt.extent, Const) else 1
+        if isinstance(stmt, Loop) or (isinstance(stmt, For) and not isinstance(stmt.extent, Const)):
+            return math.inf, math.inf
+        for inner_count, inner_size in map(_work, blocks(stmt)):
+            count, size = count + inner_count * times, size + inner_size * times
+    return count, size
 
 
 def _loads_into_registers(loop: For) -> bool:

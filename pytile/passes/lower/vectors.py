@@ -25,6 +25,7 @@ from pytile.ir.expressions import (
     all_of,
     as_index,
     indices,
+    is_memory,
 )
 from pytile.ir.statements import Assume, Block, For, If, Let, Stmt, Store
 from pytile.ir.walk import (
@@ -42,10 +43,10 @@ from pytile.ir.walk import (
     variables,
 )
 from pytile.passes.alignment import aligning_test, misalignment
-from pytile.passes.build import unrolled, without_unused_lets
+from pytile.passes.build import inside, unrolled, without_unused_lets
 from pytile.passes.lower.runs import Lanes, Run, cp_async
 from pytile.passes.lower.staging import Memory, depends, staged
-from pytile.passes.place import Place
+from pytile.passes.place import Place, rewrite
 from pytile.passes.tables import uses
 
 _LARGEST_INLINED = 24  # nodes
@@ -60,7 +61,8 @@ class Vectorizer:
 
     def run(self, body: Block, place: Place) -> Block:
         if self.lanes.count == 1:
-            return tuple(substitute(stmt, {self.lanes.var: ZERO}) for stmt in body)
+            body = tuple(substitute(stmt, {self.lanes.var: ZERO}) for stmt in body)
+            return rewrite(body, place, _element_by_cp_async) if self.deferred else body
         if acquires(*body) or releases(*body):  # vectorized loads would move up past it, and stores down
             return self.lanes.each(body)
         changing = self.memory.dependences.changed_by(*body)
@@ -228,6 +230,15 @@ class Vectorizer:
             return (cp_async(*addresses, source.width * tile.dtype.bytes, present),)
 
         return unrolled("c", source.count // source.width, piece)
+
+
+def _element_by_cp_async(stmt: Stmt, place: Place) -> Block | None:
+    match stmt:
+        case Store(Buffer(scope="shared") as tile, at, Load(Buffer(scope="global") as tensor, source)):
+            if tile.dtype.bytes in (4, 8) and not is_memory(tensor):
+                present = place.facts.simplify(inside(tensor, source, place.options))
+                return (cp_async(Address(tile, at), Address(tensor, source), tile.dtype.bytes, present),)
+    return None
 
 
 def _into(variable: Buffer, store: Stmt) -> Store:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pytile.ir.effects import touched
 from pytile.ir.expressions import ZERO, Buffer, Expr, Load, Var, as_index, cast
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Access, Block, For, If, Invoke, Let, Parallel, Stmt, Store, Wait
-from pytile.ir.walk import redirect
+from pytile.ir.statements import Access, Block, For, Gemm, If, Invoke, Let, Parallel, Stmt, Store, Wait
+from pytile.ir.walk import redirect, statements
 from pytile.passes.build import in_iteration, without_unused_lets
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.tma import loaded_tile
@@ -60,9 +60,13 @@ def _through_stages(loop: For, loads: Loads, stages: Mapping[Buffer, Buffer]) ->
 
     arrived = tuple(Access(stages[tile], "write") for tile in loads.values())
     arrived += tuple(Access(it, "read") for it in touched(*loads) if it.scope == "global")
+    # Waiting first spares a barrier. But with no gemm to fill the time, a stage more in flight counts for more.
+    if any(isinstance(it, Gemm) for it in statements(loop.body)):
+        exchange = Wait("cp_async", lead - 1, arrived, location=loop.location), *start(loop.var + lead)
+    else:
+        exchange = *start(loop.var + lead), Wait("cp_async", lead, arrived, location=loop.location)
     steady = (
-        Wait("cp_async", lead - 1, arrived, location=loop.location),
-        *start(loop.var + lead),
+        *exchange,
         Let(stage, loop.var % depth),
         *(redirect(stmt, at(stage)) for stmt in loop.body if stmt not in loads),
     )

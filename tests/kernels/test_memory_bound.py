@@ -1,0 +1,81 @@
+"""What keeps the loads of a memory-bound kernel in flight, and its arithmetic short, changes no result."""
+
+import torch
+
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+def test_tiles_that_are_only_handed_over_stay_in_registers_and_later_loads_are_prefetched(arch):
+    Rows = T.Tensor((3, 700), "float32")
+
+    @T.prim_func
+    def main(X: Rows, Bias: T.Tensor((3, 256), "float32"), Y: T.Tensor((3, 256), "float32")):
+        with T.Kernel(3, threads=64) as row:
+            passing, kept = T.alloc_shared((1, 256), "float32"), T.alloc_shared((256,), "float32")
+            x, total = T.alloc_fragment((1, 256), "float32"), T.alloc_fragment((1,), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            T.clear(total)
+            for step in T.serial(3):
+                T.copy(X[row, step * 256], passing)
+                T.copy(passing, x)
+                T.reduce_max(x, peak, dim=1)
+                total[0] += peak[0]
+            T.copy(Bias[row, 0], kept)
+            for j in T.Parallel(256):
+                Y[row, j] = kept[j] + kept[255 - j] * total[0]
+
+    x, bias, y = whole(3, 700), whole(3, 256), poisoned(3, 256)
+    arch.run(main, x, bias, y)
+    peaks = torch.nn.functional.pad(x, (0, 68)).view(3, 3, 256).amax(2)
+    assert_equal(y, bias + bias.flip(1) * peaks.sum(1, keepdim=True))
+    source = arch.source
+    assert "> passing{" not in source and "> kept{" in source
+    assert ("tl::prefetch_l2(&X[" in source) == (not arch.is_amd)
+
+
+def test_a_shared_tile_bounds_a_copy_of_run_time_length_and_is_scanned_by_vectors(arch):
+    @T.prim_func
+    def main(X: T.Tensor((40, 32), "float32"), Ends: T.Tensor((4,), "int32"), Y: T.Tensor((3, 16, 32), "float32"),
+             Line: T.Tensor((3, 135), "float32")):  # fmt: skip
+        with T.Kernel(3, threads=64) as block:
+            tile, line = T.alloc_shared((16, 32), "float32"), T.alloc_shared((135,), "float32")
+            start, end = Ends[block], Ends[block + 1]
+            T.clear(tile)
+            T.copy(X[start:end, :], tile[0 : end - start, :])
+            T.copy(tile, Y[block, :, :])
+            T.copy(Line[block, :], line)
+            T.cumsum(line)
+            T.copy(line, Line[block, :])
+
+    x, ends, y, line = whole(40, 32), [1, 17, 17, 24], poisoned(3, 16, 32), whole(3, 135)
+    sums, expected = line.cumsum(1), torch.zeros(3, 16, 32)
+    expected[0], expected[2, :7] = x[1:17], x[17:24]
+    arch.run(main, x, torch.tensor(ends, dtype=torch.int32), y, line)
+    assert_equal(y, expected)
+    assert_equal(line, sums)
+    assert "the 16 elements that tile has" in arch.source
+    assert "/*vector=*/4" in arch.source
+
+
+def test_fields_of_words_are_converted_by_their_bits_and_bytes_are_picked_by_words(arch):
+    @T.prim_func
+    def main(W: T.Tensor((32,), "int32"), F: T.Tensor((2, 32, 32), "float32"), B: T.Tensor((32, 16), "int8"),
+             P: T.Tensor((32, 4), "int8")):  # fmt: skip
+        with T.Kernel(1, threads=32):
+            t, held = T.get_thread_binding(), T.alloc_local((4, 4), "int8")
+            for n in T.unroll(32):
+                F[0, t, n] = T.cast(((W[t] >> n) & 255) - 128, "float32")
+                F[1, t, n] = T.cast((W[t] >> n) & 5, "float32")
+            for i, j in T.grid(4, 4):
+                held[i, j] = B[t, i * 4 + j]
+            for j in T.unroll(4):
+                P[t, j] = held[t % 4, 3 - j]
+
+    w, b = torch.randint(-(2**31), 2**31, (32,), dtype=torch.int32), torch.randint(-128, 128, (32, 16)).to(torch.int8)
+    f, p = poisoned(2, 32, 32), torch.zeros(32, 4, dtype=torch.int8)
+    arch.run(main, w, f, b, p)
+    shifted = w[:, None] >> torch.arange(32)
+    assert_equal(f, torch.stack([(shifted & 255) - 128, shifted & 5]).float())
+    assert torch.equal(p, b.view(32, 4, 4)[torch.arange(32), torch.arange(32) % 4].flip(1))
+    assert "tl::field_to_float<" in arch.source and "tl::part_of_word<" in arch.source
