@@ -11,10 +11,10 @@ TL_INLINE void barrier_arrive_by_warp(u64 *barrier) {
   if (lane_index() == 0) barrier_arrive(barrier);
 }
 
-// Arrives in both blocks of a cluster of two.
-TL_INLINE void barrier_arrive_by_warp_in_cluster(u64 *barrier) {
+// Arrives in both blocks of a cluster of two, or else twice in its own.
+TL_INLINE void barrier_arrive_by_warp_in_cluster(u64 *barrier, bool in_both = true) {
   sync_warp();
-  if (lane_index() < 2) barrier_arrive_in(barrier, lane_index());
+  if (lane_index() < 2) barrier_arrive_in(barrier, in_both ? lane_index() : cluster_rank());
 }
 
 // Stores a 16 x 16 block from an accumulator's layout. Lane l gives the address of row l % 16, column l / 16 * 8.

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from pytile.analysis.dependence import Dependences, guards_a_stage
-from pytile.ir.effects import accesses
+from pytile.analysis.dependence import IN_MEMORY, Dependences, guards_a_stage
+from pytile.ir.effects import accesses, touched
 from pytile.ir.expressions import Buffer
-from pytile.ir.statements import Access, Arrive, Assume, AwaitPhase, Block, Declare, Invoke, Parallel, Stmt, Wait
+from pytile.ir.statements import Access, Arrive, Assume, AwaitPhase, Block, Declare, If, Invoke, Let, Parallel, Stmt, Wait
 from pytile.ir.walk import blocks, bound_by, is_collective, statements, variables
 
 Edges = Mapping[Stmt, frozenset[Stmt]]  # from each statement to those that it depends on
@@ -60,7 +60,9 @@ def _effects(node: Stmt, guarded: Mapping[Buffer, tuple[Buffer, ...]]) -> set[Ac
 
 
 def drains_wgmma(stmt: Stmt) -> bool:
-    """ptxas serializes WGMMA that is in flight across control flow with tile work in it."""
+    """ptxas serializes WGMMA that is in flight across control flow with tile work in it, other than a mask."""
+    if isinstance(stmt, If) and all(isinstance(it, Parallel | Let) for it in (*stmt.then, *stmt.otherwise)):
+        return any(it.scope in IN_MEMORY for it in touched(stmt)) and is_collective(stmt)
     return bool(blocks(stmt)) and not isinstance(stmt, Parallel) and is_collective(stmt)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import field
 
-from pytile.ir.expressions import Buffer, Expr, View
+from pytile.ir.expressions import Buffer, Expr, Var, View
 from pytile.ir.records import record
 from pytile.ir.statements import TensorMap
 
@@ -56,6 +56,8 @@ class TileOrder:
     group_size: int
     backwards: bool = False  # along `slow`
     staggered: bool = False  # a persistent block takes another place in each wave
+    # If clusters pair the tiles along an axis that may be odd: names whether a tile has a partner. The rest come last.
+    is_paired: Var | None = None
 
 
 @record()

@@ -525,7 +525,7 @@ class Arrive(Stmt):
     after_copies: bool = False  # not now, but when the thread's cp.async have landed
     after_gemms: bool = False  # by warp; the group's first warp arrives when the tcgen05 gemms that it started end
     block: Expr | None = None  # on the barrier of this block of the cluster
-    in_cluster: bool = False  # on the barriers of both blocks of a cluster of two
+    in_cluster: Expr | None = None  # where this holds, in both blocks of a cluster of two; otherwise twice in its own
     is_late: bool = False  # it releases the stage that the loop's previous iteration used
 
     def accesses(self) -> tuple[Access, ...]:

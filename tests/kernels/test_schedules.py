@@ -52,6 +52,28 @@ def test_persistent_gemm(small, shape, tile, threads, techniques):
     assert [name for name in known if name in small.source] == techniques.split()
 
 
+def test_multicast_pairs_what_it_can_of_a_grid_of_any_size(small):
+    L, M, N, f16 = T.dynamic("L"), T.dynamic("M"), T.dynamic("N"), "float16"
+
+    @T.prim_func
+    def main(A: T.Tensor((L, M, 192), f16), B: T.Tensor((L, N, 192), f16), C: T.Tensor((L, M, N), f16)):
+        with T.Kernel(T.ceildiv(N, 128), T.ceildiv(M, 64), L, threads=128) as (col, row, batch):
+            a, b = T.alloc_shared((64, 64), f16), T.alloc_shared((128, 64), f16)
+            acc = T.alloc_fragment((64, 128), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(3, num_stages=3):
+                T.copy(A[batch, row * 64, k * 64], a)
+                T.copy(B[batch, col * 128, k * 64], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, C[batch, row * 64, col * 128])
+
+    for count, rows, columns in (1, 7, 8), (3, 130, 72), (2, 60, 136), (1, 100, 136):
+        a, b = whole(count, rows, 192, dtype=f16), whole(count, columns, 192, dtype=f16)
+        small.run(main, a, b, c := poisoned(count, rows, columns, dtype=f16))
+        assert_equal(c, a.double() @ b.double().mT)
+    assert "tma_multicast" in small.source and "is_paired" in small.source
+
+
 @pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])
 def test_the_epilogue_overlaps_the_next_tile(small, threads, depth):
     K, bm = T.dynamic("K") if depth == "K" else depth, threads // 2

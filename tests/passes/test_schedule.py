@@ -177,7 +177,6 @@ def test_expand_epilogues_stores_subtiles_by_each_warp():
         (Optimization.WARP_SPECIALIZATION, gemm(bm=64, threads=64), "multiple of 128"),
         (Optimization.PREFETCH, gemm(bm=64, threads=64, stages=1), "one stage"),
         (Optimization.PERSISTENT, gemm(triangular=True), "uneven"),
-        (Optimization.MULTICAST, gemm(rows=3, columns=3), "not provably even"),
         (Optimization.MORE_STAGES, gemm(), "more blocks than"),
         (Optimization.TMA_EPILOGUE, gemm(out="int8"), "16 bits"),
         (Optimization.LATE_STORES, gemm(), "estimated before the build"),

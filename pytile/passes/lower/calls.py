@@ -7,6 +7,7 @@ from dataclasses import replace
 from pytile.errors import CompileError
 from pytile.ir.dtypes import UINT32, UINT64
 from pytile.ir.expressions import (
+    TRUE,
     ZERO,
     Address,
     Buffer,
@@ -207,8 +208,8 @@ def _arrive(arrive: Arrive) -> Stmt:
         return Invoke("barrier_arrive_in", (barrier, arrive.block))
     if arrive.expected_bytes:
         return Invoke("barrier_arrive_expect", (barrier, as_index(arrive.expected_bytes)))
-    if arrive.in_cluster:
-        return Invoke("barrier_arrive_by_warp_in_cluster", (barrier,))
+    if (both := arrive.in_cluster) is not None:
+        return Invoke("barrier_arrive_by_warp_in_cluster", (barrier,) if both == TRUE else (barrier, both))
     manner = "_by_warp" if arrive.by_warp else "_after_copies" if arrive.after_copies else ""
     return Invoke(f"barrier_arrive{manner}", (barrier,))
 

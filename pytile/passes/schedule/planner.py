@@ -10,6 +10,7 @@ from pytile.analysis.cost.cycles import Work, work_of
 from pytile.analysis.dependence import crosses_blocks
 from pytile.analysis.handwritten import signals_by_hand
 from pytile.errors import CompileError, Location
+from pytile.ir.dtypes import BOOL
 from pytile.ir.expressions import Var
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder, TmaLoad
@@ -228,11 +229,14 @@ class _Planner:
             remarks.declined(Optimization.MULTICAST, location, "neighbouring blocks have unequal mainloops")
         elif not obstacle and any(sizes):
             obstacles = [self._against_multicast(axis, shared[axis]) for axis in (0, 1)]
-            fast = max((0, 1), key=lambda axis: (not obstacles[axis], sizes[axis], axis))
+            is_even = [self._setting.facts.multiple(it) % CLUSTER_SIZE == 0 for it in self._kernel.grid]
+            fast = max((0, 1), key=lambda it: (not obstacles[it], not obstacles[it] and is_even[it], sizes[it], it))
             order = self._grid.in_groups(fast, sizes)
             remarks.applied(Optimization.BLOCK_ORDER, location, "blocks that load the same tiles run together")
             gain = f"clusters of two blocks share {sizes[fast]:,} bytes of each iteration's loads"
             self._remark(Optimization.MULTICAST, location, obstacles[fast] or self._share(shared[fast]), gain)
+            if self._choices.multicast and not is_even[fast]:
+                order = replace(order, is_paired=Var("is_paired", BOOL))
         elif self._choices.by_producer or (hint and obstacle):
             obstacle = obstacle or "neighbouring blocks load no tile in common"
             remarks.declined(Optimization.BLOCK_ORDER, location, obstacle)
@@ -255,10 +259,7 @@ class _Planner:
             return f"two blocks have only {shared_bytes:,} bytes of an iteration's loads in common"
         if (rate := max(map(self._load_rate, map(_mainloop, loads)))) < _L2_BOUND:
             return f"the mainloop loads only about {rate:.0f} bytes a cycle, which L2 can supply"
-        if axis in self._grid.branching_axes:
-            return "two neighbouring blocks may take different branches"
-        is_even = self._setting.facts.multiple(self._kernel.grid[axis]) % CLUSTER_SIZE == 0
-        return None if is_even else "the grid is not provably even along the axis that shares loads"
+        return "two neighbouring blocks may take different branches" if axis in self._grid.branching_axes else None
 
     def _load_rate(self, loop: For) -> float:
         work = self._consumers_work(loop)

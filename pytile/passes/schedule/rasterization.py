@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from pytile.analysis.handwritten import outlasts_itself, signals
+from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import INT32, INT64
-from pytile.ir.expressions import ONE, ZERO, Call, Expr, Var, as_index, binary, cast
+from pytile.ir.expressions import ONE, ZERO, Call, Expr, Select, Var, as_index, binary, cast
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder
 from pytile.ir.statements import Block, For, If, Let, Sync
@@ -16,6 +17,8 @@ from pytile.passes.tma import CLUSTER_SIZE
 
 _MOST_WORKERS = 1 << 20
 
+_Indices = tuple[list[Let], dict[int, Expr]]  # some names, and from them a tile's index along each axis of the grid
+
 
 def rasterize(kernel: Kernel, setting: Setting) -> Kernel:
     """Leaves one axis of blocks, whose numbers give the author's indices."""
@@ -25,7 +28,9 @@ def rasterize(kernel: Kernel, setting: Setting) -> Kernel:
     grid = [facts.simplify(binary("max", extent, 0)) for extent in kernel.grid]
     total = facts.simplify(cast(grid[0], INT64) * grid[1] * grid[2])
     extents = [facts.simplify(cast(extent, INT32)) for extent in grid]
-    body = (*_block_indices(kernel, setting, order, extents, tile), *kernel.body)
+    lets, values = (_in_order if order.is_paired is None else _in_pairs)(facts, order, extents, tile)
+    lets += [Let(var, cast(values[axis], var.dtype), below=kernel.grid[axis]) for axis, var in enumerate(kernel.blocks)]
+    body = (*lets, *kernel.body)
     pipelines = kernel.plan.producer.pipelines if kernel.plan.producer else ()
     cluster = CLUSTER_SIZE if any(it.tma and it.tma.multicast for each in pipelines for it in each.loads) else 1
     if kernel.plan.persistent:
@@ -35,15 +40,32 @@ def rasterize(kernel: Kernel, setting: Setting) -> Kernel:
         body = _tile_loop(body, block, tile, facts.simplify(cast(total, INT32)), cluster * order.staggered)
     return replace(
         kernel,
-        grid=(total, ONE, ONE),
+        grid=(total if order.is_paired is None else total + total % CLUSTER_SIZE, ONE, ONE),
         blocks=(block if kernel.plan.persistent else tile, Var("y"), Var("z")),
         body=body,
         cluster=(cluster, 1, 1),
     )
 
 
-def _block_indices(kernel: Kernel, setting: Setting, order: TileOrder, extents: list[Expr], tile: Var) -> Block:
-    facts, length = setting.facts, extents[order.slow]
+def _in_pairs(facts: Facts, order: TileOrder, extents: list[Expr], tile: Var) -> _Indices:
+    """The last row of an odd axis comes after all the pairs, so a block that works alone never shares a load again."""
+    (fast,), length, is_paired = order.fast, extents[order.slow], order.is_paired
+    assert is_paired is not None
+    even, rest = Var("even_rows"), Var("past_pairs")
+    paired = [binary("max", even, CLUSTER_SIZE) if axis == fast else it for axis, it in enumerate(extents)]
+    lets, values = _in_order(facts, order, paired, tile)
+    lets = [
+        Let(even, extents[fast] // CLUSTER_SIZE * CLUSTER_SIZE),
+        Let(rest, tile - even * length * extents[2]),
+        Let(is_paired, rest < 0),
+        *lets,
+    ]
+    alone = {fast: even, order.slow: rest % length, 2: rest // length}
+    return lets, {axis: ZERO if extents[axis] == ONE else Select(is_paired, values[axis], alone[axis]) for axis in alone}
+
+
+def _in_order(facts: Facts, order: TileOrder, extents: list[Expr], tile: Var) -> _Indices:
+    length = extents[order.slow]
     breadth = math.prod((extents[axis] for axis in order.fast[1:]), start=extents[order.fast[0]])
     is_grouped = order.group_size < UNGROUPED
     full_size = facts.simplify(binary("min", breadth, order.group_size) if is_grouped else breadth)
@@ -64,8 +86,7 @@ def _block_indices(kernel: Kernel, setting: Setting, order: TileOrder, extents: 
     values[order.slow] = length - 1 - along if order.backwards else along
     for axis in order.fast:
         values[axis], across = across if axis == order.fast[-1] else across % extents[axis], across // extents[axis]
-    lets += [Let(var, cast(values[axis], var.dtype), below=kernel.grid[axis]) for axis, var in enumerate(kernel.blocks)]
-    return tuple(lets)
+    return lets, values
 
 
 def _tile_loop(body: Block, block: Var, tile: Var, count: Expr, stagger: int) -> Block:

@@ -8,7 +8,7 @@ from itertools import chain
 
 from pytile.ir.dtypes import INT32
 from pytile.ir.effects import touched
-from pytile.ir.expressions import ONE, ZERO, Address, Buffer, Call, Load, Var, View, as_index, binary
+from pytile.ir.expressions import ONE, TRUE, ZERO, Address, Buffer, Call, Expr, Load, Var, View, as_index, binary
 from pytile.ir.function import Kernel
 from pytile.ir.plan import Pipeline, Producer, StagedLoad
 from pytile.ir.remarks import SWITCHED_OFF
@@ -75,7 +75,9 @@ def laid_out_for(loop: Parallel, place: Place, threads: int) -> Parallel:
 def specialize_warps(kernel: Kernel, setting: Setting) -> Kernel:
     if not (plan := kernel.plan.producer):
         return kernel
-    consumers, pipelines = kernel.threads, [_State.of(it, plan) for it in plan.pipelines]
+    order = kernel.plan.tile_order
+    is_paired = order.is_paired if order and order.is_paired is not None else TRUE
+    consumers, pipelines = kernel.threads, [_State.of(it, plan, is_paired) for it in plan.pipelines]
     consumer, producer = _Splitter(pipelines).split(kernel.body, setting.enter(kernel))
     # The producer's counters are its own, so that the consumers' are seen to be the same in every thread.
     counters = {it: (replace(it, name=f"next_{it.name}"), ()) for each in pipelines for it in (each.index, each.phase)}
@@ -107,12 +109,13 @@ class _State:
     index: Buffer
     phase: Buffer
     copying_threads: int
+    is_paired: Expr  # whether the cluster's other block has a tile that shares the multicast loads
 
     @classmethod
-    def of(cls, pipeline: Pipeline, producer: Producer) -> "_State":
+    def of(cls, pipeline: Pipeline, producer: Producer, is_paired: Expr) -> "_State":
         name = pipeline.loads[0].tile.name
         index, phase = (Buffer(f"{name}_{it}", (), INT32, "local") for it in ("index", "phase"))
-        return cls(pipeline, index, phase, producer.copying_threads)
+        return cls(pipeline, index, phase, producer.copying_threads, is_paired)
 
     @property
     def is_multicast(self) -> bool:
@@ -147,7 +150,7 @@ class _State:
         if self._tma_bytes:
             expect = Arrive(full, expected_bytes=self._tma_bytes)
             steps += when(is_leader, expect) if self._has_copies else (expect,)
-            steps += (_tma_copy(it, stage, full, loops[it.tile]) for it in loads if it.tma)
+            steps += chain(*(self._tma_copies(it, stage, full, loops[it.tile]) for it in loads if it.tma))
         if self._has_copies:
             for load in (it for it in loads if not it.tma):
                 copy = replace(laid_out_for(loops[load.tile], place, self.copying_threads), deferred=True)
@@ -168,27 +171,35 @@ class _State:
             AwaitPhase(View(pipeline.full, (stage,), (ONE,)), Load(self.phase, ())),
         )
         buffers, empty = tuple(load.stages for load in pipeline.loads), View(pipeline.empty, (stage,), (ONE,))
-        release = Arrive(empty, by_warp=True, releases=buffers, in_cluster=self.is_multicast), self._advance()
+        in_cluster = self.is_paired if self.is_multicast else None
+        release = Arrive(empty, by_warp=True, releases=buffers, in_cluster=in_cluster), self._advance()
         for at in users:
             parts[at] = tuple(redirect(stmt, targets) for stmt in parts[at])
         first, last = users[0], users[-1]
         parts[first] = _beside(parts[first][0], acquire) + parts[first]
         parts[last] += _beside(parts[last][-1], release)
 
+    def _tma_copies(self, load: StagedLoad, stage: Var, full: View, loop: Parallel) -> Block:
+        tma = load.tma
+        assert tma
+        tile = View(load.stages, (stage, *View.whole(load.tile).origin), (ONE, *load.tile.shape))
+        whole = Copy(tma.source, tile)
+
+        def start(copy: Copy | None, mask: Expr | None = None) -> Block:
+            assert copy
+            return (TmaCopy(copy.src, copy.dst, tma.map, full, multicast=mask, location=loop.location),)
+
+        if not tma.multicast:
+            return start(whole)
+        shared = start(half_of(whole, Call("cluster_rank", ()) % CLUSTER_SIZE), as_index((1 << CLUSTER_SIZE) - 1))
+        alone = unrolled("part", CLUSTER_SIZE, lambda part: start(half_of(whole, part)))
+        return shared if self.is_paired == TRUE else (If(self.is_paired, shared, alone),)
+
     def _stage(self) -> Var:
         return Var(f"{self.pipeline.loads[0].tile.name}_stage")
 
     def _advance(self) -> Stmt:
         return Invoke("next_stage", (Address(self.index, ()), Address(self.phase, ())), (self.pipeline.depth,))
-
-
-def _tma_copy(load: StagedLoad, stage: Var, full: View, loop: Parallel) -> Stmt:
-    assert load.tma
-    tile = View(load.stages, (stage, *View.whole(load.tile).origin), (ONE, *load.tile.shape))
-    copy, mask = Copy(load.tma.source, tile), None
-    if load.tma.multicast and (half := half_of(copy, Call("cluster_rank", ()) % CLUSTER_SIZE)):
-        copy, mask = half, as_index((1 << CLUSTER_SIZE) - 1)
-    return TmaCopy(copy.src, copy.dst, load.tma.map, full, multicast=mask, location=loop.location)
 
 
 class _Splitter:
