@@ -46,6 +46,9 @@ TL_INLINE char *shared_memory() {
 // An index into shared memory or registers that the compiler could not bound. The simulator checks 0 <= index < extent.
 template <class Index> TL_INLINE Index in_range(Index index, int extent) { return index; }
 
+// Only NVIDIA's compiler needs values hidden from it.
+template <class T> TL_INLINE T opaque(T x) { return x; }
+
 // One load and one store of 1, 2, 4, 8 or 16 bytes. Both addresses are multiples of that size.
 template <int Bytes> TL_INLINE void move(void *to, const void *from) {
   if constexpr (Bytes >= 8) {

@@ -56,6 +56,7 @@ class TileOrder:
     group_size: int
     backwards: bool = False  # along `slow`
     staggered: bool = False  # a persistent block takes another place in each wave
+    snakes: bool = False  # or every other wave runs backwards, so that a block with a long tile next gets a short one
     # If clusters pair the tiles along an axis that may be odd: names whether a tile has a partner. The rest come last.
     is_paired: Var | None = None
 

@@ -28,6 +28,7 @@ from pytile.ir.expressions import (
     Select,
     Unary,
     Var,
+    binary,
     cast,
     is_memory,
 )
@@ -43,12 +44,14 @@ from pytile.ir.walk import (
     operands,
     statements,
     subexpressions,
+    variables,
 )
 from pytile.passes.lower.addresses import LARGEST_ARGUMENT
 from pytile.passes.lower.size_limits import SizeLimits
 from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel
 
 _LARGEST_TILE_OFFSET = 1 << 16
+_BEYOND_TILES = 1 << 30
 
 
 class _Exact(IntEnum):
@@ -139,6 +142,7 @@ class _Chooser:
         self.limits = SizeLimits(setting.facts, self._own)
         for block, extent in zip(kernel.blocks, kernel.grid, strict=True):
             self.limits.bind(block, extent, setting.facts, is_count=True)
+        self._thread = kernel.thread
         self._wide: dict[Var, Var] = {}
         self._data: set[Var] = set()
         self._counters: set[Var] = set()
@@ -235,12 +239,19 @@ class _Chooser:
     def _as_mask(self, test: Binary, facts: Facts) -> Expr | None:
         """Compares the position in a tile with the rest, which is the same for many elements, and so costs little."""
         gap = facts.linear(test.left - test.right)
-        near = Sum({it: c for it, c in gap.terms.items() if max(map(abs, facts.bounds(it * c))) < _LARGEST_TILE_OFFSET})
+        near = Sum({it: c for it, c in gap.terms.items() if _is_small(Sum({it: c}), facts)})
         if not near.terms or loads(test):
             return None
         sign = 1 if max(near.terms.values()) > 0 else -1
-        sides = (near * sign).build(INT32), Call("saturate", (((near - gap) * sign).build(INT64),))
-        return Binary(test.op, *(cast(self._value(it, _Exact.SIZES, facts), INT32) for it in sides[::sign]))
+        rest = self._value(Call("saturate", (((near - gap) * sign).build(INT64),)), _Exact.SIZES, facts)
+        # What the thread adds to the position joins the rest, so each element of an unrolled loop compares a constant.
+        position = facts.linear(facts.expand((near * sign).build(INT32)))
+        own = Sum({it: c for it, c in position.terms.items() if self._thread in variables(it)})
+        if loads(own.build(INT32)) or not (_is_small(own, facts) and _is_small(position, facts)):
+            position, own = near * sign, Sum({})
+        left, offset = (cast(self._value(it.build(INT32), _Exact.SIZES, facts), INT32) for it in (position - own, own))
+        clamped = binary("max", binary("min", rest, _BEYOND_TILES), -_BEYOND_TILES)
+        return Binary(test.op, *(left, Call("opaque", (clamped - offset,), INT32))[::sign])
 
     def _is_data(self, expr: Expr) -> bool:
         return any(
@@ -251,6 +262,11 @@ class _Chooser:
 def _is_long(extent: Expr, facts: Facts) -> bool:
     """Whether it is made to pass int32, as an int64 or a product of sizes is, and `n + 1` is not."""
     return facts.bounds(extent).high > INT32.largest * (1 if isinstance(extent, Const) else 2)
+
+
+def _is_small(form: Sum, facts: Facts) -> bool:
+    terms = (it * scale for it, scale in form.terms.items())
+    return all(max(map(abs, facts.bounds(it))) < _LARGEST_TILE_OFFSET for it in terms)
 
 
 def _fits(step: Expr, facts: Facts) -> bool:

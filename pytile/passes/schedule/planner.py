@@ -184,10 +184,18 @@ class _Planner:
             or self._grid.against_reordering
             or self._grid.against_persistence
             or self._against_restarting()
-            or self._attempt(replace(self._choices, persistent=True))
+            or self._persist()
         )
         gain = "the producer loads the next tile during the epilogue of the last"
         self._remark(Optimization.PERSISTENT, self._kernel.location, obstacle, gain)
+
+    def _persist(self) -> str | None:
+        """Loads that L2 holds need few stages, so those give way to the tiles that can no longer share their bytes."""
+        choices = replace(self._choices, persistent=True)
+        if (obstacle := self._attempt(choices)) and self._grid.in_even_waves:
+            fewer = {load: it._replace(stages=it.stages - (it.stages > 2)) for load, it in choices.loads.items()}
+            return self._attempt(choices.loading(fewer))
+        return obstacle
 
     def _against_restarting(self) -> str | None:
         is_prefetched = len(self._choices.by_producer) < len(self._choices.loads)
@@ -224,6 +232,10 @@ class _Planner:
         sizes = [sum(load.tile.bytes for load in loads) for loads in shared]
         obstacle = self._grid.against_reordering or (None if self._options.block_order else SWITCHED_OFF)
         order = None
+        if persistent and (order := self._grid.in_even_waves):
+            remarks.applied(Optimization.BLOCK_ORDER, location, "tiles with equal mainloops run together")
+            remarks.declined(Optimization.MULTICAST, location, "neighbouring blocks may have unequal mainloops")
+            return order
         if not obstacle and (order := self._grid.longest_first()):
             remarks.applied(Optimization.BLOCK_ORDER, location, "the tiles with the longest mainloops start first")
             remarks.declined(Optimization.MULTICAST, location, "neighbouring blocks have unequal mainloops")

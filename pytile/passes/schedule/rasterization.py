@@ -37,7 +37,7 @@ def rasterize(kernel: Kernel, setting: Setting) -> Kernel:
         # The compiler's barriers leave out what the author orders, and the author has ordered only one tile.
         if any(signals(it) or outlasts_itself(it) for it in statements(kernel.body)):
             body = (*body, Sync(location=kernel.location))
-        body = _tile_loop(body, block, tile, facts.simplify(cast(total, INT32)), cluster * order.staggered)
+        body = _tile_loop(body, block, tile, facts.simplify(cast(total, INT32)), order, cluster)
     return replace(
         kernel,
         grid=(total if order.is_paired is None else total + total % CLUSTER_SIZE, ONE, ONE),
@@ -89,12 +89,13 @@ def _in_order(facts: Facts, order: TileOrder, extents: list[Expr], tile: Var) ->
     return lets, values
 
 
-def _tile_loop(body: Block, block: Var, tile: Var, count: Expr, stagger: int) -> Block:
-    """A `stagger` moves a block along in each wave, so that a branch that skips every nth tile idles all SMs alike."""
+def _tile_loop(body: Block, block: Var, tile: Var, count: Expr, order: TileOrder, cluster: int) -> Block:
+    """A stagger moves a block along in each wave, so that a branch that skips every nth tile idles all SMs alike."""
     wave, workers, number = Var("wave"), Var("workers"), Var("number")
     each: Block
-    if stagger:
-        waves, place = (count - 1) // workers + 1, (block + wave * stagger) % workers
+    if order.staggered or order.snakes:
+        waves, place = (count - 1) // workers + 1, (block + wave * cluster) % workers
+        place = Select(binary("==", wave % 2, 0), block, workers - 1 - block) if order.snakes else place
         each = Let(number, wave * workers + place), If(number < count, (Let(tile, number, below=count), *body))
     else:
         waves, each = (count - 1 - block) // workers + 1, (Let(tile, block + wave * workers, below=count), *body)

@@ -6,11 +6,12 @@ from functools import cached_property
 
 from pytile.analysis.handwritten import signals
 from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.effects import touched
 from pytile.ir.expressions import Binary, Cast, Expr, Var
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder
-from pytile.ir.statements import Block, For, Gemm, If, Loop, NamedBarrier, Stmt
-from pytile.ir.walk import blocks, bound_by, is_collective, statements, variables
+from pytile.ir.statements import Block, For, Gemm, If, Loop, NamedBarrier, Stmt, Store
+from pytile.ir.walk import blocks, bound_by, is_collective, loads, statements, variables
 from pytile.math import cdiv
 from pytile.passes.place import Setting, find
 from pytile.passes.remarks import against_crossing
@@ -19,6 +20,8 @@ from pytile.passes.schedule.loads import TileLoad
 from pytile.passes.tma import CLUSTER_SIZE, loaded_tile
 
 UNGROUPED = 1 << 20  # a group size that no grid reaches
+_STAYS_IN_L2 = 24 << 20  # bytes
+_MOST_KINDS = 8  # of tiles with unequal work, in a wave of persistent blocks
 
 
 class Grid:
@@ -44,7 +47,35 @@ class Grid:
             return cause
         if self.fits_one_wave:
             return "every tile gets an SM at once"
-        return "the work of a loop depends on the block, so fixed shares would be uneven" if self._uneven_axes else None
+        if self._uneven_axes and not self.in_even_waves:
+            return "the work of a loop depends on the block, so fixed shares would be uneven"
+        return None
+
+    @cached_property
+    def in_even_waves(self) -> TileOrder | None:
+        """Runs together the tiles that have the same work, so that every persistent block gets some of each length.
+
+        That gives up the reuse of loads by neighbours, so L2 must hold all that the mainloops read.
+        """
+        facts, uneven = self._setting.facts, self._uneven_axes
+        even = tuple(axis for axis in range(3) if axis not in uneven)
+        if not (uneven and even and self._setting.options.block_order):
+            return None
+        rising = self.longest_first()
+        alike = math.prod(facts.bounds(self._kernel.grid[axis]).low for axis in even)
+        if alike * _MOST_KINDS < self._setting.target.sm_count and not (rising and len(uneven) == 1):
+            return None
+        # Lengths that are loaded may come in any order. Only along two axes are there enough of them to even out.
+        scalars = (it for it in statements(self._kernel.body) if not isinstance(it, Store) and self._axes_of(it))
+        if len(uneven) == 1 and any(map(loads, scalars)):
+            return None
+        mainloops = [it for it in statements(self._kernel.body) if isinstance(it, For) and it.stages]
+        tensors = [it for it in touched(*mainloops) if it.scope == "global"]
+        footprint = sum(math.prod(facts.bounds(n).high for n in it.shape) * it.dtype.bytes for it in tensors)
+        if footprint > _STAYS_IN_L2:
+            return None
+        slow = rising.slow if rising else min(uneven)
+        return TileOrder(even, slow, UNGROUPED, backwards=bool(rising), snakes=True)
 
     @cached_property
     def fits_one_wave(self) -> bool:
@@ -66,11 +97,11 @@ class Grid:
         """Those on which a loop or a branch around a load or a gemm depends."""
         return self._axes_of(*(it for it in statements(self._kernel.body) if _controls_work(it)))
 
-    def shared_loads(self, loads: Sequence[TileLoad], axis: int) -> list[TileLoad]:
+    def shared_loads(self, among: Sequence[TileLoad], axis: int) -> list[TileLoad]:
         """The loads of a mainloop that are the same for all the blocks along an axis."""
         if self._setting.facts.constant(self._kernel.grid[axis]) == 1:
             return []
-        return [it for it in loads if it.mainloop and axis not in self._axes_of(*statements((it.loop,)))]
+        return [it for it in among if it.mainloop and axis not in self._axes_of(*statements((it.loop,)))]
 
     def longest_first(self) -> TileOrder | None:
         """If a mainloop's length rises along an axis, as in causal attention. One that falls already starts long."""
