@@ -6,7 +6,20 @@ from dataclasses import dataclass
 from pytile.analysis.dependence import IN_MEMORY, Dependences, guards_a_stage
 from pytile.ir.effects import accesses, touched
 from pytile.ir.expressions import Buffer
-from pytile.ir.statements import Access, Arrive, Assume, AwaitPhase, Block, Declare, If, Invoke, Let, Parallel, Stmt, Wait
+from pytile.ir.statements import (
+    Access,
+    Arrive,
+    Assume,
+    AwaitPhase,
+    Block,
+    Declare,
+    If,
+    Invoke,
+    Let,
+    Parallel,
+    Stmt,
+    Wait,
+)
 from pytile.ir.walk import blocks, bound_by, is_collective, statements, variables
 
 Edges = Mapping[Stmt, frozenset[Stmt]]  # from each statement to those that it depends on

@@ -20,7 +20,7 @@ def explain(name: str, kernel: JITKernel) -> Explanation:
     histories, slow_paths = kernel._variant.retrace(kernel.program)
     kernels = [
         gather(histories[traced], launch, kernel.target, usage.get(launch.symbol), slow_paths)
-        for traced, launch in zip(kernel.prim_func.kernels, kernel.program.launches, strict=True)
+        for traced, launch in zip(kernel._variant.function.kernels, kernel.program.launches, strict=True)
     ]
     return Explanation(name, kernel.program, kernels)
 

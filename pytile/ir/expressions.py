@@ -325,6 +325,13 @@ def memory_of(dtype: DType) -> Buffer:
     return replace(_ALL_MEMORY, dtype=dtype, base=_ALL_MEMORY)
 
 
+def has_unaligned_rows(tensor: Buffer) -> bool:
+    """Whether it is contiguous, and its rows have a constant count of bytes that 16 does not divide."""
+    is_plain = len(tensor.shape) > 1 and tensor.strides is None and not tensor.base and tensor.dtype.bits >= 8
+    length = tensor.shape[-1] if is_plain else None
+    return isinstance(length, Const) and static(length) * tensor.dtype.bytes % 16 != 0
+
+
 def is_memory(buffer: Buffer) -> bool:
     return buffer.root is _ALL_MEMORY
 

@@ -86,7 +86,7 @@ class JITKernel(Inspectable):
         self.prim_func, self.settings, self.pass_configs = function, settings, dict(configs)
         self.out_idx = _output_positions(function, out_idx)
         self.target = devices.choose_target(settings.get("target"))
-        self._variant = Variant(function, self.target, switches, aligning_multiples(function))
+        self._variant = Variant(function, self.target, switches, aligning_multiples(function)).with_padded_operands()
         program, self._slow_paths = self._variant.compile()
         give_warnings(self._slow_paths)
         self.compile_flags = read_flags(configs, *flags)

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 from pytile.emit.program import Program
 from pytile.emit.sizes import size_facts
 from pytile.errors import SlowPath, warn_slow
-from pytile.ir.expressions import Buffer, Var
+from pytile.ir.expressions import Buffer, Var, has_unaligned_rows
 from pytile.ir.function import Kernel, PrimFunc
 from pytile.ir.remarks import SWITCHED_OFF, Optimization, Remark
+from pytile.ir.statements import Gemm
+from pytile.ir.walk import statements
 from pytile.jit import programs
 from pytile.runtime import devices, toolchains
 from pytile.targets import Target
 
 if TYPE_CHECKING:
     from pytile.passes.history import History
+    from pytile.passes.place import Setting
 
 # These cost registers. The least valuable come first.
 _DEMANDING = (
@@ -94,14 +97,31 @@ class Variant:
         variant = self.without_size_limits(program)
         return variant._settled_here(variant.compile()[0], flags)
 
-    def in_place(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> PrimFunc:
-        """The function for calls that pass one tensor as each of these inputs and its output, where that is safe."""
-        from pytile.passes.in_place import is_right_in_place, merged
+    def with_padded_operands(self) -> Variant:
+        """All the variants of a function share its workspaces, so this comes before any is compiled."""
+        function = self.function
+        tensors = (it for it in (*function.params, *function.workspaces) if isinstance(it, Buffer))
+        # The passes take long to import, and a cached program needs none.
+        if not (self.target.has_tma and any(map(has_unaligned_rows, tensors)) and self.switches.get("padding", True)):
+            return self
+        if not any(isinstance(it, Gemm) for kernel in function.kernels for it in statements(kernel.body)):
+            return self
+        from pytile.passes.padding import pad_operands
+
+        return replace(self, function=pad_operands(function, self._setting()))
+
+    def _setting(self) -> Setting:
         from pytile.passes.options import Options
         from pytile.passes.place import Setting
 
         function = self.function
-        setting = Setting(self.target, Options(**self.switches), size_facts(function, {}), function.may_overlap)
+        return Setting(self.target, Options(**self.switches), size_facts(function, {}), function.may_overlap)
+
+    def in_place(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> PrimFunc:
+        """The function for calls that pass one tensor as each of these inputs and its output, where that is safe."""
+        from pytile.passes.in_place import is_right_in_place, merged
+
+        function, setting = self.function, self._setting()
         for source, result in pairs:
             if is_right_in_place(self.function, source, result, setting):
                 function = merged(function, source, result)

@@ -40,6 +40,10 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken["merged copies of rows"] = _count(For, passes, "merge_row_loops") < _count(For, passes, "make_loops")
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
     taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")
+    planned = passes.after["plan_schedule"].plan.tile_order
+    taken["multicast on an odd grid"] = bool(planned) and planned.is_paired is not None
+    taken["persistent blocks of uneven work"] = bool(planned) and planned.snakes
+    taken["padded operands"] = any(it.name.endswith("_padded") for it in program.function.workspaces)
     order = _tile_order(passes.after["plan_schedule"], passes.after["rasterize"], values)
     is_backwards = bool(order) and any(order[0])
     taken |= {

@@ -16,7 +16,8 @@ import torch
 import pytile
 from pytile.errors import CompileError, PytileError, ToolchainError
 from pytile.jit import programs
-from pytile.passes import history
+from pytile.passes import history, padding
+from pytile.passes.schedule import tile_order
 from pytile.runtime import cuda_driver, devices, toolchains
 from pytile.targets import TARGETS
 
@@ -45,6 +46,9 @@ def attempt(source: str, build: bool = False, perturb: bool = False) -> Outcome:
         if perturb:
             launched = replicated(program, tensors_written(program), rng.choice([4, 8, 8]) * max(8, target.sm_count))
             stack.enter_context(_delayed_builds(source))
+        if rng.random() < 0.5:  # the tensors are small, so take the paths of large ones too
+            stack.enter_context(mock.patch.multiple(padding, _LEAST_REUSE=0, _LEAST_LOADED=0))
+            stack.enter_context(mock.patch.object(tile_order, "_STAYS_IN_L2", 0))
         histories = stack.enter_context(history.recording())
         stack.enter_context(mock.patch.object(programs, "find_program", programs.run_passes))  # past the cache
         caught = stack.enter_context(warnings.catch_warnings(record=True, action="always"))
@@ -54,7 +58,7 @@ def attempt(source: str, build: bool = False, perturb: bool = False) -> Outcome:
         try:
             function = runpy.run_path(str(file))["main"]
             kernel = pytile.compile(function, target=target, pass_configs=program.pass_configs)
-            if (launch := kernel.program.launches[0]).is_persistent and len(source) % 3:
+            if (launch := kernel.program.launches[-1]).is_persistent and len(source) % 3:
                 # A block that fills its SM gets other schedules, as one of large tiles does on a real GPU.
                 target = dataclasses.replace(target, shared_bytes=launch.shared_bytes)
                 kernel = pytile.compile(function, target=target, pass_configs=program.pass_configs)

@@ -10,6 +10,7 @@ import torch
 
 import pytile.language as T
 from pytile import PytileError
+from pytile.explain.explanation import explain
 from pytile.jit.programs import run_passes
 from pytile.passes import history
 from pytile.runtime.devices import simulated_sm_count
@@ -72,6 +73,63 @@ def test_multicast_pairs_what_it_can_of_a_grid_of_any_size(small):
         small.run(main, a, b, c := poisoned(count, rows, columns, dtype=f16))
         assert_equal(c, a.double() @ b.double().mT)
     assert "tma_multicast" in small.source and "is_paired" in small.source
+
+
+def test_operands_with_odd_rows_are_padded_for_tma(small):
+    M, f16 = T.dynamic("M"), "float16"
+
+    @T.prim_func
+    def main(A: T.Tensor((2, M, 131), f16), B: T.Tensor((131, 201), f16), C: T.Tensor((2, M, 201), f16)):
+        with T.Kernel(4, T.ceildiv(M, 64), 2, threads=128) as (col, row, batch):
+            a, b, staged = (T.alloc_shared((64, 64), f16) for _ in range(3))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[batch, row * 64, k * 64], a)
+                T.copy(B[k * 64, col * 64], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, staged)
+            T.copy(staged, C[batch, row * 64, col * 64])
+
+    a, b, c = whole(2, 70, 131, dtype=f16), whole(131, 201, dtype=f16), poisoned(2, 70, 201, dtype=f16)
+    small.run(main, a, b, c)
+    assert_equal(c, a.double() @ b.double())
+    assert "A_padded_map" in small.source and "B_padded_map" in small.source
+    assert len(explain("main", small.kernel).kernels) == 3
+
+
+def test_ragged_sequences_share_persistent_blocks_and_overlap_a_mask_under_a_branch(small):
+    Rows = T.Tensor((200, 3, 32), "float16")
+
+    @T.prim_func
+    def main(X: Rows, Starts: T.Tensor((3,), "int32"), Out: T.Tensor((2, 3, 192, 32), "float32")):
+        with T.Kernel(3, 3, 2, threads=128) as (tile, head, batch):
+            q, k, v = (T.alloc_shared((64, 32), "float16") for _ in "qkv")
+            scores, weights = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float16")
+            acc = T.alloc_fragment((64, 32), "float32")
+            start = Starts[batch]
+            length = Starts[batch + 1] - start
+            T.copy(X[start + tile * 64 : start + tile * 64 + 64, head, :], q)
+            T.clear(acc)
+            for n in T.Pipelined(T.min(tile + 1, T.ceildiv(length, 64)), num_stages=3):
+                T.copy(X[start + n * 64 : start + n * 64 + 64, head, :], k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                if n == tile or n * 64 + 64 > length:
+                    for i, j in T.Parallel(64, 64):
+                        is_seen = n * 64 + j <= tile * 64 + i and n * 64 + j < length
+                        scores[i, j] = T.if_then_else(is_seen, scores[i, j], 0)
+                for i, j in T.Parallel(64, 64):
+                    scores[i, j] = T.min(T.max(scores[i, j], 0), 8)
+                T.copy(scores, weights)
+                T.copy(X[start + n * 64 : start + n * 64 + 64, head, :], v)
+                T.gemm(weights, v, acc)
+            T.copy(acc, Out[batch, head, tile * 64, 0])
+
+    x, starts, out = whole(200, 3, 32, dtype="float16"), [0, 37, 200], poisoned(2, 3, 192, 32)
+    paths = run_for_paths(small, main, x, torch.tensor(starts, dtype=torch.int32), out)
+    for batch, rows in enumerate(x.double().transpose(0, 1).split([37, 163], dim=1)):
+        assert_equal(out[batch, :, : rows.shape[1]], (rows @ rows.mT).clamp(0, 8).tril() @ rows)
+    assert {"persistent blocks of uneven work", "GEMM overlap"} <= set(paths) and "tl::opaque(" in small.source
 
 
 @pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])

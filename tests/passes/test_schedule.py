@@ -176,7 +176,7 @@ def test_expand_epilogues_stores_subtiles_by_each_warp():
         (Optimization.MORE_THREADS, gemm(bm=64, bn=512, stages=2), "no rows of a gemm"),
         (Optimization.WARP_SPECIALIZATION, gemm(bm=64, threads=64), "multiple of 128"),
         (Optimization.PREFETCH, gemm(bm=64, threads=64, stages=1), "one stage"),
-        (Optimization.PERSISTENT, gemm(triangular=True), "uneven"),
+        (Optimization.PERSISTENT, gemm(rows=128, triangular=True), "uneven"),
         (Optimization.MORE_STAGES, gemm(), "more blocks than"),
         (Optimization.TMA_EPILOGUE, gemm(out="int8"), "16 bits"),
         (Optimization.LATE_STORES, gemm(), "estimated before the build"),

@@ -1,12 +1,12 @@
 """What a parallel loop touches, and the layouts that would suit it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from pytile.ir.expressions import Buffer, static
+from pytile.ir.expressions import Buffer, has_unaligned_rows, static
 from pytile.ir.statements import Parallel
 from pytile.ir.walk import variables
 from pytile.layout import Layout
@@ -97,7 +97,14 @@ class Site:
         """The usual one, for the memory accesses of this loop and of others that may come to share its layout."""
         pattern = dominant([self.pattern, others])
         fastest, narrowest = (pattern.axis, pattern.element_bytes) if pattern else (None, 4)
-        return Spread(fastest, max(WIDEST_ACCESS // narrowest, 1))
+        return Spread(fastest, min([max(WIDEST_ACCESS // narrowest, 1), *self._aligned_runs()]))
+
+    def _aligned_runs(self) -> Iterator[int]:
+        """A tile's stores to unaligned rows cannot be peeled into line. Only neighbouring lanes fill their sectors."""
+        if any(use.buffer.scope == "shared" for use in self.memory) and not self.fragments:
+            for tensor in (use.buffer for use in self.memory if use.writes and use.buffer.scope == "global"):
+                if has_unaligned_rows(tensor):
+                    yield math.gcd(static(tensor.shape[-1]), WIDEST_ACCESS)
 
     def laid_out(self, spread: Spread) -> Layout:
         order = sorted(range(len(self.shape)), key=lambda axis: axis == spread.axis)

@@ -251,7 +251,8 @@ class _Chooser:
             position, own = near * sign, Sum({})
         left, offset = (cast(self._value(it.build(INT32), _Exact.SIZES, facts), INT32) for it in (position - own, own))
         clamped = binary("max", binary("min", rest, _BEYOND_TILES), -_BEYOND_TILES)
-        return Binary(test.op, *(left, Call("opaque", (clamped - offset,), INT32))[::sign])
+        right = Call("opaque", (clamped - offset,), INT32) if own.terms else rest
+        return Binary(test.op, *(left, right)[::sign])
 
     def _is_data(self, expr: Expr) -> bool:
         return any(

@@ -61,7 +61,9 @@ def _in_pairs(facts: Facts, order: TileOrder, extents: list[Expr], tile: Var) ->
         *lets,
     ]
     alone = {fast: even, order.slow: rest % length, 2: rest // length}
-    return lets, {axis: ZERO if extents[axis] == ONE else Select(is_paired, values[axis], alone[axis]) for axis in alone}
+    return lets, {
+        axis: ZERO if extents[axis] == ONE else Select(is_paired, values[axis], alone[axis]) for axis in alone
+    }
 
 
 def _in_order(facts: Facts, order: TileOrder, extents: list[Expr], tile: Var) -> _Indices:
