@@ -1,7 +1,6 @@
 """Weighs the slow paths that the passes took, and adds the accesses that the cost model finds slow."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from pytile.analysis.cost.demand import Waste
 from pytile.analysis.cost.estimate import rough_estimate
@@ -10,7 +9,6 @@ from pytile.errors import COSTLY, SlowPath
 from pytile.passes import synchronized
 from pytile.passes.history import History
 
-_OPERATORS = Path(__file__).parents[1] / "ops"
 _MOST_WEIGHED = 16  # lines of a function; any more are taken to be costly
 
 
@@ -23,8 +21,6 @@ def weighed(slow_paths: Sequence[SlowPath], histories: Sequence[History]) -> Ite
     for found in (it for it, history in zip(estimates, histories, strict=True) if not history.setting.target.is_amd):
         for waste, share in wasteful_accesses(found):
             at = waste.location
-            if at and Path(at.file).is_relative_to(_OPERATORS):  # their users cannot change them
-                continue
             if at and share >= COSTLY and not any((at.file, at.line) == (it.file, it.line) for it in slow_paths):
                 yield SlowPath(_described(waste), at.file, at.line, share)
 

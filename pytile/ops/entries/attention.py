@@ -118,7 +118,7 @@ def _attention_backward(
     if not (out.numel() and k.numel()):
         return d_q.zero_(), d_k.zero_(), d_v.zero_(), delta.copy_(-d_lse)
     heads, pattern, target = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None), choose_target()
-    kernel = backward(heads, pattern, _backward_tiles(heads, target), target.has_tma)
+    kernel = backward(heads, pattern, _backward_tiles(heads, target), target.has_tma, target.is_amd)
     inputs = *map(aligned_rows, (q, k, v, d_out)), packed(out), lse, packed(norms), d_lse
     tensors = _batched(pattern, *inputs, d_q, d_k, d_v, delta)
     kernel(*tensors, *_settings(q, k, q_offsets, k_offsets, window, scale))

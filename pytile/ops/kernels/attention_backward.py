@@ -19,8 +19,13 @@ OFFSET, DELTA, SHIFT, HAS_SHIFTS = range(4)
 _LARGE = 2.0**12  # past this logit, an offset would be rounded too coarsely, so the maximum is subtracted first
 
 
+def _permuted(i: Any, j: Any, width: int) -> tuple[Any, Any]:
+    """A row for each register of mma.sync's accumulators, and a column for each lane, which holds two of each 8 x 8."""
+    return (i // 8 * (width // 8) + j // 8) * 2 + j % 2, i % 8 * 4 + j % 8 // 2
+
+
 @pytile.jit(pass_configs=FAST_MATH)
-def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any:
+def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool, is_amd: bool) -> Any:
     batch, q_total, k_total, bounds = T.dynamic("batch, q_total, k_total, bounds")
     bm, bn, dtype, width, value_width = tiles.queries, tiles.keys, heads.dtype, heads.width, heads.value_width
     q_shape, out_shape = ((batch, q_total, heads.q_count, dim) for dim in (heads.dim, heads.value_dim))
@@ -28,6 +33,9 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
     # With fewer than 16 keys for each warp, warps share rows, and pass their operands through shared memory.
     by_rows = 2 * bn >= tiles.threads
     alloc_operand = T.alloc_fragment if by_rows else T.alloc_shared
+    # Without TMA, each lane adds its own elements to the sum, which coalesces only in the accumulator's order.
+    is_permuted = not (has_tma or is_amd)
+    sum_shape = (bm * width // 32, 32) if is_permuted else (bm, width)
 
     @T.prim_func
     def attention_backward(
@@ -52,7 +60,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
         k_packing = Packing(KOffsets if pattern.packed else None, k_total, bn)
         q_grid, k_grid = (batch, heads.q_count, q_packing.tile_count), (batch, heads.kv_count, k_packing.tile_count)
         Stats = T.alloc_global((*q_grid, 4, bm), "float32")
-        dQSum = T.alloc_global((*q_grid, bm, width), "float32")
+        dQSum = T.alloc_global((*q_grid, *sum_shape), "float32")
 
         with T.Kernel(math.prod(q_grid), threads=256) as number:
             b, head, tile_id = T.index_to_coordinates(number, q_grid)
@@ -141,7 +149,11 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
                     T.gemm(d_logits, q, d_k, policy=BY_ROW)
                     if has_tma:
                         T.copy(d_q, d_q_staged)
-                    T.atomic_add(dQSum[b, head, queries.first_tile + m, :, :], d_q_staged)
+                    if is_permuted:
+                        for i, j in T.Parallel(bm, width):
+                            T.atomic_add(dQSum[b, head, queries.first_tile + m, *_permuted(i, j, width)], d_q[i, j])
+                    else:
+                        T.atomic_add(dQSum[b, head, queries.first_tile + m, :, :], d_q_staged)
 
             for j, feature in T.Parallel(bn, width):
                 d_k[j, feature] *= scale
@@ -154,7 +166,11 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool) -> Any
             b, head, tile_id = T.index_to_coordinates(number, q_grid)
             first, count = q_packing.positions(tile_id)
             d_q = T.alloc_fragment((bm, width), "float32")
-            T.copy(dQSum[b, head, tile_id, :, :], d_q)
+            if is_permuted:
+                for i, j in T.Parallel(bm, width):
+                    d_q[i, j] = dQSum[b, head, tile_id, *_permuted(i, j, width)]
+            else:
+                T.copy(dQSum[b, head, tile_id, :, :], d_q)
             for i, j in T.Parallel(bm, width):
                 d_q[i, j] *= scale
             store(d_q, dQ, b, first, head, count)
