@@ -110,6 +110,10 @@ TL_INLINE float round_to_tf32(float x) {
   return (bits & 0x7f800000) == 0x7f800000 ? x : reinterpret<float>((bits + 0x1000) & ~0x1fffu);
 }
 
+template <class T = float8_e4m3> TL_INLINE half widen_one_of_pair(u16 pair, int which) {
+  return cast<half>(T{u8(pair >> 8 * which)});
+}
+
 // `to` is aligned for the pair.
 template <class To> TL_INLINE void cast_pair(To *to, float low, float high) {
   to[0] = cast<To>(low);

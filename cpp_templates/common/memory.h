@@ -52,6 +52,9 @@ template <int Count, class Element> TL_INLINE auto pick(int number, Element elem
 }
 
 template <class T> TL_INLINE T part_of_word(u32 word, int part) {
+#ifndef TL_GFX
+  word = opaque(word);  // or the device compiler would select each part by itself
+#endif
   return reinterpret<T>(BitsOf<T>(word >> part * 8 * sizeof(T)));
 }
 

@@ -59,6 +59,12 @@ template <> TL_INLINE float widen(float8_e4m3 x) {
   return widen(half{u16(pair)});
 }
 
+template <> TL_INLINE half widen_one_of_pair<float8_e4m3>(u16 pair, int which) {
+  half low, high;
+  asm("{.reg .b32 both; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {%0, %1}, both;}" : "=h"(low.bits), "=h"(high.bits) : "h"(pair));
+  return which ? high : low;
+}
+
 #define TL_8_BITS(T, type)                                                                                             \
   template <> TL_INLINE void cast_pair(T *to, float low, float high) {                                                 \
     asm("cvt.rn.satfinite." type "x2.f32 %0, %2, %1;" : "=h"(*reinterpret_cast<u16 *>(to)) : "f"(low), "f"(high));     \

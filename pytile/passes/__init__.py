@@ -30,6 +30,7 @@ from pytile.passes.lower.idle import skip_idle_threads
 from pytile.passes.lower.interior import skip_interior_guards
 from pytile.passes.lower.load_names import name_loads
 from pytile.passes.lower.masks import skip_idle_masks
+from pytile.passes.lower.packing import keep_packed
 from pytile.passes.lower.picks import select_registers
 from pytile.passes.lower.remainders import hide_counters
 from pytile.passes.lower.rows import align_rows
@@ -135,6 +136,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         lower_addresses,
         tidy,
         select_registers,
+        keep_packed,
         choose_widths,
         hide_counters,
         declare_locals,

@@ -58,6 +58,27 @@ def test_a_shared_tile_bounds_a_copy_of_run_time_length_and_is_scanned_by_vector
     assert "/*vector=*/4" in arch.source
 
 
+def test_bytes_are_copied_by_words_and_widened_in_pairs(arch):
+    Bytes = T.Tensor((32, 8), "float8_e4m3fn")
+
+    @T.prim_func
+    def main(X: Bytes, Copy: Bytes, Y: T.Tensor((32, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            t, held = T.get_thread_binding(), T.alloc_local(12, "float8_e4m3fn")
+            for j in T.vectorized(8):
+                held[j + 4] = X[t, j]
+                Copy[t, j] = held[j + 4]
+            for j in T.unroll(8):
+                Y[t, j] = held[11 - j]
+
+    x = torch.arange(256).to(torch.uint8).view(32, 8).view(torch.float8_e4m3fn)
+    copy, y = torch.zeros_like(x), torch.ones(32, 8)
+    arch.run(main, x, copy, y)
+    assert torch.equal(copy.view(torch.uint8), x.view(torch.uint8))
+    torch.testing.assert_close(y, x.float().flip(1), rtol=0, atol=0, equal_nan=True)
+    assert arch.is_amd or ("tl::widen_one_of_pair" in arch.source and "tl::copy<4>(&held[" in arch.source)
+
+
 def test_fields_of_words_are_converted_by_their_bits_and_bytes_are_picked_by_words(arch):
     @T.prim_func
     def main(W: T.Tensor((32,), "int32"), F: T.Tensor((2, 32, 32), "float32"), B: T.Tensor((32, 16), "int8"),

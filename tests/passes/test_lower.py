@@ -456,3 +456,17 @@ def test_prefetch_into_cache_reaches_the_next_iterations_elements_and_none_past_
     hint = only(Invoke, after, name="prefetch_l2")
     assert sorted(evaluate(hint.args[0].indices[0], it) for it in runs(hint, after)) == list(range(32, 100))
     assert leaves_alone(passes.prefetch_into_cache, main, cache_hints=False)
+
+
+@pytest.mark.parametrize(("source", "is_packed"), [(8, True), (6, False), (4, False)])
+def test_keep_packed_copies_words_only_between_aligned_starts_in_separate_arrays(source, is_packed):
+    @T.prim_func
+    def main(Y: T.Tensor(1, "int8")):
+        with T.Kernel(1, threads=1):
+            a, b = T.alloc_local(16, "int8"), T.alloc_local(16, "int8")
+            other = a if source == 4 else b
+            for j in T.unroll(8):
+                a[j + 8] = other[j + source]
+            Y[0] = a[9]
+
+    assert leaves_alone(passes.keep_packed, main) != is_packed

@@ -42,7 +42,8 @@ class _Uses:
 def declare_locals(kernel: Kernel, setting: Setting) -> Kernel:
     declared = {stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Declare)}
     declarations: dict[tuple[int, ...], list[Stmt]] = defaultdict(list)
-    for buffer, uses in _find_uses(kernel.body).items():
+    found = _find_uses(kernel.body)
+    for buffer, uses in found.items():
         if buffer not in declared:
             step = _place_for(buffer, uses)
             declarations[*step.block, step.index] += (Declare(it, location=step.stmt.location) for it in uses.views)
@@ -52,6 +53,8 @@ def declare_locals(kernel: Kernel, setting: Setting) -> Kernel:
             yield from declarations.get((*position, index), ())
             arms = iter([tuple(inserted(arm, (*position, index, n))) for n, arm in enumerate(blocks(stmt))])
             yield map_blocks(stmt, lambda _, arms=arms: next(arms))  # type: ignore[misc]
+            if isinstance(stmt, Declare) and stmt.buffer in found:
+                yield from (replace(stmt, buffer=it) for it in found[stmt.buffer].views if it not in declared)
 
     return replace(kernel, body=tuple(inserted(kernel.body, ())))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.arithmetic.sums import Sum
-from pytile.ir.dtypes import INT32, UINT32
+from pytile.ir.dtypes import INT32, UINT32, DType
 from pytile.ir.expressions import Address, Buffer, Call, Const, Expr, Lambda, Load, Var, binary, cast, indices
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Block, For, If, Let, Stmt, Store
@@ -31,7 +31,7 @@ class _Choice:
 
 
 def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
-    fixed = _fixed_names(kernel.body)
+    fixed = fixed_names(kernel.body)
     picked = {it for stmt in statements(kernel.body) for it in _picked(stmt, fixed)}
     arrays = {it.buffer for it in picked if it.buffer.bytes <= _MOST_BYTES}
     arrays -= {it.root for it in named_buffers(*kernel.body) if it.base} if arrays else set()
@@ -40,11 +40,11 @@ def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
             if isinstance(element, Address) or element.buffer.base or not _choice(element, fixed, place.facts):
                 arrays.discard(element.buffer.root)
 
-    words = {it: _as_words(it) for it in arrays if it.dtype.bits in (8, 16) and it.bytes % UINT32.bytes == 0}
+    words = {it: viewed_as(it, UINT32) for it in arrays if it.dtype.bits in (8, 16) and it.bytes % UINT32.bytes == 0}
 
     def change(stmt: Stmt, place: Place) -> Block:
         def choice_of(element: Load) -> _Choice | None:
-            is_picked = element.buffer in arrays and element.indices and not _is_fixed(element.indices[0], fixed)
+            is_picked = element.buffer in arrays and element.indices and not is_fixed(element.indices[0], fixed)
             return _choice(element, fixed, place.facts) if is_picked else None
 
         def selected(expr: Expr) -> Expr:
@@ -60,9 +60,9 @@ def select_registers(kernel: Kernel, setting: Setting) -> Kernel:
     return rewrite_kernel(kernel, setting, change) if arrays else kernel
 
 
-def _as_words(array: Buffer) -> Buffer:
-    shape = indices(array.bytes // UINT32.bytes)
-    return Buffer(f"{array.name}_words", shape, UINT32, "local", base=array, location=array.location)
+def viewed_as(array: Buffer, dtype: DType) -> Buffer:
+    shape = indices(array.bytes // dtype.bytes)
+    return Buffer(f"{array.name}_packed", shape, dtype, "local", base=array, location=array.location)
 
 
 def _selection(array: Buffer, choice: _Choice, words: Mapping[Buffer, Buffer]) -> Expr:
@@ -85,17 +85,17 @@ def _stores(store: Store, choice: _Choice) -> Block:
     return number, value, *unrolled("k", choice.count, each)
 
 
-def _fixed_names(body: Block) -> set[Var]:
+def fixed_names(body: Block) -> set[Var]:
     """Those that become constants once loops are unrolled."""
     fixed: set[Var] = set()
     for stmt in statements(body):
-        is_unrolled = isinstance(stmt, For) and stmt.unroll == 0 and _is_fixed(stmt.extent, fixed)
-        if isinstance(stmt, For | Let) and (is_unrolled or (isinstance(stmt, Let) and _is_fixed(stmt.value, fixed))):
+        is_unrolled = isinstance(stmt, For) and stmt.unroll == 0 and is_fixed(stmt.extent, fixed)
+        if isinstance(stmt, For | Let) and (is_unrolled or (isinstance(stmt, Let) and is_fixed(stmt.value, fixed))):
             fixed.add(stmt.var)
     return fixed
 
 
-def _is_fixed(expr: Expr, fixed: set[Var]) -> bool:
+def is_fixed(expr: Expr, fixed: set[Var]) -> bool:
     return variables(expr) <= fixed and not loads(expr)
 
 
@@ -103,12 +103,12 @@ def _picked(stmt: Stmt, fixed: set[Var]) -> list[Load | Address]:
     """Its accesses to local arrays at indices that are not fixed."""
     parts = [*subexpressions(stmt), *([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else [])]
     elements = [it for it in parts if isinstance(it, Load | Address) and it.buffer.scope == "local" and it.indices]
-    return [it for it in elements if not _is_fixed(it.indices[0], fixed)]
+    return [it for it in elements if not is_fixed(it.indices[0], fixed)]
 
 
 def _choice(element: Load, fixed: set[Var], facts: Facts) -> _Choice | None:
     form = facts.linear(cast(element.indices[0], INT32))
-    unknown = Sum({term: c for term, c in form.terms.items() if not _is_fixed(term, fixed)})
+    unknown = Sum({term: c for term, c in form.terms.items() if not is_fixed(term, fixed)})
     step = math.gcd(*unknown.terms.values())
     if not step:
         return None
