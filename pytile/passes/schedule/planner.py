@@ -184,15 +184,14 @@ class _Planner:
             or self._grid.against_reordering
             or self._grid.against_persistence
             or self._against_restarting()
-            or self._persist()
+            or self._attempt_with_fewer_stages(replace(self._choices, persistent=True))
         )
         gain = "the producer loads the next tile during the epilogue of the last"
         self._remark(Optimization.PERSISTENT, self._kernel.location, obstacle, gain)
 
-    def _persist(self) -> str | None:
-        """Loads that L2 holds need few stages, so those give way to the tiles that can no longer share their bytes."""
-        choices = replace(self._choices, persistent=True)
-        if (obstacle := self._attempt(choices)) and self._grid.in_even_waves:
+    def _attempt_with_fewer_stages(self, choices: Choices) -> str | None:
+        """Loads that L2 holds need few stages, so those give way to the tiles that a persistent block keeps apart."""
+        if (obstacle := self._attempt(choices)) and self._grid.in_even_waves and choices.persistent:
             fewer = {load: it._replace(stages=it.stages - (it.stages > 2)) for load, it in choices.loads.items()}
             return self._attempt(choices.loading(fewer))
         return obstacle
@@ -210,7 +209,8 @@ class _Planner:
                 remarks.declined(Optimization.TMA, load.loop.location, cause)
             else:
                 loads.append(load)
-        obstacle = self._attempt(self._choices.loading(dict.fromkeys(loads, Staging("tma", 1)))) if loads else None
+        once = self._choices.loading(dict.fromkeys(loads, Staging("tma", 1)))
+        obstacle = self._attempt_with_fewer_stages(once) if loads else None
         if loads and not obstacle:
             self._attempt_if_free(self._choices.loading(dict.fromkeys(loads, Staging("tma", 2))))
         for load in loads:
@@ -330,7 +330,7 @@ class _Planner:
     def choose_depths(self) -> None:
         """Spends the shared memory that no other block could use."""
         by_loop: dict[For, list[TileLoad]] = defaultdict(list)
-        for load in (it for it in self._choices.loads if it.mainloop and self._choices.by_producer):
+        for load in (it for it in self._choices.loads if it.mainloop and self._target.has_tma):
             by_loop[_mainloop(load)].append(load)
         room = self._model.shared_limit - self._best.shared_bytes
         deeper, notes = dict[TileLoad, Staging](), dict[For, str]()
