@@ -48,6 +48,7 @@ from pytile.passes.normalize.forwarding import forward_stores
 from pytile.passes.normalize.gathers import read_indices_early
 from pytile.passes.normalize.lanes import check_fixed_layouts, settle_lanes
 from pytile.passes.normalize.operands import localise_fragments, place_operands
+from pytile.passes.normalize.plain_copies import unmask_copies
 from pytile.passes.normalize.reducers import expand_reducers
 from pytile.passes.normalize.register_moves import check_registers
 from pytile.passes.normalize.repetition import run_uniform_stores_once
@@ -85,6 +86,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         check_convergence,
         run_uniform_stores_once,
         forward_stores,
+        unmask_copies,
         read_indices_early,
         check_target,
         share_multicasts,

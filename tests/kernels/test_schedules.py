@@ -132,6 +132,64 @@ def test_ragged_sequences_share_persistent_blocks_and_overlap_a_mask_under_a_bra
     assert {"persistent blocks of uneven work", "GEMM overlap"} <= set(paths) and "tl::opaque(" in small.source
 
 
+def test_only_masks_that_repeat_a_bounds_check_give_way_to_tma(small):
+    f16 = "float16"
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((100, 72), f16),
+        B: T.Tensor((64, 72), f16),
+        C: T.Tensor((2, 100, 64), f16),
+        D: T.Tensor((100, 64), f16),
+    ):
+        with T.Kernel(2, threads=128) as row:
+            a, b, acc = (
+                T.alloc_shared((64, 64), f16),
+                T.alloc_shared((64, 64), f16),
+                T.alloc_fragment((64, 64), "float32"),
+            )
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                for i, j in T.Parallel(64, 64):
+                    is_inside = row * 64 + i < 100 and k * 64 + j < 72
+                    a[i, j] = T.if_then_else(is_inside, A[row * 64 + i, k * 64 + j], T.cast(0, f16))
+                for i, j in T.Parallel(64, 64):
+                    b[i, j] = T.if_then_else(i < 63 and k * 64 + j < 72, B[i, k * 64 + j], T.cast(0, f16))
+                T.gemm(a, b, acc, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                if row * 64 + i < 100:
+                    C[1, row * 64 + i, j] = acc[i, j]
+            for i, j in T.Parallel(64, 64):
+                if row * 64 + i < 99:
+                    D[row * 64 + i, j] = acc[i, j]
+
+    a, b = whole(100, 72, dtype=f16), whole(64, 72, dtype=f16)
+    c, d = torch.ones(2, 100, 64, dtype=torch.float16), torch.ones(100, 64, dtype=torch.float16)
+    small.run(main, a, b, c, d)
+    product = a.double() @ (b.double() * (torch.arange(64) < 63)[:, None]).T
+    assert_equal(c, torch.stack([torch.ones_like(product), product]))
+    assert_equal(d, torch.cat([product[:99], torch.ones(1, 64)]))
+    assert [name for name in "ABCD" if f"{name}_map" in small.source] == ["A", "C"]
+
+
+@pytest.mark.parametrize(("blocks", "stages"), [(2, 3), (3, 2), (6, 1)])
+def test_the_grid_decides_how_far_the_threads_prefetch(small, blocks, stages):
+    @T.prim_func
+    def main(X: T.Tensor((6, 15000), "float32"), Y: T.Tensor((blocks, 128), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            x, total = T.alloc_shared((15000,), "float32"), T.alloc_fragment((128,), "float32")
+            T.clear(total)
+            for k in T.Pipelined(6, num_stages=2):
+                T.copy(X[k, :], x, disable_tma=True)
+                for i in T.Parallel(128):
+                    total[i] += x[i * 100 + block]
+            T.copy(total, Y[block, :])
+
+    small.run(main, x := whole(6, 15000), y := poisoned(blocks, 128))
+    assert_equal(y, x.sum(0)[:12800].view(128, 100).T[:blocks])
+    assert small.kernel.program.launches[0].shared_bytes == 60000 * stages
+
+
 @pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])
 def test_the_epilogue_overlaps_the_next_tile(small, threads, depth):
     K, bm = T.dynamic("K") if depth == "K" else depth, threads // 2

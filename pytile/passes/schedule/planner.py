@@ -44,6 +44,7 @@ def plan_schedule(kernel: Kernel, setting: Setting) -> Kernel:
     planner.choose_prefetches()
     planner.choose_epilogues()
     planner.choose_producer()
+    planner.choose_neighbours()
     planner.choose_persistence()
     planner.choose_side_loads()
     order = planner.choose_tile_order()
@@ -174,6 +175,19 @@ class _Planner:
         """In one iteration, beside its loads."""
         loads = {it.loop for it in self._loads}
         return work_of(tuple(it for it in loop.body if it not in loads), self._target)
+
+    def choose_neighbours(self) -> None:
+        """A second block hides a load as well as a second stage does, and all of a lone warpgroup's other waits too."""
+        old, stages = self._best, set(self._choices.loads.values())
+        if stages != {Staging("cp.async", 2)} or old.blocks * self._kernel.threads >= _ENOUGH_THREADS:
+            return
+        if not (self._target.has_tma and self._options.more_stages) or signals_by_hand(self._kernel.body):
+            return
+        new = self._model.price(replace(self._choices, loads={}))
+        if new.blocks >= 2 * old.blocks > 0 and self._grid.fewest_blocks >= new.blocks * self._target.sm_count:
+            cause = f"without its second stage, an SM holds {new.blocks} blocks in place of {old.blocks}"
+            self._prefetch_obstacles |= dict.fromkeys(self._choices.loads, cause)
+            self._best = new
 
     def choose_persistence(self) -> None:
         if not self._in_mainloops or not self._target.has_tma:

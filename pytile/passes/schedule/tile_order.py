@@ -84,11 +84,14 @@ class Grid:
         )
 
     @cached_property
+    def fewest_blocks(self) -> int:
+        return math.prod(max(self._setting.facts.bounds(it).low, 0) for it in self._kernel.grid)
+
+    @cached_property
     def against_one_wave(self) -> str | None:
         if self.fits_one_wave:
             return None
-        fewest = math.prod(max(self._setting.facts.bounds(it).low, 0) for it in self._kernel.grid)
-        if fewest > self._setting.target.sm_count:
+        if self.fewest_blocks > self._setting.target.sm_count:
             return "the grid has more blocks than the GPU has SMs"
         return "the grid's size is known only at run time, so a block may not have an SM to itself"
 
