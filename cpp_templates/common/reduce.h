@@ -58,6 +58,21 @@ template <class T> TL_INLINE T shuffle_up(T x, int delta) {
   return by_words(x, [=](u32 word) TL_LAMBDA { return shuffle_word_up(word, delta); });
 }
 
+#if defined(TL_GFX) || defined(TL_TURING)
+template <class Op, class T> TL_INLINE T warp_extreme(T x);
+constexpr bool has_redux = false;
+#else
+// The largest or smallest of a whole warp's values, none of which may be NaN, by one instruction.
+template <class Op, class T> TL_INLINE T warp_extreme(T x) {
+  // With the other bits of a negative one flipped, floats are in the order of their integers.
+  constexpr int flips = is_float<T> && !is_same<Op, AbsMax> ? 0x7fffffff : 0;
+  int word = reinterpret<int>(x);
+  word = redux<is_same<Op, Min>>(word ^ (word >> 31 & flips));
+  return reinterpret<T>(word ^ (word >> 31 & flips));
+}
+constexpr bool has_redux = true;
+#endif
+
 // Reduces register r of `src`, if it is `present`, into register target(r) of `dst`. Then lanes whose numbers differ
 // only in the bits of `LaneBits` all-reduce their results by shuffles.
 template <class Op, int Registers, int Results, int LaneBits> struct Reduce {
@@ -73,11 +88,17 @@ template <class Op, int Registers, int Results, int LaneBits> struct Reduce {
       if (present(r)) parts[target(r)][r % chains] = Op::apply(parts[target(r)][r % chains], cast<T>(src[r]));
 #pragma unroll
     for (int r = 0; r < Results; ++r) dst[r] = chains > 1 ? Op::apply(parts[r][0], parts[r][chains - 1]) : parts[r][0];
+    constexpr bool is_extreme = is_one_of<Op, Max, Min, AbsMax> && is_one_of<T, int, float>;
+    if constexpr (has_redux && LaneBits == 31 && is_extreme) {  // starting from the identity has skipped each NaN
 #pragma unroll
-    for (int bit = 1; bit <= LaneBits; bit *= 2)
+      for (int r = 0; r < Results; ++r) dst[r] = warp_extreme<Op>(dst[r]);
+    } else {
 #pragma unroll
-      for (int r = 0; r < Results; ++r)
-        if (LaneBits & bit) dst[r] = Op::apply(dst[r], shuffle_xor(dst[r], bit));
+      for (int bit = 1; bit <= LaneBits; bit *= 2)
+#pragma unroll
+        for (int r = 0; r < Results; ++r)
+          if (LaneBits & bit) dst[r] = Op::apply(dst[r], shuffle_xor(dst[r], bit));
+    }
   }
 
   template <class T, class From, class Target> static TL_INLINE void run(T *dst, const From *src, Target target) {

@@ -97,6 +97,13 @@ constexpr Lanes all_lanes = ~0u;
 TL_INLINE void sync_warp(Lanes mask = all_lanes) { __syncwarp(mask); }
 TL_INLINE u32 shuffle_word(u32 word, int lane, Lanes mask = all_lanes) { return __shfl_sync(mask, word, lane); }
 TL_INLINE u32 shuffle_word_xor(u32 word, int bits, Lanes mask = all_lanes) { return __shfl_xor_sync(mask, word, bits); }
+#ifndef TL_TURING
+template <bool Smallest> TL_INLINE int redux(int word) {
+  if constexpr (Smallest) asm volatile("redux.sync.min.s32 %0, %0, 0xffffffff;" : "+r"(word));
+  else asm volatile("redux.sync.max.s32 %0, %0, 0xffffffff;" : "+r"(word));
+  return word;
+}
+#endif
 TL_INLINE u32 shuffle_word_up(u32 word, int delta, Lanes mask = all_lanes) { return __shfl_up_sync(mask, word, delta); }
 TL_INLINE u32 shuffle_word_down(u32 word, int delta, Lanes mask = all_lanes) {
   return __shfl_down_sync(mask, word, delta);

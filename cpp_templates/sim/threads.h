@@ -107,6 +107,13 @@ TL_INLINE u32 shuffle_word(u32 word, int lane, Lanes mask = all_lanes) {
 TL_INLINE u32 shuffle_word_xor(u32 word, int bits, Lanes mask = all_lanes) {
   return shuffle_word(word, thread_index() ^ bits, mask);
 }
+template <bool Smallest> TL_INLINE int redux(int word) {
+  for (int bit = 1; bit < 32; bit *= 2) {
+    const int other = shuffle_word_xor(word, bit);
+    word = (other < word) == Smallest ? other : word;
+  }
+  return word;
+}
 TL_INLINE u32 shuffle_word_up(u32 word, int delta, Lanes mask = all_lanes) {
   const int last = warp_size() - 1, lane = thread_index() & last, source = lane - (delta & last);
   return shuffle_word(word, source < 0 ? lane : source, mask);

@@ -100,3 +100,26 @@ def test_fields_of_words_are_converted_by_their_bits_and_bytes_are_picked_by_wor
     assert_equal(f, torch.stack([(shifted & 255) - 128, shifted & 5]).float())
     assert torch.equal(p, b.view(32, 4, 4)[torch.arange(32), torch.arange(32) % 4].flip(1))
     assert "tl::field_to_float<" in arch.source and "tl::part_of_word<" in arch.source
+
+
+def test_a_warps_extremes_skip_nan_and_order_negative_numbers_and_zeros(arch):
+    @T.prim_func
+    def main(X: T.Tensor((4, 32), "float32"), Y: T.Tensor((3, 4), "float32")):
+        with T.Kernel(4, threads=32) as row:
+            x, y = T.alloc_fragment(32, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X[row, :], x)
+            T.reduce_max(x, y, dim=0)
+            Y[0, row] = y[0]
+            T.reduce_min(x, y, dim=0)
+            Y[1, row] = y[0]
+            T.reduce_absmax(x, y, dim=0)
+            Y[2, row] = y[0]
+
+    x, y = torch.randn(4, 32), poisoned(3, 4)
+    x[1], x[2], x[2, 7] = -x[1].abs(), -0.0, 0.0
+    x[3, 3], x[3, 9] = x[3, 0], x[3, 1]
+    expected = torch.stack([x.amax(1), x.amin(1), x.abs().amax(1)])
+    x[3, 3], x[3, 9] = float("nan"), -float("nan")
+    arch.run(main, x, y)
+    assert_equal(y, expected)
+    assert y[:2, 2].signbit().tolist() == [False, True]

@@ -1,9 +1,10 @@
 """Guards each access to a tensor, flattens indices, and simplifies integer arithmetic by what is known there."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT16, DType
 from pytile.ir.expressions import (
     FALSE,
@@ -20,12 +21,15 @@ from pytile.ir.expressions import (
     Load,
     Select,
     Unary,
+    Var,
     all_of,
     cast,
+    is_memory,
+    static,
 )
 from pytile.ir.function import Kernel
 from pytile.ir.statements import Assume, Atomic, Block, For, If, Let, Split, Stmt, Store
-from pytile.ir.walk import blocks, jumps, map_operands
+from pytile.ir.walk import blocks, jumps, loads, map_operands, statements, variables
 from pytile.passes.build import inside, when, zero
 from pytile.passes.options import Options
 from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
@@ -33,41 +37,44 @@ from pytile.targets.matrices import WARPGROUP
 
 _EXACT_FROM = {FLOAT16: (1024, 0x6400), BFLOAT16: (128, 0x4300)}
 _LARGEST_FIELD = 255
+_LONGEST_UNROLLED = 16  # iterations, of a loop that is left to the device compiler
 LARGEST_ARGUMENT = 1 << 18  # templates call their functions with positions in on-chip arrays
 
 
 def lower_addresses(kernel: Kernel, setting: Setting) -> Kernel:
     """Afterwards an access takes no guard, and has one index, unless it is to shared memory."""
-    return rewrite_kernel(kernel, setting, _change)
+    loops = (it for it in statements(kernel.body) if isinstance(it, For) and isinstance(it.extent, Const))
+    counters = {it.var for it in loops if it.unroll == 0 or static(it.extent) <= _LONGEST_UNROLLED}
+    return rewrite_kernel(kernel, setting, partial(_change, counters))
 
 
-def _change(stmt: Stmt, place: Place) -> Block:
-    facts = place.facts
+def _change(counters: set[Var], stmt: Stmt, place: Place) -> Block:
+    facts, again = place.facts, partial(_change, counters)
     match stmt:
         case If(condition) if isinstance(known := facts.simplify(condition), Const):
-            return rewrite(stmt.then if known.value else stmt.otherwise, place, _change)
+            return rewrite(stmt.then if known.value else stmt.otherwise, place, again)
         case For(extent=extent) if facts.bounds(extent).high <= 0:
             return ()
         case For(var, extent, body) if facts.constant(extent) == 1 and not jumps(*body):
-            return rewrite((Let(var, zero(var.dtype)), *body), place, _change)
+            return rewrite((Let(var, zero(var.dtype)), *body), place, again)
         case Let(value=value) if stmt.below is not None:
-            return (replace(stmt, value=_Lowering(facts, place.options).run(value)),)
+            return (replace(stmt, value=_Lowering(facts, place.options, counters).run(value)),)
         case Assume(condition) if facts.proves(condition):  # the rest stay, for the simulator to check
             return ()
         case Split(boundary):
-            upper, lower = blocks(rewrite_inside(stmt, place, _change))
+            upper, lower = blocks(rewrite_inside(stmt, place, again))
             by_groups = boundary % WARPGROUP == 0 and not place.target.is_amd
             below = Call("warpgroup_index", ()) < boundary // WARPGROUP if by_groups else place.thread < boundary
             return (If(below, lower, upper) if lower else If(Unary("not", below), upper),)
         case Store(buffer, at) | Atomic(buffer=buffer, indices=at):
             guard = facts.simplify(inside(buffer, at, place.options))
-            lowering = _Lowering(facts.assuming(guard), place.options)
+            lowering = _Lowering(facts.assuming(guard), place.options, counters)
             stmt = replace(map_operands(replace(stmt, indices=()), lowering.run), indices=lowering.address(buffer, at))
-            guard = _Lowering(facts, place.options).run(guard)
+            guard = _Lowering(facts, place.options, counters).run(guard)
             if isinstance(stmt, Atomic):
                 return (replace(stmt, guard=guard),)
             return () if guard == FALSE else when(guard, stmt)
-    return (map_operands(rewrite_inside(stmt, place, _change), _Lowering(facts, place.options).run),)
+    return (map_operands(rewrite_inside(stmt, place, again), _Lowering(facts, place.options, counters).run),)
 
 
 def _cast_by_bits(value: Expr, dtype: DType, facts: Facts) -> Expr | None:
@@ -96,14 +103,14 @@ def _cast_field(value: Expr) -> Expr | None:
 
 
 class _Lowering:
-    def __init__(self, facts: Facts, options: Options) -> None:
-        self._facts, self._options = facts, options
+    def __init__(self, facts: Facts, options: Options, counters: set[Var]) -> None:
+        self._facts, self._options, self._counters = facts, options, counters
 
     def run(self, expr: Expr) -> Expr:
         return self._lower(self._facts.simplify(expr))
 
     def _given(self, condition: Expr) -> "_Lowering":
-        return _Lowering(self._facts.assuming(condition), self._options)
+        return _Lowering(self._facts.assuming(condition), self._options, self._counters)
 
     def _lower(self, expr: Expr) -> Expr:
         match expr:
@@ -118,7 +125,7 @@ class _Lowering:
                 return load if guard == TRUE else Select(self._lower(guard), load, zero(buffer.dtype))
             case Lambda(params, result):
                 facts = reduce(lambda known, var: known.ranging(var, 0, LARGEST_ARGUMENT), params, self._facts)
-                return Lambda(params, _Lowering(facts, self._options).run(result))
+                return Lambda(params, _Lowering(facts, self._options, self._counters).run(result))
             case Cast(value, dtype) if value.dtype == INT32 and dtype in _EXACT_FROM and self._options.fast_casts:
                 if (by_bits := _cast_by_bits(value, dtype, self._facts)) is not None:
                     return self.run(by_bits)
@@ -152,6 +159,10 @@ class _Lowering:
         )
         dtype = INT32 if reach <= INT32.largest else INT64
         offset: Expr | None = None
+        step = Sum({})
+        if dtype == INT64 and not is_memory(buffer):
+            at, step = self._without_steps(buffer, at)
+            lowered = tuple(map(self.run, at))
         for index, plain, extent, pitch in zip(lowered, at, buffer.shape, buffer.pitches, strict=True):
             if buffer.scope == "local" and not facts.proves(all_of(plain >= 0, plain < extent)):
                 index = Call("in_range", (index, extent), index.dtype)
@@ -161,4 +172,24 @@ class _Lowering:
                 cast(index, dtype) if facts.constant(pitch) == 1 else cast(index, dtype) * cast(self.run(pitch), dtype)
             )
             offset = term if offset is None else offset + term
+        if step.terms:
+            rest = self._lower(step.build(INT64))
+            offset = rest if offset is None else offset + rest
         return (ZERO if offset is None else offset,)
+
+    def _without_steps(self, tensor: Buffer, at: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Sum]:
+        """Parts from the indices what short loops add to the offset. Unrolled, their accesses share one address.
+
+        The device compiler does not find that through a conversion to 64 bits.
+        """
+        facts, starts, total = self._facts, list(at), Sum({})
+        for axis, (index, pitch) in enumerate(zip(at, tensor.pitches, strict=True)):
+            if index.dtype == INT32 and isinstance(pitch, Const):
+                form = facts.linear(facts.expand(index))
+                step = Sum({it: c for it, c in form.terms.items() if self._is_step(it)})
+                if step.terms:
+                    starts[axis], total = (form - step).build(INT32), total + step * int(pitch.value)
+        return tuple(starts), total
+
+    def _is_step(self, term: Expr) -> bool:
+        return set() < variables(term) <= self._counters and not loads(term)

@@ -49,7 +49,7 @@ from pytile.passes.lower.staging import Memory, depends, staged
 from pytile.passes.place import Place, rewrite
 from pytile.passes.tables import uses
 
-_LARGEST_INLINED = 24  # nodes
+_LARGEST_INLINED = 40  # nodes
 
 
 @dataclass(frozen=True)
