@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from pytile.emit.program import Program
 from pytile.ir.arithmetic.evaluation import evaluate
-from pytile.ir.expressions import Expr, Var
+from pytile.ir.expressions import Expr, Select, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import For, If, Let, Parallel
+from pytile.ir.statements import For, If, Let, Parallel, Store
 from pytile.ir.walk import statements, variables
 from pytile.passes.history import History
 
@@ -40,6 +40,7 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken["merged copies of rows"] = _count(For, passes, "merge_row_loops") < _count(For, passes, "make_loops")
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
     taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")
+    taken["copies without their masks"] = _masks(passes, "unmask_copies") < _masks(passes, "forward_stores")
     planned = passes.after["plan_schedule"].plan.tile_order
     taken["multicast on an odd grid"] = bool(planned) and planned.is_paired is not None
     taken["persistent blocks of uneven work"] = bool(planned) and planned.snakes
@@ -56,6 +57,11 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
 
 def _count(kind: type, passes: History, after: str) -> int:
     return sum(isinstance(it, kind) for it in statements(passes.after[after].body))
+
+
+def _masks(passes: History, after: str) -> int:
+    stored = (it.value for it in statements(passes.after[after].body) if isinstance(it, Store))
+    return _count(If, passes, after) + sum(isinstance(it, Select) for it in stored)
 
 
 def _tile_order(before: Kernel, after: Kernel, values: dict[str, int]) -> list[tuple[int, ...]]:

@@ -54,6 +54,8 @@ def copy(draft: Draft, source: Tile, target: Tile) -> None:
     outside = next((side for side, tile in enumerate((source, target)) if tile.scope == "global"), None)
     if outside is not None and source.scope != target.scope and 1 not in source.shape:
         tensor, tile = (source, target)[outside], (target, source)[outside]
+        if len(tile.shape) == 2 and source.dtype == target.dtype and draft.chance(0.08):
+            return _masked_copy(draft, source, target, tensor)
         if draft.odd(0.4):
             lengths: list[int | str] = list(tile.shape)
             axis = draft.rng.randrange(len(lengths))
@@ -66,6 +68,18 @@ def copy(draft: Draft, source: Tile, target: Tile) -> None:
         elif tensor.walks_last_axes and tile.walks_last_axes and len(tensor.origin) >= len(tile.origin):
             texts[outside] = draft.pick(texts[outside], tensor.at([0] * len(tensor.shape)))
     draft.write(f"T.copy({texts[0]}, {texts[1]}{', disable_tma=True' if draft.odd(0.1) else ''})")
+
+
+def _masked_copy(draft: Draft, source: Tile, target: Tile, tensor: Tile) -> None:
+    """The mask repeats a bounds check, or is a little stricter."""
+    at, axis = (draft.name("i"), draft.name("j")), draft.pick(*tensor.axes)
+    mask = f"{tensor.moved(at)[axis]} < {tensor.name}.shape[{axis}] - {draft.pick(0, 0, 0, 1)}"
+    with draft.block(f"for {', '.join(at)} in T.Parallel{target.shape}"):
+        if tensor is source:
+            draft.write(f"{target.at(at)} = T.if_then_else({mask}, {source.at(at)}, T.cast(0, {source.dtype!r}))")
+        else:
+            with draft.block(f"if {mask}"):
+                draft.write(f"{target.at(at)} = {source.at(at)}")
 
 
 def _other_dtype(draft: Draft, dtype: str) -> str:
