@@ -98,6 +98,7 @@ class _PrintedKernel:
         named = [it for it in named if not (isinstance(it, Buffer) and is_memory(it) and not it.base)]
         self._named = dict.fromkeys(it for it in named if isinstance(it, Var | Buffer | TensorMap))
         calls = [stmt for stmt in self.statements if isinstance(stmt, Invoke) and not stmt.imported]
+        calls = [call for call in calls if "hint" not in call.intrinsic.pointers]
         self.vectorized = {it.buffer for call in calls for it in call.args if isinstance(it, Address | TensorMap)}
 
         bound = {kernel.thread, *kernel.blocks, *(var for stmt in self.statements for var in bound_by(stmt))}
