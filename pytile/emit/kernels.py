@@ -43,7 +43,7 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
             check_parameters({it.root for it in _global_buffers(kernel)}, target)  # early, since the passes take long
             symbol, names = kernel_symbol(function, number), KernelNames(kernel, function.params)
-            printed.append(_PrintedKernel(symbol, lower(kernel, setting), names, function, target))
+            printed.append(_PrintedKernel(symbol, lower(kernel, setting), names, function, setting))
     everything = [stmt for kernel in printed for stmt in kernel.statements]
     matrices = (instruction for stmt in everything if isinstance(stmt, Invoke) for instruction in stmt.matrices)
     has_imports = bool(function.preludes) or any(isinstance(stmt, Invoke) and stmt.imported for stmt in everything)
@@ -84,8 +84,9 @@ def _global_buffers(kernel: Kernel) -> list[Buffer]:
 
 
 class _PrintedKernel:
-    def __init__(self, symbol: str, kernel: Kernel, names: KernelNames, function: PrimFunc, target: Target) -> None:
-        self.symbol, self.kernel = symbol, kernel
+    def __init__(self, symbol: str, kernel: Kernel, names: KernelNames, function: PrimFunc, setting: Setting) -> None:
+        self.symbol, self.kernel, target = symbol, kernel, setting.target
+        self._least_blocks = 0 if setting.options.free_registers else kernel.plan.blocks
         self.statements = list(statements(kernel.body))
         self._dependences = Dependences(kernel, function.may_overlap)
         self._printer = StatementPrinter(names)
@@ -121,7 +122,8 @@ class _PrintedKernel:
     def bounds(self) -> str:
         """Moving registers needs their count at entry to be fixed, which one block for each SM does."""
         moves = any(isinstance(stmt, Invoke) and stmt.name == "grow_registers" for stmt in self.statements)
-        return f"{self.kernel.threads}, 1" if moves else str(self.kernel.threads)
+        blocks = 1 if moves else self._least_blocks
+        return f"{self.kernel.threads}, {blocks}" if blocks else str(self.kernel.threads)
 
     @property
     def summary(self) -> str:

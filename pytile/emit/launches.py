@@ -38,6 +38,7 @@ def describe_launch(
         offsets=kernel.offsets,
         is_persistent=kernel.plan.persistent,
         remarks=kernel.remarks,
+        planned_blocks=kernel.plan.blocks,
     )
 
 

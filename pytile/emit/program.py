@@ -28,6 +28,7 @@ class Launch:
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # into shared memory, for the simulator's reports
     is_persistent: bool = False  # its blocks share out the grid, so no more need start than can run at once
     remarks: tuple[Remark, ...] = ()
+    planned_blocks: int = 0  # on each SM, where that matters
 
 
 @dataclass(frozen=True)

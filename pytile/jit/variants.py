@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from pytile.emit.program import Program
+from pytile.emit.program import Launch, Program
 from pytile.emit.sizes import size_facts
 from pytile.errors import SlowPath, warn_slow
 from pytile.ir.expressions import Buffer, Var, has_unaligned_rows
@@ -17,6 +17,7 @@ from pytile.ir.walk import statements
 from pytile.jit import programs
 from pytile.runtime import devices, toolchains
 from pytile.targets import Target
+from pytile.targets.occupancy import resident_blocks
 
 if TYPE_CHECKING:
     from pytile.passes.history import History
@@ -136,8 +137,10 @@ class Variant:
     ) -> tuple[Program, toolchains.DeviceBinary]:
         """`program`, unless it spills or has its WGMMA serialized, and a simpler schedule does less of that."""
         binary = toolchains.build_for_gpu(program.source_for(flags), architecture, flags)
-        if program.given_up or not any(_losses(binary)):
+        if program.given_up:
             return program, binary
+        if not any(_losses(binary)):
+            return self._with_planned_blocks(program, binary, architecture, flags)
         cause = (
             "ptxas serialized WGMMA with it" if _losses(binary)[0] else "the device compiler spilled registers with it"
         )
@@ -150,6 +153,22 @@ class Variant:
                     program, binary = simpler, rival
                     given_up.append(optimization)
         return program, binary
+
+    def _with_planned_blocks(
+        self, program: Program, binary: toolchains.DeviceBinary, architecture: str, flags: Sequence[str]
+    ) -> tuple[Program, toolchains.DeviceBinary]:
+        """ptxas may spend registers on hoisted addresses until a block is lost. A limit is kept if nothing spills."""
+
+        def is_short(launch: Launch) -> bool:
+            usage = binary.usage.get(launch.symbol)
+            room = resident_blocks(self.target, launch.threads, 0, usage.registers if usage else 1)
+            return room["registers"] < launch.planned_blocks
+
+        if not self.target.has_tma or not any(map(is_short, program.launches)):
+            return program, binary
+        bounded = replace(self.compile("free_registers")[0], given_up=("free_registers",))
+        rival = toolchains.build_for_gpu(bounded.source_for(flags), architecture, flags)
+        return (program, binary) if any(_losses(rival)) else (bounded, rival)
 
     def _can_give_up(self, optimization: Optimization, program: Program) -> bool:
         """A prefetch is held in registers only where there is no cp.async."""

@@ -4,16 +4,20 @@ The target has two SMs, so that a persistent block takes several tiles.
 """
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import pytile
 import pytile.language as T
 from pytile import PytileError
 from pytile.explain.explanation import explain
 from pytile.jit.programs import run_passes
 from pytile.passes import history
+from pytile.runtime import toolchains
 from pytile.runtime.devices import simulated_sm_count
+from pytile.runtime.usage import Usage
 from pytile.targets import TARGETS
 from tests.fuzz.paths import paths_taken
 from tests.kernels.data import assert_equal, poisoned, whole
@@ -188,6 +192,21 @@ def test_the_grid_decides_how_far_the_threads_prefetch(small, blocks, stages):
     small.run(main, x := whole(6, 15000), y := poisoned(blocks, 128))
     assert_equal(y, x.sum(0)[:12800].view(128, 100).T[:blocks])
     assert small.kernel.program.launches[0].shared_bytes == 60000 * stages
+
+
+@pytest.mark.parametrize(("registers", "spilled", "is_limited"), [(250, 0, True), (250, 8, False), (40, 0, False)])
+def test_registers_are_limited_only_to_win_back_a_block(monkeypatch, registers, spilled, is_limited):
+    def has_limit(source):
+        return bool(re.search(r"TL_KERNEL\(128, \d", source))
+
+    def build(source, *_):
+        usage = Usage(64, 0, spilled, spilled, ()) if has_limit(source) else Usage(registers, 0, 0, 0, ())
+        return SimpleNamespace(usage={kernel.program.launches[0].symbol: usage})
+
+    function = matmul((2048, 2048, 64), (64, 64, 32), tb=True, threads=128, stages=0, out="float32")
+    kernel = pytile.compile(function, target="sm_90a")
+    monkeypatch.setattr(toolchains, "build_for_gpu", build)
+    assert has_limit(kernel._variant.settle(kernel.program, "sm_90a", [])[0].source) == is_limited
 
 
 @pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])

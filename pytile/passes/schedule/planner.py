@@ -18,7 +18,7 @@ from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import For, Gemm, Stmt, TileOp
 from pytile.ir.walk import statements
 from pytile.passes import remarks
-from pytile.passes.place import Setting
+from pytile.passes.place import Setting, contains
 from pytile.passes.remarks import against_jumps, named
 from pytile.passes.schedule.adoption import adopt
 from pytile.passes.schedule.choices import Choices, Model, Outcome, Staging
@@ -392,7 +392,9 @@ class _Planner:
             elif load not in self._choices.by_producer:
                 manner = "into registers" if staging.loader == "registers" else "by cp.async"
                 remarks.applied(Optimization.PREFETCH, load.loop.location, f"the threads load ahead, {manner}")
-        return adopt(self._kernel, replace(self._best, plan=replace(self._best.plan, tile_order=order)))
+        blocks = self._best.blocks if contains(Gemm, self._kernel) and not self._grid.fits_one_wave else 0
+        plan = replace(self._best.plan, tile_order=order, blocks=blocks)
+        return adopt(self._kernel, replace(self._best, plan=plan))
 
 
 def _mainloop(load: TileLoad) -> For:
