@@ -13,6 +13,7 @@ from pytile.ir.walk import blocks, map_blocks, statements, subexpressions, varia
 from pytile.passes.place import Setting
 
 _LONGEST_UNROLLED = 128
+_FEW_THREADS, _DEEP = 256, 16  # on each SM; iterations
 _MOST_IN_FLIGHT, _LARGEST_UNROLLED = 48, 4096
 
 
@@ -21,7 +22,22 @@ def tidy(kernel: Kernel, setting: Setting) -> Kernel:
     # A load may have been hoisted out of code that is gone now, and a call may pass None for its tensor.
     while unread := _unread_temporaries(body):
         body = _tidy(_without_stores(body, unread), set(), set())
-    return replace(kernel, body=body)
+    grid = math.prod(setting.facts.bounds(extent).high for extent in kernel.grid)
+    is_sparse = grid * kernel.threads <= setting.target.sm_count * _FEW_THREADS
+    return replace(kernel, body=_with_deep_unrolling(body) if is_sparse else body)
+
+
+def _with_deep_unrolling(block: Block) -> Block:
+    """With few threads on an SM, only the later iterations of the same thread can hide a load's latency."""
+    unrolled = (replace(it, unroll=_DEEP) if isinstance(it, For) and _is_long_run_of_loads(it) else it for it in block)
+    return tuple(map_blocks(it, _with_deep_unrolling) for it in unrolled)
+
+
+def _is_long_run_of_loads(loop: For) -> bool:
+    if loop.unroll is not None or not isinstance(loop.extent, Const) or not _loads_into_registers(loop):
+        return False
+    count, size = (_DEEP * it for it in _work(loop.body))
+    return loop.extent.value >= 2 * _DEEP and 0 < count <= 2 * _MOST_IN_FLIGHT and size <= _LARGEST_UNROLLED
 
 
 def _unread_temporaries(body: Block) -> set[Buffer]:
