@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from pytile.analysis.dependence import Dependences
 from pytile.emit.constants import Constants
+from pytile.emit.dependent_launch import handed_over, may_start_early
 from pytile.emit.labels import template_arguments
 from pytile.emit.launches import check_parameters, describe_launch
 from pytile.emit.matrix_wrappers import matrix_wrappers
@@ -43,7 +45,10 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
             check_parameters({it.root for it in _global_buffers(kernel)}, target)  # early, since the passes take long
             symbol, names = kernel_symbol(function, number), KernelNames(kernel, function.params)
-            printed.append(_PrintedKernel(symbol, lower(kernel, setting), names, function, setting))
+            lowered, previous, awaited = lower(kernel, setting), function.kernels[number - 2], None
+            if number > 1 and may_start_early(previous, kernel, setting):
+                awaited = handed_over(previous, kernel, setting)
+            printed.append(_PrintedKernel(symbol, lowered, names, function, setting, awaited))
     everything = [stmt for kernel in printed for stmt in kernel.statements]
     matrices = (instruction for stmt in everything if isinstance(stmt, Invoke) for instruction in stmt.matrices)
     has_imports = bool(function.preludes) or any(isinstance(stmt, Invoke) and stmt.imported for stmt in everything)
@@ -84,11 +89,24 @@ def _global_buffers(kernel: Kernel) -> list[Buffer]:
 
 
 class _PrintedKernel:
-    def __init__(self, symbol: str, kernel: Kernel, names: KernelNames, function: PrimFunc, setting: Setting) -> None:
+    """If it may start before the previous kernel ends, `awaited` has the tensors that they hand over."""
+
+    def __init__(
+        self,
+        symbol: str,
+        kernel: Kernel,
+        names: KernelNames,
+        function: PrimFunc,
+        setting: Setting,
+        awaited: set[Buffer] | None,
+    ) -> None:
+        dependences = Dependences(kernel, function.may_overlap)
+        self._read_only, self._unaliased = dependences.read_only, dependences.unaliased - (awaited or set())
+        if awaited is not None:
+            kernel = replace(kernel, body=(Invoke("pdl_sync"), *kernel.body))
         self.symbol, self.kernel, target = symbol, kernel, setting.target
-        self._least_blocks = 0 if setting.options.free_registers else kernel.plan.blocks
+        self._least_blocks = 1 if setting.options.free_registers else max(1, kernel.plan.blocks)
         self.statements = list(statements(kernel.body))
-        self._dependences = Dependences(kernel, function.may_overlap)
         self._printer = StatementPrinter(names)
         for stmt in self.statements:
             if isinstance(stmt, Invoke) and stmt.imported:
@@ -120,10 +138,12 @@ class _PrintedKernel:
 
     @property
     def bounds(self) -> str:
-        """Moving registers needs their count at entry to be fixed, which one block for each SM does."""
+        """With no count of blocks, ptxas aims for full occupancy, and has few loads in flight to save registers.
+
+        Moving registers needs their count at entry to be fixed, which one block for each SM does.
+        """
         moves = any(isinstance(stmt, Invoke) and stmt.name == "grow_registers" for stmt in self.statements)
-        blocks = 1 if moves else self._least_blocks
-        return f"{self.kernel.threads}, {blocks}" if blocks else str(self.kernel.threads)
+        return f"{self.kernel.threads}, {1 if moves else self._least_blocks}"
 
     @property
     def summary(self) -> str:
@@ -140,13 +160,13 @@ class _PrintedKernel:
             case TensorMap(buffer):
                 return f"TL_GRID_CONSTANT tl::TensorMap {names.invent(argument, f'{buffer.name}_map')}"
             case Buffer():
-                restrict = "__restrict__ " * (argument in self._dependences.unaliased)
+                restrict = "__restrict__ " * (argument in self._unaliased)
                 return f"{self._element_type(argument)} *{restrict}{names.bind(argument, argument.name)}"
             case Var():
                 return f"{argument.dtype.cpp} {names.bind(argument, argument.name)}"
 
     def _element_type(self, tensor: Buffer) -> str:
-        return "const " * (tensor.root in self._dependences.read_only) + tensor.dtype.cpp
+        return "const " * (tensor.root in self._read_only) + tensor.dtype.cpp
 
     def _declare(self, constants: Constants) -> None:
         """All that is not local to a thread. The passes have placed the other declarations."""

@@ -50,6 +50,7 @@ class PassConfigKey(StrEnum):
     PYTILE_DISABLE_EARLY_INDICES = "pytile.disable_early_indices"
     PYTILE_DISABLE_CACHE_HINTS = "pytile.disable_cache_hints"
     PYTILE_DISABLE_PREFETCH = "pytile.disable_prefetch"
+    PYTILE_DISABLE_DEPENDENT_LAUNCH = "pytile.disable_dependent_launch"
     PYTILE_DISABLE_TENSOR_MEMORY = "pytile.disable_tensor_memory"
     # These steer parts of TileLang that pytile does not have. They are accepted, and do nothing.
     ARITH_Z3_RLIMIT = "arith.z3_rlimit"

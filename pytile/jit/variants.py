@@ -157,12 +157,15 @@ class Variant:
     def _with_planned_blocks(
         self, program: Program, binary: toolchains.DeviceBinary, architecture: str, flags: Sequence[str]
     ) -> tuple[Program, toolchains.DeviceBinary]:
-        """ptxas may spend registers on hoisted addresses until a block is lost. A limit is kept if nothing spills."""
+        """ptxas may spend registers on hoisted addresses until a third of the blocks are lost.
+
+        A limit is kept if nothing spills.
+        """
 
         def is_short(launch: Launch) -> bool:
             usage = binary.usage.get(launch.symbol)
             room = resident_blocks(self.target, launch.threads, 0, usage.registers if usage else 1)
-            return room["registers"] < launch.planned_blocks
+            return room["registers"] * 3 <= launch.planned_blocks * 2
 
         if not self.target.has_tma or not any(map(is_short, program.launches)):
             return program, binary

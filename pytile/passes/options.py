@@ -37,6 +37,7 @@ class Options:
     cache_hints: bool = True  # prefetch into L2 what is loaded after a barrier
     prefetch: bool = True  # on AMD, load a loop's next tiles into registers
     padding: bool = True  # copy a gemm's operands to workspaces with aligned rows
+    dependent_launch: bool = True  # launch each of a function's kernels while the one before it ends
     free_registers: bool = True  # the device compiler may take so many that an SM holds fewer blocks than planned
     small_sizes: bool = True  # a launch may check that its sizes let indices stay in 32 bits
     wide_integers: bool = False  # int32 arithmetic on data, too, takes 64 bits where it may overflow

@@ -29,6 +29,7 @@ _BY_MARK = {
     "selects among registers": "pick<",
     "warp barriers": "sync_warp()",
     "casts by bits": "reinterpret<",
+    "dependent launch": "pdl_sync",
 }
 
 

@@ -197,7 +197,7 @@ def test_the_grid_decides_how_far_the_threads_prefetch(small, blocks, stages):
 @pytest.mark.parametrize(("registers", "spilled", "is_limited"), [(250, 0, True), (250, 8, False), (40, 0, False)])
 def test_registers_are_limited_only_to_win_back_a_block(monkeypatch, registers, spilled, is_limited):
     def has_limit(source):
-        return bool(re.search(r"TL_KERNEL\(128, \d", source))
+        return bool(re.search(r"TL_KERNEL\(128, (?!1\))", source))
 
     def build(source, *_):
         usage = Usage(64, 0, spilled, spilled, ()) if has_limit(source) else Usage(registers, 0, 0, 0, ())
