@@ -27,22 +27,33 @@ private:
     }
   }
 
-  // Each lane scans a vector, the warp scans the lanes' totals, and a carry joins one chunk of the line to the next.
+  // The lanes that share a line. Fewer need fewer shuffles, and leave room for more lines at once. Eight vectors still
+  // fill the banks.
+  static TL_INLINE constexpr int lanes_of_line(int warp) {
+    int lanes = warp;
+    while (Run && lanes * Run > 32 && lanes > 8 && lanes * Lines > Threads) lanes /= 2;
+    return lanes;
+  }
+
+  // Each lane scans a vector, the lanes scan their totals, and a carry joins one chunk of the line to the next.
   template <class Src, class Dst, class T> static TL_INLINE void by_warps(Src src, Dst dst, int thread, T *) {
-    constexpr int run = Run ? Run : 1, warps = Threads / warp_size();
-    const int lane = thread % warp_size();
-    if (thread >= warps * warp_size()) return;
-    for (int line = thread / warp_size(); line < Lines; line += warps) {
+    constexpr int run = Run ? Run : 1, lanes = lanes_of_line(warp_size()), in_warp = warp_size() / lanes;
+    constexpr int threads = Threads / warp_size() * warp_size();
+    const int lane = thread % lanes, last_lane = thread % warp_size() | (lanes - 1);
+    if (thread >= threads) return;
+    for (int first = thread / warp_size() * in_warp; first < Lines; first += threads / lanes) {
+      const int line = first + thread % warp_size() / lanes;
       T carry = Op::template identity<T>();
 #pragma unroll 4
-      for (int chunk = 0; chunk < Length; chunk += run * warp_size()) {
-        const int done = chunk + lane * run, step = Reverse ? Length - run - done : done;
+      for (int chunk = 0; chunk < Length; chunk += run * lanes) {
+        const int done = Lines % in_warp && line >= Lines ? Length + run : chunk + lane * run;
+        const int step = Reverse ? Length - run - done : done;
         alignas(16) T values[run] = {};
         const bool is_short = Length % run && done == Length / run * run;
         T total = is_short ? scan_run<Length % run, 1>(values, src(line, step))
                            : scan_run<run, run>(values, done < Length ? src(line, step) : nullptr);
 #pragma unroll
-        for (int delta = 1; delta < warp_size(); delta *= 2) {
+        for (int delta = 1; delta < lanes; delta *= 2) {
           const T earlier = shuffle_up(total, delta);
           if (lane >= delta) total = Op::apply(earlier, total);
         }
@@ -51,7 +62,7 @@ private:
         for (int i = 0; i < run; ++i) values[i] = Op::apply(before, values[i]);
         if (is_short) copy_by<Length % run, 1>(dst(line, step), values);
         else if (done < Length) copy<run>(dst(line, step), values);
-        carry = Op::apply(carry, shuffle(total, warp_size() - 1));
+        carry = Op::apply(carry, shuffle(total, last_lane));
       }
     }
   }

@@ -191,21 +191,22 @@ def replicated(shape: tuple[int, ...], threads: int) -> Layout:
     return Layout(shape, (Digit(threads),), registers)
 
 
-def coalesced(shape: tuple[int, ...], threads: int, widest: int, most: tuple[int, ...] = ()) -> Layout:
+def coalesced(shape: tuple[int, ...], threads: int, widest: int, most: tuple[int, ...] = (), least: int = 1) -> Layout:
     """Adjacent threads hold adjacent vectors of up to `widest` elements. Any shape and thread count has one.
 
-    `most` limits the threads along each axis, but for the first, which takes the rest.
+    `most` limits the threads along each axis, but for the first, which takes the rest. Vectors have at `least` so many
+    elements, if those divide the rows.
     """
     most = most or (threads,) * len(shape)
     walked = [axis for axis, extent in enumerate(shape) if extent > 1]
     if not walked:
         return replicated(shape, threads)
     if len(walked) < len(shape):
-        squeezed = coalesced(tuple(shape[it] for it in walked), threads, widest, tuple(most[it] for it in walked))
-        return squeezed.renumbered(dict(enumerate(walked)), shape)
+        squeezed, most = (tuple(sizes[it] for it in walked) for sizes in (shape, most))
+        return coalesced(squeezed, threads, widest, most, least).renumbered(dict(enumerate(walked)), shape)
     last = len(shape) - 1
     runs = [1 << bits for bits in range(widest.bit_length()) if shape[last] % (1 << bits) == 0]
-    candidates = [_distribute(shape, threads, run, most) for run in reversed(runs)]
+    candidates = [_distribute(shape, threads, run, most) for run in reversed(runs) if run >= min(least, runs[-1])]
     # Longer vectors win until a third of the registers would be padding.
     fewest = min(layout.register_count for layout in candidates)
     return next(layout for layout in candidates if layout.register_count * 2 <= fewest * 3)

@@ -25,6 +25,7 @@ from pytile.passes.lower.calls import lower_calls
 from pytile.passes.lower.clusters import add_final_cluster_barrier
 from pytile.passes.lower.copy_guards import guard_copies
 from pytile.passes.lower.declarations import declare_locals
+from pytile.passes.lower.early_loads import load_early
 from pytile.passes.lower.hoisting import hoist_loads
 from pytile.passes.lower.idle import skip_idle_threads
 from pytile.passes.lower.interior import skip_interior_guards
@@ -47,6 +48,7 @@ from pytile.passes.normalize.features import check_target
 from pytile.passes.normalize.forwarding import forward_stores
 from pytile.passes.normalize.gathers import read_indices_early
 from pytile.passes.normalize.lanes import check_fixed_layouts, settle_lanes
+from pytile.passes.normalize.naming import name_variables
 from pytile.passes.normalize.operands import localise_fragments, place_operands
 from pytile.passes.normalize.plain_copies import unmask_copies
 from pytile.passes.normalize.reducers import expand_reducers
@@ -92,6 +94,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         share_multicasts,
         check_registers,
         place_operands,
+        name_variables,
         bound_variables,
     ),
     # Chooses each gemm's instruction, and says which thread holds each element and runs each iteration.
@@ -125,6 +128,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
     "lower": (
         align_rows,
         guard_copies,
+        load_early,
         skip_interior_guards,
         skip_idle_masks,
         mark_sections,

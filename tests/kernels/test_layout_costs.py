@@ -205,3 +205,22 @@ def test_small_tiles_stay_in_their_warps(arch):
         x[:, step] += y[:, step]
     assert_equal(z, x[:, 7, :4] - x[:, 7, :4].sum(0))
     assert arch.source.count("tl::sync_block()") == 2 and "tl::sync_warp()" in arch.source
+
+
+def test_loads_start_before_the_barriers(arch):
+    @T.prim_func
+    def main(X: T.Tensor((70, 16), "float16"), W: T.Tensor(96, "float16"), Y: T.Tensor((3, 32, 16))):
+        with T.Kernel(1, threads=64):
+            weights = T.alloc_shared(32, "float16")
+            for step in T.serial(3):
+                T.copy(W[step * 32], weights)
+                first = step * 32
+                for i, j in T.Parallel(32, 16):
+                    row = first + i
+                    Y[step, i, j] = T.if_then_else(row < 69, X[row, j], 1) * weights[31 - i]
+
+    x, w, y = whole(70, 16, dtype="float16"), whole(96, dtype="float16"), poisoned(3, 32, 16)
+    arch.run(main, x, w, y)
+    padded = torch.nn.functional.pad(x[:69].float(), (0, 0, 0, 27), value=1)
+    assert_equal(y, padded.view(3, 32, 16) * w.view(3, 32, 1).flip(1))
+    assert "X_early" in arch.source

@@ -48,6 +48,7 @@ def test_reductions(arch, shape, axis, threads, dtype, scopes):
     [
         ((3, 300), 1, 128, "shared"),
         ((8, 64), 1, 48, "shared"),
+        ((11, 72), 1, 64, "shared"),
         ((70, 3), 0, 64, "fragment"),
         ((5, 64), 0, 128, "shared"),
         ((77,), 0, 16, "fragment"),

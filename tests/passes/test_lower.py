@@ -470,3 +470,16 @@ def test_keep_packed_copies_words_only_between_aligned_starts_in_separate_arrays
             Y[0] = a[9]
 
     assert leaves_alone(passes.keep_packed, main) != is_packed
+
+
+def test_load_early_passes_a_barrier_only_with_a_tensor_that_stays_as_it_is():
+    @T.prim_func
+    def main(X: T.Tensor(128), Y: T.Tensor(128)):
+        with T.Kernel(1, threads=128):
+            T.sync_threads()
+            for i in T.Parallel(128):
+                Y[i] += X[i]
+
+    early, _, user = run_pass(passes.load_early, main).after.body
+    assert [{it.name for it in read(loop)} for loop in (early, user)] == [{"X"}, {"X_early", "Y"}]
+    assert leaves_alone(passes.load_early, main, load_hoisting=False)

@@ -390,3 +390,18 @@ def test_require_agreement_gives_an_operation_the_first_threads_value():
 
 def test_require_agreement_leaves_what_plainly_differs_to_be_refused():
     assert leaves_alone(passes.require_agreement, picking_a_row(lambda tx: tx))
+
+
+def test_name_variables_leaves_those_that_a_loop_assigns():
+    @T.prim_func
+    def main(X: T.Tensor(2, "int32"), Y: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=32):
+            count, total = T.alloc_var("int32"), T.alloc_var("int32")
+            count = X[1]
+            count -= X[0]
+            for step in T.serial(count):
+                total += step
+            Y[0] = total + count
+
+    after = run_pass(passes.name_variables, main).after
+    assert {it.buffer.name for it in every(Store, after) + parts(Load, after)} == {"X", "Y", "total"}

@@ -15,6 +15,9 @@ from pytile.passes.alignment import WIDEST_ACCESS
 from pytile.passes.layout.ownership import ThreadMapping, adopted
 from pytile.passes.place import Place
 from pytile.passes.tables import Use, uses
+from pytile.passes.tma import loaded_tile
+
+_NARROWEST_CP_ASYNC = 4  # bytes
 
 
 class AccessPattern(NamedTuple):
@@ -110,6 +113,8 @@ class Site:
         order = sorted(range(len(self.shape)), key=lambda axis: axis == spread.axis)
         shape, limits = tuple(self.shape[axis] for axis in order), dict(spread.limits)
         most = tuple(limits.get(axis, self.place.threads) for axis in order)
-        layout = coalesced(shape, self.place.threads, spread.widest, most)
+        tile = loaded_tile(self.loop)  # a narrower load would hold up the thread's later copies
+        least = _NARROWEST_CP_ASYNC // tile.dtype.bytes if tile and self.place.target.has_cp_async else 1
+        layout = coalesced(shape, self.place.threads, spread.widest, most, least)
         layout = layout.with_replicas_for_padding() if spread.has_replicas else layout
         return layout.renumbered(dict(enumerate(order)), self.shape)
