@@ -58,10 +58,9 @@ def test_tma_steps_across_images_and_taps_and_beyond_the_matrix(hopper):
     assert hopper.source.count("tl::im2col_load") == 2
 
 
-def test_two_blocks_each_load_half_of_the_patches(hopper, monkeypatch):
-    monkeypatch.setenv("PYTILE_SIMULATED_SMS", "4")
-    check(hopper, (3, 11, 10, 64), 32 * 46, (2, 1, 1, 0), tile=(128, 64, 32))
-    assert "tl::im2col_multicast" in hopper.source
+def test_two_blocks_each_load_half_of_the_patches(small):
+    check(small, (3, 11, 10, 64), 64, (2, 1, 1, 0), tile=(128, 64, 32))
+    assert "tl::im2col_multicast" in small.source
 
 
 @pytest.mark.filterwarnings("ignore:X is empty")
