@@ -52,6 +52,18 @@ template <class T> TL_INLINE T clamp_symmetric(T x, T limit) {
   return x != x || limit != limit ? not_a_number<T>() : copysign(min(abs(x), limit), x);
 }
 
+// Two steps by an approximate reciprocal, with no branch. The first leaves a rest that a double holds exactly.
+TL_INLINE i64 floormod_by_int(i64 a, int b) {
+#if defined(TL_SIMULATE) || __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000  // fast at doubles
+  const double divisor = b, rough = fast_rcp(float(b)), inverse = fma(fma(-divisor, rough, 1.0), rough, rough);
+  const double near = double(i64(u64(a) - u64(cast<i64>(double(a) * inverse)) * u64(b)));
+  const int rest = cast<int>(fma(-round(near * inverse), divisor, near));
+  return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
+#else
+  return floormod(a, i64(b));
+#endif
+}
+
 // PTX's fns. It counts set bits upwards from `base`, or downwards if `n` is negative. For 0, it tests `base` itself.
 TL_INLINE u32 nth_set_bit(u32 mask, int base, int n) {
   u32 rest = mask & (n > 0 ? ~0u << (base & 31) : n < 0 ? ~0u >> (31 - base & 31) : 1u << (base & 31));

@@ -29,6 +29,7 @@ class Optimization(StrEnum):
     INTERIOR_TILES = "interior tiles"
     LOAD_HOISTING = "load hoisting"
     EARLY_INDICES = "index hoisting"
+    STORE_STAGING = "store staging"
     CACHE_HINTS = "L2 prefetch"
 
 

@@ -48,6 +48,7 @@ class PassConfigKey(StrEnum):
     PYTILE_DISABLE_LOAD_HOISTING = "pytile.disable_load_hoisting"
     PYTILE_DISABLE_FAST_CASTS = "pytile.disable_fast_casts"
     PYTILE_DISABLE_EARLY_INDICES = "pytile.disable_early_indices"
+    PYTILE_DISABLE_STORE_STAGING = "pytile.disable_store_staging"
     PYTILE_DISABLE_CACHE_HINTS = "pytile.disable_cache_hints"
     PYTILE_DISABLE_PREFETCH = "pytile.disable_prefetch"
     PYTILE_DISABLE_DEPENDENT_LAUNCH = "pytile.disable_dependent_launch"

@@ -18,6 +18,7 @@ from pytile.passes.layout.merging import merge_row_loops
 from pytile.passes.layout.reductions import expand_reductions
 from pytile.passes.layout.repair import repair_layouts
 from pytile.passes.layout.reshapes import resolve_reshapes
+from pytile.passes.layout.scattered_stores import coalesce_stores
 from pytile.passes.layout.tmem_gemms import move_to_tmem
 from pytile.passes.lower.addresses import lower_addresses
 from pytile.passes.lower.cache_hints import prefetch_into_cache
@@ -111,6 +112,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         defer_reductions,
         expand_reductions,
         bypass_shared_tiles,
+        coalesce_stores,
     ),
     # Chooses one plan, now that every buffer is known, and rewrites plain loops into the explicit level by it.
     "schedule": (

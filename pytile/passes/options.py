@@ -34,7 +34,8 @@ class Options:
     load_hoisting: bool = True  # load before a rolled loop what it repeats, and before a wait for WGMMA what follows it
     fast_casts: bool = True  # convert small integers to floats by their bits
     early_indices: bool = True  # read the indices of a gather before its first copy
-    cache_hints: bool = True  # prefetch into L2 what is loaded after a barrier
+    cache_hints: bool = True  # prefetch into L2 what a long, thin loop will load
+    store_staging: bool = True  # coalesce scattered stores through shared memory
     prefetch: bool = True  # on AMD, load a loop's next tiles into registers
     padding: bool = True  # copy a gemm's operands to workspaces with aligned rows
     dependent_launch: bool = True  # launch each of a function's kernels while the one before it ends

@@ -28,6 +28,9 @@ _BY_MARK = {
     "TMA reduce": "tma_add",
     "selects among registers": "pick<",
     "warp barriers": "sync_warp()",
+    "bytes picked by words": "part_of_word<",
+    "fields cast by bits": "field_to_float<",
+    "float8 widened in pairs": "widen_one_of_pair",
     "casts by bits": "reinterpret<",
     "dependent launch": "pdl_sync",
 }
@@ -38,6 +41,8 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken |= {str(it.optimization): True for it in program.launches[-1].remarks if it.is_applied}
     repaired, deferred = passes.after["repair_layouts"], passes.after["defer_reductions"]
     taken["deferred reductions"] = len(deferred.layouts) > len(repaired.layouts)
+    reduced, bypassed = passes.after["expand_reductions"], passes.after["bypass_shared_tiles"]
+    taken["shared tiles in registers"] = len(bypassed.layouts) > len(reduced.layouts)
     taken["merged copies of rows"] = _count(For, passes, "merge_row_loops") < _count(For, passes, "make_loops")
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
     taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")

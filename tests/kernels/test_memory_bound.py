@@ -6,17 +6,17 @@ import pytile.language as T
 from tests.kernels.data import assert_equal, poisoned, whole
 
 
-def test_tiles_that_are_only_handed_over_stay_in_registers_and_later_loads_are_prefetched(arch):
-    Rows = T.Tensor((3, 700), "float32")
+def test_tiles_that_are_only_handed_over_stay_in_registers_and_later_iterations_are_prefetched(arch):
+    Rows = T.Tensor((1, 4300), "float32")
 
     @T.prim_func
-    def main(X: Rows, Bias: T.Tensor((3, 256), "float32"), Y: T.Tensor((3, 256), "float32")):
-        with T.Kernel(3, threads=64) as row:
+    def main(X: Rows, Bias: T.Tensor((1, 256), "float32"), Y: T.Tensor((1, 256), "float32")):
+        with T.Kernel(1, threads=64) as row:
             passing, kept = T.alloc_shared((1, 256), "float32"), T.alloc_shared((256,), "float32")
             x, total = T.alloc_fragment((1, 256), "float32"), T.alloc_fragment((1,), "float32")
             peak = T.alloc_fragment((1,), "float32")
             T.clear(total)
-            for step in T.serial(3):
+            for step in T.serial(17):
                 T.copy(X[row, step * 256], passing)
                 T.copy(passing, x)
                 T.reduce_max(x, peak, dim=1)
@@ -25,9 +25,9 @@ def test_tiles_that_are_only_handed_over_stay_in_registers_and_later_loads_are_p
             for j in T.Parallel(256):
                 Y[row, j] = kept[j] + kept[255 - j] * total[0]
 
-    x, bias, y = whole(3, 700), whole(3, 256), poisoned(3, 256)
+    x, bias, y = whole(1, 4300), whole(1, 256), poisoned(1, 256)
     arch.run(main, x, bias, y)
-    peaks = torch.nn.functional.pad(x, (0, 68)).view(3, 3, 256).amax(2)
+    peaks = torch.nn.functional.pad(x, (0, 52)).view(1, 17, 256).amax(2)
     assert_equal(y, bias + bias.flip(1) * peaks.sum(1, keepdim=True))
     source = arch.source
     assert "> passing{" not in source and "> kept{" in source
@@ -123,3 +123,42 @@ def test_a_warps_extremes_skip_nan_and_order_negative_numbers_and_zeros(arch):
     arch.run(main, x, y)
     assert_equal(y, expected)
     assert y[:2, 2].signbit().tolist() == [False, True]
+
+
+def test_runs_that_are_no_single_vector_are_stored_through_shared_memory(arch):
+    @T.prim_func
+    def main(X: T.Tensor((3, 500), "float32"), Y: T.Tensor((3, 1490), "float32")):
+        with T.Kernel(2, 2, threads=128) as (part, rows):
+            for i, j in T.Parallel(2, 256):
+                x = X[rows * 2 + i, part * 256 + j]
+                for k in T.serial(3):
+                    Y[rows * 2 + i, part * 768 + j * 3 + k] = x * (k + 1)
+
+    x, y = whole(3, 500), poisoned(3, 1490)
+    arch.run(main, x, y)
+    assert_equal(y, (x[..., None] * torch.arange(1, 4)).view(3, -1)[:, :1490])
+    assert "Y_shared(" in arch.source
+
+
+def test_hashes_take_their_remainders_and_values_are_compared_with_no_branch(arch):
+    Longs = T.Tensor((256,), "int64")
+
+    @T.prim_func
+    def main(A: Longs, B: T.Tensor((256,), "int32"), Y: Longs, X: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(256):
+                Y[i] = A[i] % B[i]
+                x = X[i]
+                X[i] = 1 if (x > -2 and x < 0) or x == 3 else 0
+
+    a = torch.randint(-(2**63), 2**63 - 1, (256,))
+    b = (torch.randint(-(2**31), 2**31, (256,)) >> torch.arange(256) % 32).int()
+    b[b == 0] = 1
+    a[:16] = torch.tensor([-(2**63), 2**63 - 1, 0, -1]).repeat(4)
+    b[:16] = torch.tensor([-(2**31), 2**31 - 1, -1, 2]).repeat_interleave(4)
+    x, y = whole(256), torch.zeros_like(a)
+    expected = (x == -1) | (x == 3)
+    arch.run(main, a, b, y, x)
+    assert y.tolist() == [m % n for m, n in zip(a.tolist(), b.tolist(), strict=True)]
+    assert_equal(x, expected)
+    assert "tl::floormod_by_int" in arch.source and "&&" not in arch.source

@@ -345,3 +345,16 @@ def test_bypass_shared_tiles_gives_each_thread_its_own_elements():
 @pytest.mark.parametrize("use", ["reversed", "twice"])
 def test_bypass_shared_tiles_leaves_what_other_threads_or_later_statements_read(use):
     assert leaves_alone(passes.bypass_shared_tiles, handing_over(use))
+
+
+@pytest.mark.parametrize(("stride", "count", "is_staged"), [(3, 3, True), (4, 3, False), (4, 4, False)])
+def test_coalesce_stores_takes_only_a_whole_box_whose_runs_are_no_single_vector(stride, count, is_staged):
+    @T.prim_func
+    def main(X: T.Tensor(512), Y: T.Tensor(2048)):
+        with T.Kernel(1, threads=512):
+            for i in T.Parallel(512):
+                for k in T.serial(count):
+                    Y[i * stride + k] = X[i] + k
+
+    assert leaves_alone(passes.coalesce_stores, main) != is_staged
+    assert leaves_alone(passes.coalesce_stores, main, store_staging=False)

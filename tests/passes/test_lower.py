@@ -443,18 +443,18 @@ def test_skip_idle_threads_keeps_the_warps_whose_copies_are_used():
     assert reducers(is_used_by_all=True) == list(range(128))
 
 
-def test_prefetch_into_cache_reaches_the_next_iterations_elements_and_none_past_the_end():
+def test_prefetch_into_cache_reaches_later_iterations_elements_and_none_past_the_end():
     @T.prim_func
-    def main(X: T.Tensor(100), Y: T.Tensor(128)):
+    def main(X: T.Tensor(500), Y: T.Tensor(512)):
         with T.Kernel(1, threads=32):
-            for k in T.serial(4):
+            for k in T.serial(16):
                 at = k * 32 + T.get_thread_binding()
                 Y[at] = X[at]
                 T.sync_threads()
 
     after = run_pass(passes.prefetch_into_cache, main).after
     hint = only(Invoke, after, name="prefetch_l2")
-    assert sorted(evaluate(hint.args[0].indices[0], it) for it in runs(hint, after)) == list(range(32, 100))
+    assert sorted(evaluate(hint.args[0].indices[0], it) for it in runs(hint, after)) == list(range(64, 500))
     assert leaves_alone(passes.prefetch_into_cache, main, cache_hints=False)
 
 

@@ -4,9 +4,11 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.arithmetic.intervals import Bounds
 from pytile.ir.arithmetic.sums import Sum
-from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT16, DType
+from pytile.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, DType
 from pytile.ir.expressions import (
+    COMPARISONS,
     FALSE,
     TRUE,
     ZERO,
@@ -102,6 +104,27 @@ def _cast_field(value: Expr) -> Expr | None:
     return None
 
 
+def _tests_only_data(test: Expr) -> bool:
+    """Whether it only compares values in registers, which costs less than a branch that threads disagree on."""
+    match test:
+        case Var():
+            return True
+        case Unary("not", inner):
+            return _tests_only_data(inner)
+        case Binary("&" | "|", left, right) if test.dtype == BOOL:
+            return _tests_only_data(left) and _tests_only_data(right)
+        case Binary(op, left, right) if op in COMPARISONS:
+            is_data = left.dtype.is_float or bool(loads(test))
+            return is_data and _is_in_register(left) and _is_in_register(right)
+    return False
+
+
+def _is_in_register(value: Expr) -> bool:
+    if isinstance(value, Load):  # an index that is not proved in range is inside a call
+        return value.buffer.scope == "local" and all(map(_is_in_register, value.indices))
+    return isinstance(value, Var | Const)
+
+
 class _Lowering:
     def __init__(self, facts: Facts, options: Options, counters: set[Var]) -> None:
         self._facts, self._options, self._counters = facts, options, counters
@@ -138,11 +161,22 @@ class _Lowering:
                 wide.dtype == FLOAT32 and dtype == FLOAT16 and all(map(self._is_exact_in_half, (left, right)))
             ):  # rounding twice gives what rounding once does
                 return self.run(Binary(op, cast(left, dtype), cast(right, dtype)))
+            case Binary("and" | "or" as op, left, right):
+                left, right = self._lower(left), self._lower(right)
+                if _tests_only_data(left) and _tests_only_data(right):
+                    return Binary("&" if op == "and" else "|", left, right)
+                return Binary(op, left, right)
+            case Binary("%", left, Cast(divisor)) if divisor.dtype == INT32 and self._fills_64_bits(left):
+                return Call("floormod_by_int", (self._lower(left), self._lower(divisor)), INT64)
             case Address(buffer, at) if at:
                 return Address(buffer, self.address(buffer, at))
             case Binary("//" | "%" as op, left, right) if min(self._facts.bounds(it).low for it in (left, right)) >= 0:
                 return Binary("truncdiv" if op == "//" else "truncmod", self._lower(left), self._lower(right))
         return map_operands(expr, self._lower)
+
+    def _fills_64_bits(self, value: Expr) -> bool:
+        """As a hash does. The device compiler's division is fast only for values that fit in 32."""
+        return value.dtype == INT64 and self._facts.bounds(value) == Bounds.of(INT64)
 
     def _is_exact_in_half(self, value: Expr) -> bool:
         if not value.dtype.is_integer:

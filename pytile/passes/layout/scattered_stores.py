@@ -1,0 +1,135 @@
+"""Passes a loop's stores through shared memory, where each thread's run of elements would take several instructions.
+
+    for i in Parallel(n): for j in range(3): Y[row, i * 3 + j] = ...
+
+Each of those instructions writes a part of every sector, and L2 takes as long over a part as over a whole one. If the
+loop fills a box of its tensor, it fills a shared tile instead, and a coalesced copy follows.
+"""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+from pytile.analysis.uniformity import Uniformity
+from pytile.ir.arithmetic.sums import Sum
+from pytile.ir.dtypes import INT32
+from pytile.ir.effects import accesses, touched
+from pytile.ir.expressions import ZERO, Const, Load, Var, cast, is_memory, static
+from pytile.ir.function import Kernel
+from pytile.ir.remarks import SWITCHED_OFF, Optimization
+from pytile.ir.statements import Block, For, Gemm, Parallel, Stmt, Store
+from pytile.ir.walk import bound_by, jumps, loads, statements, variables
+from pytile.layout.fragment import coalesced
+from pytile.passes import remarks
+from pytile.passes.alignment import WIDEST_ACCESS, alignment
+from pytile.passes.build import Position, parallel, temporary
+from pytile.passes.place import Place, Setting, rewrite_kernel, visit
+
+_SHORTEST_ROW, _SMALLEST_TILE = 128, 4096  # bytes; less is not worth a barrier
+_BYTES_FOR_A_THREAD = 160  # of shared memory, which leaves an SM most of its threads
+
+Extents = dict[Var, int]
+
+
+def coalesce_stores(kernel: Kernel, setting: Setting) -> Kernel:
+    is_scheduled = any(isinstance(it, Gemm) or (isinstance(it, For) and it.stages) for it in statements(kernel.body))
+    if is_scheduled or not setting.options.barriers:  # its shared memory is spoken for
+        return kernel
+    room = min(kernel.threads * _BYTES_FOR_A_THREAD, setting.target.shared_bytes // 2)
+    room -= sum(it.bytes for it in touched(*kernel.body) if it.scope == "shared")
+    uniformity = cache(lambda: Uniformity(kernel))
+
+    def change(loop: Stmt, place: Place) -> Block | None:
+        nonlocal room
+        if not isinstance(loop, Parallel):
+            return None
+        if not (found := _last_store(loop, place)):
+            return (loop,)
+        store, extents, there = found
+        size = math.prod(extents.values()) * store.buffer.dtype.bytes
+        if not _SMALLEST_TILE <= size <= room or not (box := _box(loop, store, extents, there)):
+            return (loop,)
+        origin, offsets = box
+        if not _is_scattered(loop, offsets[-1], extents, store.buffer.dtype.bytes):
+            return (loop,)
+        if any(uniformity().varies(it) for it in origin):
+            return (loop,)
+        if not setting.options.store_staging:
+            remarks.declined(Optimization.STORE_STAGING, store.location, SWITCHED_OFF)
+            return (loop,)
+        remarks.applied(Optimization.STORE_STAGING, store.location, "the stores are coalesced through shared memory")
+        room -= size
+        return _through_tile(loop, store, origin, offsets, extents, place)
+
+    return rewrite_kernel(kernel, setting, change)
+
+
+def _last_store(loop: Parallel, place: Place) -> tuple[Store, Extents, Place] | None:
+    """A store that ends every iteration, and is the loop's only access to its tensor; and the loops around it."""
+    extents = dict(zip(loop.vars, map(static, loop.extents), strict=True))
+    store = loop.body[-1] if loop.body and not jumps(*loop.body) else None
+    while isinstance(store, For) and isinstance(store.extent, Const) and len(store.body) == 1:
+        extents[store.var], store = static(store.extent), store.body[0]
+    if not isinstance(store, Store) or (tensor := store.buffer).scope != "global" or tensor.dtype.bits < 8:
+        return None
+    used = [it.buffer for it in accesses(loop) if not it.whole]
+    if tensor.root in place.may_overlap or any(map(is_memory, used)) or used.count(tensor.root) != 1:
+        return None
+    there = next(inside for stmt, inside in visit((loop,), place) if stmt is store)
+    return (store, {var: n for var, n in extents.items() if n > 1}, there) if store.indices else None
+
+
+def _box(loop: Parallel, store: Store, extents: Extents, place: Place) -> tuple[Position, list[Sum]] | None:
+    """The first element, and each index's distance from it, if the iterations store each element of a box once."""
+    inner = {var for stmt in statements((loop,)) for var in bound_by(stmt)}
+    origin, offsets = [], []
+    for index in store.indices:
+        form = place.facts.linear(place.facts.expand(index))
+        offset = Sum({var: form.terms[var] for var in extents if var in form.terms})
+        first, stride = (form - offset).build(index.dtype), 1
+        if loads(first) or variables(first) & inner:
+            return None
+        for var, step in sorted(offset.terms.items(), key=lambda term: term[1]):
+            if step != stride:
+                return None
+            stride *= extents[var]  # type: ignore[index]
+        origin.append(first)
+        offsets.append(offset)
+    is_each_on_one_axis = all(sum(var in it.terms for it in offsets) == 1 for var in extents)
+    return (tuple(origin), offsets) if is_each_on_one_axis else None
+
+
+def _length(offset: Sum, extents: Extents) -> int:
+    return math.prod(n for var, n in extents.items() if var in offset.terms)
+
+
+def _is_scattered(loop: Parallel, column: Sum, extents: Extents, element_bytes: int) -> bool:
+    """Whether the neighbouring elements that one thread stores are no single vector."""
+    assert loop.layout
+    own = {var: n for var, n in extents.items() if var not in loop.vars}
+    own |= {loop.vars[it.axis]: it.extent for it in loop.layout.registers if it.stride == 1}
+    run = 1
+    for var, step in sorted(column.terms.items(), key=lambda term: term[1]):
+        run *= own.get(var, 1) if step == run else 1  # type: ignore[call-overload]
+    return WIDEST_ACCESS % (run * element_bytes) != 0 and _length(column, extents) * element_bytes >= _SHORTEST_ROW
+
+
+def _through_tile(
+    loop: Parallel, store: Store, origin: Position, offsets: list[Sum], extents: Extents, place: Place
+) -> Block:
+    tensor, shape = store.buffer, tuple(_length(it, extents) for it in offsets)
+    tile = temporary(tensor, "shared", shape)
+
+    def ending(block: Block) -> Block:
+        if isinstance(last := block[-1], For):
+            return *block[:-1], replace(last, body=ending(last.body))
+        return *block[:-1], replace(store, buffer=tile, indices=tuple(it.build(INT32) for it in offsets))
+
+    def in_tensor(at: Position) -> Position:
+        return tuple(first + cast(it, first.dtype) for first, it in zip(origin, at, strict=True))
+
+    copy = parallel(shape, lambda at: (replace(store, indices=in_tensor(at), value=Load(tile, at)),))
+    row = in_tensor((*copy.vars[:-1], ZERO))
+    widest = alignment(tensor, row, False, place.inside(copy)[0]) // tensor.dtype.bytes
+    copy = replace(copy, layout=coalesced(shape, place.threads, max(1, widest)), allow_tma=loop.allow_tma)
+    return replace(loop, body=ending(loop.body), overwrites=tile, is_copy=False), copy
