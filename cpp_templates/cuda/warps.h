@@ -24,6 +24,26 @@ template <class To, class From> TL_INLINE void store_matrices(To *row, const Fro
   stmatrix(row, reinterpret_cast<const u32 *>(narrowed));
 }
 
+// Of each 16 x 32 block in an accumulator's layout, gives lane l columns l % 4 * 8 to l % 4 * 8 + 7 of its two rows.
+template <int Count, class T> TL_INLINE void trade_pairs(T *eights, const T *pairs) {
+#pragma unroll
+  for (int row = 0; row < Count / 8; ++row) {
+    alignas(16) u32 words[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) move<4>(words + k, pairs + row / 2 * 16 + row % 2 * 2 + k * 4);
+    // A transpose of 4 x 4 words, one bit of the lane at a time.
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const int bit = 1 + step / 2, low = step % 2 * (3 - bit);
+      const bool is_high = lane_index() & bit;
+      const u32 taken = shuffle_word_xor(is_high ? words[low] : words[low + bit], bit);
+      words[low] = is_high ? taken : words[low];
+      words[low + bit] = is_high ? words[low + bit] : taken;
+    }
+    move<16>(eights + row * 8, words);
+  }
+}
+
 // Writes one 16 x 64 epilogue subtile of the warp's accumulator to shared memory, for lane 0 to store by TMA.
 // Lane 0 must already have waited for the previous TMA store from this buffer.
 template <class To, class From> TL_INLINE void store_subtile(To *subtile, const From *registers, int number) {

@@ -53,6 +53,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     "copy_to_block": Intrinsic(("write", "read"), reaches_cluster=True, follows_layout=True),
     "atomic_add_vector": Intrinsic(("update", "read")),
     "store_bits": Intrinsic(("write",)),
+    "trade_pairs": Intrinsic(("overwrite", "read")),
     "store_subtile": Intrinsic(("write", "read"), deferred=True),  # it fences, and the TMA store after it is awaited
     "cp_async": Intrinsic(("write", "read"), deferred=True),
     **_each("tma_load im2col_load bulk_load", Intrinsic(_LOAD, deferred=True, by_proxy=True)),

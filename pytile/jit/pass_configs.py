@@ -39,6 +39,7 @@ class PassConfigKey(StrEnum):
     PYTILE_DISABLE_MULTICAST = "pytile.disable_multicast"
     PYTILE_DISABLE_STREAMED_STORES = "pytile.disable_streamed_stores"
     PYTILE_DISABLE_PADDING = "pytile.disable_padding"
+    PYTILE_DISABLE_WIDE_STORES = "pytile.disable_wide_stores"
     PYTILE_DISABLE_LATE_STORES = "pytile.disable_late_stores"
     PYTILE_DISABLE_BLOCK_ORDER = "pytile.disable_block_order"
     PYTILE_DISABLE_OVERLAP = "pytile.disable_overlap"

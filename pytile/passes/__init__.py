@@ -34,6 +34,7 @@ from pytile.passes.lower.load_names import name_loads
 from pytile.passes.lower.masks import skip_idle_masks
 from pytile.passes.lower.packing import keep_packed
 from pytile.passes.lower.picks import select_registers
+from pytile.passes.lower.quotients import share_reciprocals
 from pytile.passes.lower.remainders import hide_counters
 from pytile.passes.lower.rows import align_rows
 from pytile.passes.lower.sections import mark_sections
@@ -51,7 +52,7 @@ from pytile.passes.normalize.gathers import read_indices_early
 from pytile.passes.normalize.lanes import check_fixed_layouts, settle_lanes
 from pytile.passes.normalize.naming import name_variables
 from pytile.passes.normalize.operands import localise_fragments, place_operands
-from pytile.passes.normalize.plain_copies import unmask_copies
+from pytile.passes.normalize.plain_copies import drop_dead_loads, unmask_copies
 from pytile.passes.normalize.reducers import expand_reducers
 from pytile.passes.normalize.register_moves import check_registers
 from pytile.passes.normalize.repetition import run_uniform_stores_once
@@ -66,6 +67,7 @@ from pytile.passes.schedule.prefetch import prefetch_loads
 from pytile.passes.schedule.rasterization import rasterize
 from pytile.passes.schedule.tma_stores import select_tma_stores
 from pytile.passes.schedule.warp_specialization import specialize_warps
+from pytile.passes.schedule.wide_stores import widen_stores
 from pytile.passes.synchronize.barriers import place_barriers
 from pytile.passes.synchronize.fences import place_fences
 from pytile.passes.synchronize.tmem import plan_tmem
@@ -89,6 +91,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         check_convergence,
         run_uniform_stores_once,
         forward_stores,
+        drop_dead_loads,
         unmask_copies,
         read_indices_early,
         check_target,
@@ -123,6 +126,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         prefetch_loads,
         pipeline_loops,
         expand_epilogues,
+        widen_stores,
     ),
     # Lets asynchronous work run on, and then orders all that must be ordered.
     "synchronize": (defer_waits, plan_tmem, place_barriers, place_fences),
@@ -133,6 +137,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         load_early,
         skip_interior_guards,
         skip_idle_masks,
+        share_reciprocals,
         mark_sections,
         skip_idle_threads,
         lower_calls,

@@ -1,11 +1,12 @@
-"""Which parallel loops mean the same whichever thread runs each iteration."""
+"""Which parallel loops mean the same whichever thread runs each iteration, and what needs no mask."""
 
 from pytile.analysis.dependence import IN_MEMORY, is_plain
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import touched, written
-from pytile.ir.expressions import Buffer, Load
-from pytile.ir.statements import Invoke, Parallel
-from pytile.ir.walk import bound_by, statements, variables
+from pytile.ir.expressions import TRUE, Binary, Buffer, Expr, Load, is_memory
+from pytile.ir.statements import Invoke, Parallel, Stmt
+from pytile.ir.walk import bound_by, statements, subexpressions, variables
+from pytile.passes.build import inside
 from pytile.passes.place import Place
 
 
@@ -38,3 +39,20 @@ def _private(loop: Parallel, uniformity: Uniformity) -> list[Buffer]:
     """The loop's buffers in registers that may differ between threads."""
     held, changed = (it for it in touched(loop) if it.scope not in IN_MEMORY), written(loop)
     return [it for it in held if it.bytes > it.dtype.bytes or it in changed or uniformity.varies(Load(it, ()))]
+
+
+def cannot_fault(node: Expr | Stmt, place: Place) -> bool:
+    """Whether it may be evaluated where a mask would have skipped it."""
+    facts = place.facts
+
+    def is_safe(part: Expr) -> bool:
+        match part:
+            case Load(buffer) if is_memory(buffer):
+                return False
+            case Load(buffer, at) if inside(buffer, at, place.options) == TRUE:  # it has no bounds check
+                return all(facts.proves(i >= 0) and facts.proves(i < n) for i, n in zip(at, buffer.shape, strict=True))
+            case Binary("//" | "%" | "truncdiv" | "truncmod", _, divisor) if divisor.dtype.is_integer:
+                return facts.bounds(divisor).low > 0
+        return True
+
+    return all(map(is_safe, subexpressions(node)))

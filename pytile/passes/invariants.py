@@ -137,7 +137,7 @@ INVARIANTS = (
     Invariant("the producer's loads have left the consumers' loops", "specialize_warps", "prefetch_loads"),
     Invariant("every shared buffer has its bytes", "prefetch_loads", "pipeline_loops", _has_offsets),
     Invariant("each mainloop has its order", "pipeline_loops", "expand_epilogues"),
-    Invariant("every asynchronous operation is in its final place", "expand_epilogues", "defer_waits"),
+    Invariant("every asynchronous operation is in its final place", "expand_epilogues", "widen_stores defer_waits"),
     Invariant("every asynchronous operation has its wait", "defer_waits", "plan_tmem"),
     Invariant("tensor memory has its barriers", "plan_tmem", "place_barriers"),
     Invariant("barriers order the accesses that conflict", "place_barriers", "place_fences"),

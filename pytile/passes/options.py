@@ -24,6 +24,7 @@ class Options:
     persistent: bool = True  # each block takes many tiles, and loads the next during the epilogue of the last
     multicast: bool = True  # clusters of two blocks share their loads
     tma_epilogue: bool = True  # each warp stores its results by TMA, a subtile at a time
+    wide_stores: bool = True  # lanes trade parts of any other 16-bit result, and store 16 bytes at a time
     late_stores: bool = True  # store those subtiles during the next tile's mainloop
     block_order: bool = True  # rasterization: choose which tiles start first
     renumbering: bool = True  # let a block take a tile other than its own, as those above and T.use_swizzle do

@@ -22,6 +22,7 @@ _BY_MARK = {
     "tensor memory": "allocate_tmem",
     "mma.sync": "WarpGemm",
     "MFMA or WMMA": "WaveGemm",
+    "wide stores": "trade_pairs",
     "stmatrix": "store_matrices",
     "cp.async": "cp_async<",
     "vectorized atomics": "atomic_add_vector",

@@ -209,6 +209,43 @@ def test_registers_are_limited_only_to_win_back_a_block(monkeypatch, registers, 
     assert has_limit(kernel._variant.settle(kernel.program, "sm_90a", [])[0].source) == is_limited
 
 
+def test_scaled_products_are_unrolled_and_scattered_by_wide_stores(small):
+    f16, Rows = "float16", T.Tensor((128,), "int32")
+
+    @T.prim_func
+    def main(A: T.Tensor((128, 144), f16), S: T.Tensor((128, 9)), To: Rows, C: T.Tensor((120, 56), f16)):
+        T.annotate_pass_configs({"tl.enable_fast_math": True})
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((128, 16), f16), T.alloc_shared((64, 16), f16)
+            part, acc = T.alloc_fragment((128, 64), "float32"), T.alloc_fragment((128, 64), "float32")
+            total = T.alloc_fragment((128,), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(9, num_stages=2):
+                T.copy(A[64, k * 16], b)  # never used
+                T.copy(A[0, k * 16], a)
+                T.copy(A[0, k * 16], b)
+                T.gemm(a, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(128, 64):
+                    acc[i, j] += part[i, j] * S[i, k]
+            for i in T.Parallel(128):
+                total[i] = i % 3
+            for i, j in T.Parallel(128, 64):
+                acc[i, j] = T.if_then_else(total[i] > 0, acc[i, j] / total[i], 7)
+            for i, j in T.Parallel(128, 64):
+                if To[i] % 5 != 0 and j < 51:
+                    C[To[i], j] = acc[i, j]
+
+    a, s, to, c = whole(128, 144, dtype=f16), whole(128, 9), torch.randperm(128), torch.ones(120, 56).half()
+    small.run(main, a, s, to.int(), c)
+    total = torch.arange(128)[:, None] % 3
+    rows = torch.where(total > 0, a.double() * s.repeat_interleave(16, 1) @ a[:51].double().T / total, 7)
+    expected, is_stored = torch.ones(128, 56).double(), to % 5 != 0
+    expected[to[is_stored], :51] = rows[is_stored]
+    assert_equal(c, expected[:120])
+    assert all(it in small.source for it in ("#pragma unroll 4", "trade_pairs", "quotient"))
+    assert small.source.count("tma_load(") == 2
+
+
 @pytest.mark.parametrize(("threads", "depth"), [(256, 520), (256, 72), (128, 200), (256, "K")])
 def test_the_epilogue_overlaps_the_next_tile(small, threads, depth):
     K, bm = T.dynamic("K") if depth == "K" else depth, threads // 2

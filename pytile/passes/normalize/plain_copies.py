@@ -1,23 +1,51 @@
-"""Takes out masks that only repeat a bounds check, so that TMA can load a GEMM's tiles and store its result.
-
-    a[i, j] = A[row + i, j] if row + i < M else 0        if row + i < M: C[row + i, j] = acc[i, j]
-
-A load outside a tensor gives zero, and a store there does nothing.
-"""
+"""Simplifies the copies around a GEMM, so that the scheduler sees plain loads of tiles and stores of results."""
 
 import math
 from dataclasses import replace
 
 from pytile.ir.dtypes import BOOL
-from pytile.ir.expressions import TRUE, Binary, Buffer, Const, Expr, Load, Select, Var, is_memory
+from pytile.ir.effects import exposed, read, touched
+from pytile.ir.expressions import TRUE, Buffer, Const, Expr, Load, Select, Var
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Gemm, If, Let, Parallel, Stmt, Store
-from pytile.ir.walk import subexpressions, substitute
+from pytile.ir.intrinsics import UNORDERED
+from pytile.ir.statements import Block, Copy, Gemm, If, Let, Parallel, Split, Stmt, Store
+from pytile.ir.walk import jumps, map_blocks, statements, substitute
 from pytile.passes.build import inside, without_unused_lets
+from pytile.passes.freedom import cannot_fault
 from pytile.passes.place import Place, Setting, contains, rewrite_kernel
 
 
+def drop_dead_loads(kernel: Kernel, setting: Setting) -> Kernel:
+    """Those whose whole tile a later copy overwrites before any use."""
+
+    def fills(stmt: Stmt) -> Buffer | None:
+        is_load = isinstance(stmt, Copy) and (stmt.src.buffer.scope, stmt.dst.buffer.scope) == ("global", "shared")
+        return (
+            stmt.dst.buffer if isinstance(stmt, Copy) and is_load and stmt.dst.is_whole and not stmt.by_hand else None
+        )
+
+    def is_dead(stmt: Stmt, rest: Block) -> bool:
+        if not (tile := fills(stmt)):
+            return False
+        for later in rest:
+            if tile.root in touched(later):
+                return fills(later) is tile and tile.root not in read(later) | exposed(*kernel.body)
+            if jumps(later) or any(it.ordering() != UNORDERED for it in statements((later,))):
+                break
+        return False
+
+    def live(block: Block) -> Block:
+        return tuple(map_blocks(it, live) for at, it in enumerate(block) if not is_dead(it, block[at + 1 :]))
+
+    is_automatic = setting.options.barriers and not contains(Split, kernel)
+    return replace(kernel, body=live(kernel.body)) if is_automatic and contains(Gemm, kernel) else kernel
+
+
 def unmask_copies(kernel: Kernel, setting: Setting) -> Kernel:
+    """Takes out masks that only repeat a bounds check: a load outside a tensor gives zero, and a store does nothing.
+
+    a[i, j] = A[row + i, j] if row + i < M else 0        if row + i < M: C[row + i, j] = acc[i, j]
+    """
     if not (setting.target.has_tma and contains(Gemm, kernel)):
         return kernel
 
@@ -46,25 +74,8 @@ def _unmasked(stmt: Stmt, masks: dict[Var, Expr], place: Place) -> Store | None:
     match stmt:
         case Store(Buffer(scope="shared"), _, Select(mask, Load() as load, Const(filler))):
             is_zero = filler == 0 and math.copysign(1, filler) > 0
-            if is_zero and is_implied(mask, load) and all(_cannot_fault(it, place) for it in load.indices):
+            if is_zero and is_implied(mask, load) and all(cannot_fault(it, place) for it in load.indices):
                 return replace(stmt, value=load)
-        case If(mask, (Store() as store,), ()) if is_implied(mask, store) and _cannot_fault(store, place):
+        case If(mask, (Store() as store,), ()) if is_implied(mask, store) and cannot_fault(store, place):
             return store
     return None
-
-
-def _cannot_fault(node: Expr | Stmt, place: Place) -> bool:
-    """Where the mask would have skipped it."""
-    facts = place.facts
-
-    def is_safe(part: Expr) -> bool:
-        match part:
-            case Load(buffer) if is_memory(buffer):
-                return False
-            case Load(buffer, at) if inside(buffer, at, place.options) == TRUE:  # it has no bounds check
-                return all(facts.proves(i >= 0) and facts.proves(i < n) for i, n in zip(at, buffer.shape, strict=True))
-            case Binary("//" | "%" | "truncdiv" | "truncmod", _, divisor) if divisor.dtype.is_integer:
-                return facts.bounds(divisor).low > 0
-        return True
-
-    return all(map(is_safe, subexpressions(node)))

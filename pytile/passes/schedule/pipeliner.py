@@ -7,16 +7,17 @@ plain GEMM on one warpgroup, it delays the release of each stage, and so the wai
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from pytile.analysis.cost.cycles import work_of
 from pytile.analysis.cost.registers import LEAST_OVERHEAD, Registers, most_registers
 from pytile.analysis.dependence import Dependences
 from pytile.analysis.graph import Graph, drains_wgmma, is_fence, loop_graph
 from pytile.analysis.handwritten import outlasts_itself
-from pytile.ir.effects import accesses, touched
+from pytile.ir.effects import accesses, read, touched
 from pytile.ir.expressions import ZERO, Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
-from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, Invoke, Scan, Stmt, Wait
+from pytile.ir.statements import Arrive, AwaitPhase, Block, For, Gemm, Invoke, Parallel, Scan, Stmt, Wait
 from pytile.ir.walk import blocks, statements
 from pytile.passes import remarks
 from pytile.passes.place import Place, Setting, rewrite_kernel
@@ -27,6 +28,7 @@ from pytile.passes.schedule.rotation import lost_binding, rotated, with_late_rel
 from pytile.targets.matrices import WARPGROUP
 
 _MOST_STATEMENTS = 96
+_UNROLLED = 4
 _MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themselves
 _WORTHWHILE = 0.97  # of the cycles of a simpler schedule
 
@@ -63,7 +65,9 @@ class _Pipeliner:
         best = self._with_late_wait(loop, place, graph, scheduler, best)
         if best.delayed:
             return with_late_releases(loop, best.order, best.delayed)
-        return None if best is written else (replace(loop, body=_drained_at_scans(best.order)),)
+        result = loop if best is written else replace(loop, body=_drained_at_scans(best.order))
+        result = replace(result, unroll=_UNROLLED) if _only_scales(loop, place) else result
+        return None if result is loop else (result,)
 
     def _overlapped(self, loop: For, place: Place, graph: Graph, scheduler: Scheduler, written: Schedule) -> Schedule:
         has_arithmetic = not only_multiplies(loop)
@@ -113,6 +117,20 @@ class _Pipeliner:
         across = self._registers.liveness.after[loop].difference(touched(loop))
         steps = zip(schedule.order, schedule.in_flight, strict=True)
         return max(self._registers.of(across.union(liveness.after[node], touched(*gemms))) for node, gemms in steps)
+
+
+def _only_scales(loop: For, place: Place) -> bool:
+    """Whether a producer feeds one gemm, whose result one short loop then folds in, as with the block scales of fp8.
+
+    Nothing hides the latency of the next iteration's mbarrier, unless unrolling lets ptxas test it early.
+    """
+    is_fed = any(isinstance(it, AwaitPhase) for it in loop.body)
+    match [it for it in loop.body if not is_bookkeeping(it)]:
+        case [Gemm() as gemm, Parallel() as scaling] if is_fed and gemm.c.buffer in read(scaling):
+            work = work_of((scaling,), place.target)
+            is_short = not work.special and all(it.buffer.scope == "fragment" for it in accesses(scaling) if it.writes)
+            return is_short and place.options.overlap and place.facts.bounds(loop.extent).high >= 2 * _UNROLLED
+    return False
 
 
 def _has_gemms(block: Block) -> bool:
