@@ -483,3 +483,15 @@ def test_load_early_passes_a_barrier_only_with_a_tensor_that_stays_as_it_is():
     early, _, user = run_pass(passes.load_early, main).after.body
     assert [{it.name for it in read(loop)} for loop in (early, user)] == [{"X"}, {"X_early", "Y"}]
     assert leaves_alone(passes.load_early, main, load_hoisting=False)
+
+
+@pytest.mark.parametrize(("tiles", "unroll"), [(1, 4), (8, 0)])
+def test_distribute_loops_unrolls_a_long_load_if_shared_memory_leaves_few_threads(tiles, unroll):
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            held = T.alloc_shared((tiles, 64, 64), "int32")
+            for i, j in T.Parallel(64, 64):
+                held[0, i, j] = X[i, j] + 1
+
+    assert every(For, run_pass(passes.distribute_loops, main).after)[0].unroll == unroll

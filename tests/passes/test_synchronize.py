@@ -205,3 +205,17 @@ def test_place_fences_adds_none_to_the_authors_own():
 
 def test_place_fences_leaves_a_gemm_that_reads_by_ordinary_loads():
     assert leaves_alone(passes.place_fences, filled_operand(), "sm_90a", wgmma=False)
+
+
+@pytest.mark.parametrize(("target", "order"), [(1, [True, False]), (0, [False, True])])
+def test_defer_waits_starts_a_copy_before_a_converting_load_of_another_tile(target, order):
+    @T.prim_func
+    def main(X: T.Tensor(512), H: T.Tensor(512, "float16"), Y: T.Tensor(512)):
+        with T.Kernel(1, threads=128):
+            tiles = T.alloc_shared(512, "float32"), T.alloc_shared(512, "float32")
+            T.copy(H, tiles[0])
+            T.copy(X, tiles[target])
+            for i in T.Parallel(512):
+                Y[i] = tiles[0][511 - i] + tiles[target][511 - i]
+
+    assert [it.deferred for it in every(Parallel, run_pass(passes.defer_waits, main).after)[:2]] == order

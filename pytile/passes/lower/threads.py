@@ -39,12 +39,15 @@ from pytile.passes.layout.ownership import ThreadMapping
 from pytile.passes.lower.runs import Lanes
 from pytile.passes.lower.staging import Memory
 from pytile.passes.lower.vectors import Vectorizer
-from pytile.passes.place import Place, Setting, rewrite, rewrite_inside, rewrite_kernel
+from pytile.passes.place import Place, Setting, find, rewrite, rewrite_inside, rewrite_kernel
 from pytile.passes.tables import Use, uses
 from pytile.targets.matrices import is_in_subtiles
+from pytile.targets.occupancy import resident_blocks
 
 _MOST_UNROLLED = 8  # where no fragment needs more
 _MOST_ASYNCHRONOUS = 48  # copies by cp.async, which hold no register
+_MOST_LOADS, _FEW_THREADS = 32, 512  # an SM with so few threads has registers to spare, and needs loads in flight
+_FEW_REGISTERS = 40
 _FEWEST_LANES, _SHORTEST_SPLIT = 4, 32  # a loop that this many lanes do not divide is split, if it may be this long
 
 
@@ -54,7 +57,7 @@ def distribute_loops(kernel: Kernel, setting: Setting) -> Kernel:
 
 class _Distributor:
     def __init__(self, kernel: Kernel, setting: Setting) -> None:
-        self._kernel = kernel
+        self._kernel, self._setting = kernel, setting
         dependences = Dependences(kernel, setting.may_overlap)
         read_only = touched(*kernel.body).keys() - dependences.with_aliases(written(*kernel.body))
         has_groups = any(isinstance(it, Split) and not it.feeds for it in statements(kernel.body))
@@ -114,6 +117,11 @@ class _Distributor:
     def _is_data(self, offset: Expr, run: Var) -> bool:
         used = variables(offset)
         return isinstance(offset, Load) or (bool(used) and run not in used and used.isdisjoint(self._counters))
+
+    @cached_property
+    def _with_few_registers(self) -> list[range]:
+        shrinks = (it for it in find(Invoke, self._kernel, self._setting) if it[0].name == "shrink_registers")
+        return [place.group for call, place in shrinks if int(call.template[0]) <= _FEW_REGISTERS]
 
     @cached_property
     def _counters(self) -> set[Var]:
@@ -182,11 +190,20 @@ class _Distributor:
             self._lanes(lane, width), self._memory, loop.deferred, lambda it: self._is_data(it, run)
         )
         body = vectorizer.run(body, place)
+        return (For(run, as_index(count), (*lets, *body), self._unrolling(loop, count, width, place)),)
+
+    def _unrolling(self, loop: Parallel, count: int, width: int, place: Place) -> int:
+        """By how many of a thread's runs, or 0 for all. Loads in flight take registers."""
         most = _MOST_UNROLLED * (2 if width == 1 else 1)  # narrow loads need more in flight
-        is_asynchronous = loop.deferred and place.threads == place.block_threads  # a producer has few registers
-        in_full = count <= (_MOST_ASYNCHRONOUS if is_asynchronous else most)
-        in_full = in_full or any(buffer.scope == "fragment" for buffer in touched(loop))
-        return (For(run, as_index(count), (*lets, *body), unroll=0 if in_full else most // 2),)
+        if count <= most or any(buffer.scope == "fragment" for buffer in touched(loop)):
+            return 0
+        if place.threads < place.block_threads:  # such as a producer
+            return 2 if not loop.deferred and any(place.first in it for it in self._with_few_registers) else most // 2
+        if loop.deferred:
+            return 0 if count <= _MOST_ASYNCHRONOUS else most // 2
+        fills_tiles = "global" in {it.scope for it in read(loop)} and {it.scope for it in written(loop)} == {"shared"}
+        blocks = resident_blocks(place.target, place.threads, self._kernel.shared_bytes)["shared memory"]
+        return 0 if fills_tiles and count <= _MOST_LOADS and blocks * place.threads <= _FEW_THREADS else most // 2
 
     def _by_matrices(self, loop: Parallel, body: Block, register: Var, place: Place) -> Block:
         """stmatrix, for a loop that only stores 16-bit values, from an accumulator's layout into shared memory."""

@@ -111,8 +111,11 @@ class _Deferral:
             case TmaCopy(barrier=None, by_hand=False, leader_step=0):  # the per-warp epilogue comes with its waits
                 self._start("tma_store", stmt)
             case Parallel(deferred=False) if _may_be_cp_async(stmt) and self._context.target.has_cp_async:
+                overtaken: list[Stmt] = []
+                while self._result and self._would_hold_up(self._result[-1], stmt):
+                    overtaken.insert(0, self._result.pop())
                 self._start("cp_async", replace(stmt, deferred=True))
-                self._result.append(Invoke("cp_async_commit", location=stmt.location))
+                self._result += Invoke("cp_async_commit", location=stmt.location), *overtaken
             case Parallel():
                 self._result.append(stmt)
             case For() if not jumps(*stmt.body):
@@ -120,6 +123,11 @@ class _Deferral:
             case _:
                 in_loop = self._in_loop or isinstance(stmt, For | Loop)
                 self._result.append(map_blocks(stmt, lambda inner: _Deferral(self._context, in_loop).finish(inner)))
+
+    def _would_hold_up(self, earlier: Stmt, copy: Parallel) -> bool:
+        """Whether it waits for a tile that passes through registers, and the copy might as well start before it."""
+        is_load = isinstance(earlier, Parallel) and not earlier.deferred and loaded_tile(earlier)
+        return bool(is_load) and self._context.dependences.may_reorder((earlier,), (copy,))
 
     def _loop(self, loop: For) -> None:
         if (key := (loop, self._in_loop or not loop.independent)) not in self._context.loops:
