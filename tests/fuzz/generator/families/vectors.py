@@ -103,3 +103,19 @@ def row_copies(draft: Draft) -> None:
             with draft.block(f"if {table.at([i])} >= 0") if draft.chance(0.3) else nullcontext():
                 draft.write(f"T.copy({source}, {target})")
     tiles.store(draft, keep(draft, near))
+
+
+def packed_runs(draft: Draft) -> None:
+    """Each iteration stores a short run, such as the fields of a word, into rows that may be out of line."""
+    dtype, rows, count = draft.pick(*_DTYPES, "int8"), draft.pick(1, 1, 2), draft.pick(1, 1, 3, 5, 8)
+    width = max(draft.threads * draft.pick(8, 16, 32), 2200) // count + draft.pick(0, 0, 1)
+    source = window(draft, "in", (rows, width), "int32")
+    target = window(draft, "out", (rows, width * count), dtype)
+    if draft.chance(0.6):
+        tiles.copy(draft, source, source := allocate_whole(draft, source.shape, "int32", "fragment"))
+    i, j, k, word = (draft.name(it) for it in "ijkw")
+    with draft.block(f"for {i}, {j} in T.Parallel({rows}, {width})"):
+        draft.write(f"{word} = {source.at([i, j])}")
+        with draft.block(f"for {k} in range({count})"):
+            field = f"T.cast((({word} >> {k} * 3) & 7) - {draft.pick(0, 4)}, 'float32')"
+            draft.write(f"{target.at([i, f'{j} * {count} + {k}'])} = T.cast({field}, {dtype!r})")
