@@ -79,6 +79,8 @@ def _tile_order(before: Kernel, after: Kernel, values: dict[str, int]) -> list[t
     lets = lets[: max(at for at, let in enumerate(lets) if let.var in set(before.blocks)) + 1]
 
     def value(expr: Expr, known: dict[Var, int]) -> int:
+        if isinstance(expr, Select):  # the other arm may divide by zero
+            return value(expr.then if value(expr.condition, known) else expr.otherwise, known)
         return evaluate(expr, {var: values.get(var.name, 0) for var in variables(expr)} | known)
 
     def tile(block: int) -> tuple[int, ...]:

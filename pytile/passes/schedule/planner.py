@@ -285,6 +285,8 @@ class _Planner:
             return "it pays only for persistent blocks"
         if (shared_bytes := sum(load.tile.bytes for load in loads)) < _WORTH_SHARING:
             return f"two blocks have only {shared_bytes:,} bytes of an iteration's loads in common"
+        if not any(isinstance(it, Gemm) and it.is_wgmma for it in statements(tuple(map(_mainloop, loads)))):
+            return "it pays only for a mainloop of WGMMA"
         if (rate := max(map(self._load_rate, map(_mainloop, loads)))) < _L2_BOUND:
             return f"the mainloop loads only about {rate:.0f} bytes a cycle, which L2 can supply"
         return "two neighbouring blocks may take different branches" if axis in self._grid.branching_axes else None
