@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytile.errors import ArgumentError
+from pytile.jit.torch_symbols import is_symbol, specialized
 from pytile.language.core.values import Value
 from pytile.language.frontend.objects import fields_of, is_library_class
 from pytile.language.storage.parameters import Tensor
@@ -22,7 +23,6 @@ class _Inside(threading.local):
 
 
 _INSIDE = _Inside()
-_SYMBOLS = ("SymInt", "SymFloat", "SymBool")
 
 
 def frozen(value: object) -> object:
@@ -48,7 +48,7 @@ def frozen(value: object) -> object:
         return kind, frozen([value.shape, value.strides, value.dtype])
     if isinstance(value, (complex, np.complexfloating, Decimal, range)):
         return kind, repr(value)
-    if _is_symbol(value):
+    if is_symbol(value):
         return frozen(copied(value))
     if not isinstance(value, Hashable):
         raise ArgumentError(
@@ -58,11 +58,6 @@ def frozen(value: object) -> object:
     if type(kind.__eq__) is FunctionType and not is_library_class(kind):  # which may overlook what a kernel reads
         return kind, value, *_frozen_fields(value)
     return kind, value
-
-
-def _is_symbol(value: object) -> bool:
-    """Whether it is a number in a graph that torch is tracing with dynamic shapes."""
-    return type(value).__module__ == "torch" and type(value).__name__ in _SYMBOLS
 
 
 def _is_record(value: object) -> bool:
@@ -92,9 +87,7 @@ def _frozen_fields(owner: object) -> list[object]:
 
 def copied(value: Any, inside: tuple[int, ...] = ()) -> Any:
     """Shares nothing that its key holds by value and that can change. Other objects are the caller's own."""
-    if _is_symbol(value):
-        from pytile.jit.graphs.tracers import specialized  # it brings in torch
-
+    if is_symbol(value):
         return specialized(value)
     if isinstance(value, tuple):
         items = [copied(item, inside) for item in value]

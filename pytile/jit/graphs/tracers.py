@@ -27,21 +27,6 @@ def outside_the_trace() -> Iterator[None]:
         yield
 
 
-def specialized(symbol: Any) -> Any:
-    """The number that a symbol stands for. The graph is then valid for that number alone."""
-    number = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(symbol)]
-    is_recorded = _get_dispatch_mode(_PROXY) or _get_dispatch_mode_pre_dispatch(_PROXY)
-    if is_recorded and symbol.node.expr.free_symbols and symbol.node.hint is not None:
-        # make_fx keeps none of torch's guards, so the graph checks the value itself.
-        traced = number(symbol.node.hint)
-        holds = symbol == traced
-        if number is bool:  # torch cannot assert that two bools are equal
-            holds = symbol if traced else torch.sym_not(symbol)
-        message = f"a kernel in this graph was compiled for a static value of {traced}, which has changed"
-        torch.ops.aten._assert_scalar(holds, f"{message}: trace it again")
-    return number(symbol)
-
-
 def example(value: Any, is_meta: bool = False) -> Any:
     """What stands for a symbol or a fake tensor. The graph comes to assume nothing of it.
 
