@@ -242,6 +242,22 @@ def is_tma_addition(stmt: Stmt) -> bool:
     return isinstance(stmt, Atomic) and stmt.only_adds_to_tensor and stmt.buffer.dtype in (FLOAT16, BFLOAT16, FLOAT32)
 
 
+def moves_a_tile_out(loop: Stmt) -> bool:
+    """Whether it only copies, or adds, elements of shared memory to a tensor."""
+    if not isinstance(loop, Parallel) or not all(isinstance(it, Let) for it in loop.body[:-1]):
+        return False
+    match loop.body[-1:]:
+        case [Store(tensor, _, Load(tile) | Cast(Load(tile)))]:
+            return (tile.scope, tensor.scope) == ("shared", "global")
+        case [Atomic(value=Load(tile)) as atomic]:
+            return tile.scope == "shared" and is_tma_addition(atomic)
+    return False
+
+
+def adds(loop: Stmt) -> bool:
+    return isinstance(loop, Parallel) and isinstance(loop.body[-1], Atomic)
+
+
 def _sums_floats(loop: Parallel) -> bool:
     """Unlike a counter, such a sum is no signal to another block."""
     return any(map(is_tma_addition, statements(loop.body)))

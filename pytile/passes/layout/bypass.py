@@ -21,6 +21,7 @@ from pytile.layout import Layout
 from pytile.passes.build import temporary
 from pytile.passes.layout.sites import Site
 from pytile.passes.place import Place, Setting
+from pytile.passes.tma import adds, moves_a_tile_out
 
 
 def bypass_shared_tiles(kernel: Kernel, setting: Setting) -> Kernel:
@@ -34,7 +35,7 @@ def bypass_shared_tiles(kernel: Kernel, setting: Setting) -> Kernel:
         result: list[Stmt] = []
         for stmt in block:
             tile = _handed_over(result[-1], stmt) if result else None
-            if tile and tile not in liveness().after[stmt] and tile.root not in shown():
+            if tile and tile not in liveness().after[stmt] and tile.root not in shown() and not is_left_to_tma(stmt):
                 fragment = temporary(tile, "fragment", tile.shape)
                 pair = [redirect(it, {tile: (fragment, ())}) for it in (result[-1], stmt)]
                 if layout := _common_layout(fragment, pair, place):
@@ -43,6 +44,10 @@ def bypass_shared_tiles(kernel: Kernel, setting: Setting) -> Kernel:
             result.append(stmt if isinstance(stmt, Parallel) else within(stmt, place))
             place = place.after(stmt)
         return tuple(result)
+
+    def is_left_to_tma(loop: Stmt) -> bool:
+        """One TMA reduce takes the place of every thread's atomics."""
+        return setting.target.has_tma and moves_a_tile_out(loop) and adds(loop)
 
     def within(stmt: Stmt, place: Place) -> Stmt:
         places = iter(place.inside(stmt))

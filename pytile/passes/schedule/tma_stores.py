@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pytile.analysis.uniformity import Uniformity
 from pytile.errors import CompileError
-from pytile.ir.expressions import TRUE, Cast, Load, Text, Unary, all_of, as_index
+from pytile.ir.expressions import TRUE, Text, Unary, all_of, as_index
 from pytile.ir.function import Kernel
 from pytile.ir.remarks import Optimization
-from pytile.ir.statements import Atomic, Block, If, Invoke, Let, Parallel, Stmt, Store, TmaCopy
+from pytile.ir.statements import Block, If, Invoke, Parallel, Stmt, TmaCopy
 from pytile.ir.walk import statements
 from pytile.layout import Swizzle
 from pytile.passes import remarks
@@ -16,12 +16,13 @@ from pytile.passes.build import inside
 from pytile.passes.place import Place, Setting, rewrite_kernel
 from pytile.passes.tma import (
     Obstacle,
+    adds,
     against_late_stores,
     as_copy,
     check_bulk,
     describe,
     forbid,
-    is_tma_addition,
+    moves_a_tile_out,
     require,
     sides,
     tensor_map,
@@ -29,7 +30,7 @@ from pytile.passes.tma import (
 
 
 def select_tma_stores(kernel: Kernel, setting: Setting) -> Kernel:
-    stores = set(filter(_stores_a_tile, statements(kernel.body)))
+    stores = set(filter(moves_a_tile_out, statements(kernel.body)))
     if not setting.target.has_tma or not (stores or any(isinstance(it, TmaCopy) for it in statements(kernel.body))):
         return kernel
     uniformity = Uniformity(kernel)
@@ -48,25 +49,9 @@ def select_tma_stores(kernel: Kernel, setting: Setting) -> Kernel:
         except Obstacle as obstacle:
             remarks.declined(Optimization.TMA, stmt.location, str(obstacle))
             return None
-        return (TmaCopy(copy.src, copy.dst, found, adds=_adds(stmt)),)
+        return (TmaCopy(copy.src, copy.dst, found, adds=adds(stmt)),)
 
     return rewrite_kernel(kernel, setting, change)
-
-
-def _stores_a_tile(loop: Stmt) -> bool:
-    """Whether it only copies, or adds, elements of shared memory to a tensor."""
-    if not isinstance(loop, Parallel) or not all(isinstance(it, Let) for it in loop.body[:-1]):
-        return False
-    match loop.body[-1:]:
-        case [Store(tensor, _, Load(tile) | Cast(Load(tile)))]:
-            return (tile.scope, tensor.scope) == ("shared", "global")
-        case [Atomic(value=Load(tile)) as atomic]:
-            return tile.scope == "shared" and is_tma_addition(atomic)
-    return False
-
-
-def _adds(loop: Stmt) -> bool:
-    return isinstance(loop, Parallel) and isinstance(loop.body[-1], Atomic)
 
 
 def _described(copy: TmaCopy, swizzle: Swizzle | None, place: Place) -> Block:
