@@ -11,7 +11,7 @@ from pytile.emit.dependent_launch import handed_over, may_start_early
 from pytile.emit.labels import template_arguments
 from pytile.emit.launches import check_parameters, describe_launch
 from pytile.emit.matrix_wrappers import matrix_wrappers
-from pytile.emit.names import KernelNames, kernel_symbol
+from pytile.emit.names import KernelNames, kernel_symbols
 from pytile.emit.program import Program
 from pytile.emit.sizes import size_facts
 from pytile.emit.statements import StatementPrinter
@@ -38,13 +38,13 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
     setting = Setting(
         target, options.beside("\n".join(function.preludes)), size_facts(function, multiples), function.may_overlap
     )
-    printed = []
+    printed, symbols = [], kernel_symbols(function)
     for number, kernel in enumerate(function.kernels, 1):
         with located(kernel.location):
             if kernel.threads > target.max_threads:
                 raise CompileError(f"a block has at most {target.max_threads} threads on {target}", "use fewer threads")
             check_parameters({it.root for it in _global_buffers(kernel)}, target)  # early, since the passes take long
-            symbol, names = kernel_symbol(function, number), KernelNames(kernel, function.params)
+            symbol, names = symbols[number - 1], KernelNames(kernel, function.params)
             lowered, previous, awaited = lower(kernel, setting), function.kernels[number - 2], None
             if number > 1 and may_start_early(previous, kernel, setting):
                 awaited = handed_over(previous, kernel, setting)

@@ -41,15 +41,23 @@ def identifier(name: str) -> str:
     return f"{plain}_" if _RESERVED.fullmatch(plain) else plain
 
 
-def kernel_symbol(function: PrimFunc, number: int) -> str:
-    """What a profile shows. In a factory `gemm`, `main` is `gemm_kernel`, and `main_tail` is `gemm_tail_kernel`."""
-    if given := function.kernels[number - 1].name:
-        is_first = all(it.name != given for it in function.kernels[: number - 1])
-        return identifier(given if is_first else f"{given}_{number}")
+def kernel_symbols(function: PrimFunc) -> list[str]:
+    """What a profile shows. The compiler's own kernels are named last, so that they rename none of the author's."""
+    kernels, symbols = function.kernels, dict[int, str]()
+    for number, at in enumerate(sorted(range(len(kernels)), key=lambda at: kernels[at].internal), 1):
+        symbol = identifier(kernels[at].name or _usual_name(function, number))
+        while symbol in symbols.values():
+            symbol = identifier(f"{symbol}_{number}")
+        symbols[at] = symbol
+    return [symbols[at] for at in range(len(kernels))]
+
+
+def _usual_name(function: PrimFunc, number: int) -> str:
+    """In a factory `gemm`, `main` is `gemm_kernel`, and `main_tail` is `gemm_tail_kernel`."""
     name = function.name
     if factory := next((it for it in reversed(function.factories) if not _GENERIC.fullmatch(it)), None):
         name = factory if _GENERIC.fullmatch(name) else re.sub("^main(?=_)", factory.removesuffix("_kernel"), name)
-    return identifier(f"{name.removesuffix('_kernel')}_kernel_{number if number > 1 else ''}")
+    return f"{name.removesuffix('_kernel')}_kernel_{number if number > 1 else ''}"
 
 
 class Names:

@@ -34,6 +34,7 @@ class Kernel:
     rasterization: Rasterization | None = None
     location: Location | None = None
     name: str | None = field(default=None, kw_only=True)  # the author's, for its symbol
+    internal: bool = field(default=False, kw_only=True, repr=False)  # the compiler added it to the author's kernels
     # The passes fill in the rest. Layouts and swizzles that the author fixed are kept.
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
     swizzles: Mapping[Buffer, Swizzle] = field(default_factory=dict)

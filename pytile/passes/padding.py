@@ -96,7 +96,8 @@ def _copying(tensor: Buffer, workspace: Buffer, user: Kernel) -> Kernel:
         rest //= counts[axis]
     copy = Copy(View(tensor, tuple(origin), extents), View(workspace, tuple(origin), extents), location=user.location)
     grid, blocks = (product(counts), ONE, ONE), (block, Var("y"), Var("z"))
-    return Kernel(grid, blocks, _THREADS, Var("tx"), (copy,), location=user.location, name=f"pad_{tensor.name}")
+    name = f"pad_{tensor.name}"
+    return Kernel(grid, blocks, _THREADS, Var("tx"), (copy,), location=user.location, name=name, internal=True)
 
 
 def _loading_from(padded: dict[Buffer, Buffer], kernel: Kernel, setting: Setting) -> Kernel:

@@ -8,7 +8,7 @@ import torch
 import pytile
 import pytile.language as T
 from pytile.autotuner import AutoTuner
-from pytile.emit.names import kernel_symbol
+from pytile.emit.names import kernel_symbols
 
 
 def double(threads=32):
@@ -65,4 +65,18 @@ def test_an_eager_function_is_named_in_the_same_way():
 )
 def test_the_innermost_name_that_says_something_is_chosen(path, symbol):
     *factories, name = path.split(".")
-    assert kernel_symbol(replace(double(), name=name, factories=tuple(factories)), 1) == symbol
+    assert kernel_symbols(replace(double(), name=name, factories=tuple(factories)))[0] == symbol
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (("step", "step_3", "step"), ["step", "step_3", "step_3_3"]),
+        (("step", "_step", None), ["step", "step_2", "double_kernel_3"]),
+        (("double_kernel_2", None), ["double_kernel_2", "double_kernel_2_2"]),
+    ],
+)
+def test_no_two_kernels_share_a_symbol(names, expected):
+    function = double()
+    kernels = tuple(replace(function.kernels[0], name=name) for name in names)
+    assert kernel_symbols(replace(function, kernels=kernels)) == expected

@@ -1,0 +1,34 @@
+"""The launches that pad a GEMM's operands, as the function's caller sees them."""
+
+import pytile.language as T
+from tests.kernels.data import assert_equal, poisoned, whole
+
+
+def head(rows):
+    """Projects to a vocabulary of odd size."""
+    f16 = "float16"
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 192), f16), W: T.Tensor((192, 201), f16), Y: T.Tensor((rows, 201), "float32")):
+        with T.Kernel(4, T.ceildiv(rows, 64), threads=128) as (col, row):
+            x, w = T.alloc_shared((64, 64), f16), T.alloc_shared((64, 64), f16)
+            y = T.alloc_fragment((64, 64), "float32")
+            T.clear(y)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(X[row * 64, k * 64], x)
+                T.copy(W[k * 64, col * 64], w)
+                T.gemm(x, w, y)
+            T.copy(y, Y[row * 64, col * 64])
+
+    return main
+
+
+def project(arch, main, rows):
+    x, w, y = whole(rows, 192, dtype="float16"), whole(192, 201, dtype="float16"), poisoned(rows, 201)
+    arch.run(main, x, w, y)
+    assert_equal(y, x.double() @ w.double())
+    return arch.kernel.program.launches
+
+
+def test_the_authors_kernel_keeps_its_name(small):
+    assert [it.symbol for it in project(small, head(250), 250)] == ["pad_W", "head_kernel"]
