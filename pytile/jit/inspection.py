@@ -93,18 +93,24 @@ class Inspectable:
             )
         return found
 
-    # Of a function with several kernels, these describe the first.
+    @property
+    @constant_to_dynamo
+    def _first_usage(self) -> ResourceUsage:
+        """Of the author's first kernel."""
+        pairs = zip(self.program.function.kernels, self.resource_usage.values(), strict=True)
+        return next(usage for kernel, usage in pairs if not kernel.internal)
+
     @property
     def n_regs(self) -> int:
-        return next(iter(self.resource_usage.values())).n_regs
+        return self._first_usage.n_regs
 
     @property
     def n_spills(self) -> int:
-        return next(iter(self.resource_usage.values())).n_spills
+        return self._first_usage.n_spills
 
     @property
     def n_max_threads(self) -> int:
-        return next(iter(self.resource_usage.values())).n_max_threads
+        return self._first_usage.n_max_threads
 
 
 def _write(path: File, text: str) -> None:

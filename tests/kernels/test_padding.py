@@ -32,3 +32,10 @@ def project(arch, main, rows):
 
 def test_the_authors_kernel_keeps_its_name(small):
     assert [it.symbol for it in project(small, head(250), 250)] == ["pad_W", "head_kernel"]
+
+
+def test_registers_and_block_size_are_those_of_the_authors_kernel(small):
+    kernel = small.compile(head(250))
+    padding, own = kernel.resource_usage.values()
+    assert (kernel.n_regs, kernel.n_max_threads) == (own.n_regs, own.n_max_threads)
+    assert own.n_max_threads != padding.n_max_threads
