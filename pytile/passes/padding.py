@@ -20,7 +20,7 @@ from pytile.passes.tma import GLOBAL_ALIGNMENT
 
 _LEAST_REUSE = 4  # loads of each element, which repay reading and writing it once more
 _LEAST_LOADED = 1 << 16  # bytes for each SM, which repay a launch
-_USUAL_SIZE = 4096  # stands in for a run-time size
+_USUAL_SIZE = 4096  # stands in for a run-time size, as far as its assumptions allow
 _LINE, _SECTOR = 128, 32
 _THREADS, _TILE_ELEMENTS = 256, 4096
 
@@ -40,7 +40,9 @@ def pad_operands(function: PrimFunc, setting: Setting) -> PrimFunc:
 def _worth_padding(kernel: Kernel, setting: Setting) -> list[Buffer]:
     read_only, facts = Dependences(kernel, setting.may_overlap).read_only, setting.facts
     for size in {var for tensor in read_only for extent in tensor.shape for var in variables(extent)}:
-        facts = facts.ranging(size, _USUAL_SIZE, _USUAL_SIZE)
+        low, high = facts.bounds(size)
+        usual = min(max(_USUAL_SIZE, low), high)
+        facts = facts.ranging(size, usual, usual)
 
     def least(*extents: Expr) -> int:
         return math.prod(max(facts.bounds(facts.simplify(it)).low, 0) for it in extents)

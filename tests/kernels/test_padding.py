@@ -4,12 +4,14 @@ import pytile.language as T
 from tests.kernels.data import assert_equal, poisoned, whole
 
 
-def head(rows):
+def head(rows, most_rows=None):
     """Projects to a vocabulary of odd size."""
     f16 = "float16"
 
     @T.prim_func
     def main(X: T.Tensor((rows, 192), f16), W: T.Tensor((192, 201), f16), Y: T.Tensor((rows, 201), "float32")):
+        if most_rows:
+            T.assume(rows <= most_rows)
         with T.Kernel(4, T.ceildiv(rows, 64), threads=128) as (col, row):
             x, w = T.alloc_shared((64, 64), f16), T.alloc_shared((64, 64), f16)
             y = T.alloc_fragment((64, 64), "float32")
@@ -39,3 +41,8 @@ def test_registers_and_block_size_are_those_of_the_authors_kernel(small):
     padding, own = kernel.resource_usage.values()
     assert (kernel.n_regs, kernel.n_max_threads) == (own.n_regs, own.n_max_threads)
     assert own.n_max_threads != padding.n_max_threads
+
+
+def test_weights_are_not_copied_for_rows_that_are_promised_to_be_few(small):
+    assert len(project(small, head(T.dynamic("rows"), most_rows=16), 9)) == 1
+    assert len(project(small, head(T.dynamic("rows"), most_rows=1000), 9)) == 2
