@@ -9,11 +9,11 @@ from pytile.passes.place import Setting
 
 def may_start_early(previous: Kernel, kernel: Kernel, setting: Setting) -> bool:
     """If the previous grid were empty, the kernel would follow one of which nothing is known."""
-    both = (*previous.body, *kernel.body)
+    both, facts = (*previous.body, *kernel.body), setting.facts.assuming(kernel.has_blocks)
     return (
         setting.target.has_tma
         and setting.options.dependent_launch
-        and all(setting.facts.bounds(extent).low >= 1 for extent in previous.grid)
+        and all(facts.bounds(facts.simplify(extent)).low >= 1 for extent in previous.grid)
         and not (writes_anywhere(*both) or waits_for_other_blocks(*both))
     )
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pytile.errors import Location
 from pytile.ir.arithmetic.intervals import Contents
-from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.expressions import Buffer, Expr, Var, all_of
 from pytile.ir.plan import Plan
 from pytile.ir.records import record
 from pytile.ir.remarks import Remark
@@ -45,6 +45,11 @@ class Kernel:
     plan: Plan = field(default=Plan(), kw_only=True, repr=False)
     remarks: tuple[Remark, ...] = field(default=(), kw_only=True, repr=False)
     size_limits: tuple[Expr, ...] = field(default=(), kw_only=True)  # what its 32-bit arithmetic needs of a launch
+
+    @property
+    def has_blocks(self) -> Expr:
+        """Whether a call launches it."""
+        return all_of(*(extent > 0 for extent in self.grid))
 
     @property
     def shared_bytes(self) -> int:

@@ -10,7 +10,20 @@ from dataclasses import replace
 
 from pytile.analysis.dependence import Dependences
 from pytile.ir.effects import read
-from pytile.ir.expressions import ONE, Buffer, Expr, Var, View, as_index, has_unaligned_rows, product, static
+from pytile.ir.expressions import (
+    ONE,
+    ZERO,
+    Buffer,
+    Expr,
+    Select,
+    Var,
+    View,
+    as_index,
+    cast,
+    has_unaligned_rows,
+    product,
+    static,
+)
 from pytile.ir.function import Kernel, PrimFunc
 from pytile.ir.statements import Block, Copy, For, Gemm, Stmt
 from pytile.ir.walk import statements, variables
@@ -30,7 +43,7 @@ def pad_operands(function: PrimFunc, setting: Setting) -> PrimFunc:
     workspaces = list(function.workspaces)
     for kernel in function.kernels:
         padded = {it: _padded(it) for it in _worth_padding(kernel, setting)}
-        kernels += (_copying(tensor, workspace, kernel) for tensor, workspace in padded.items())
+        kernels += (_copying(tensor, workspace, kernel, setting) for tensor, workspace in padded.items())
         kernels.append(_loading_from(padded, kernel, setting) if padded else kernel)
         workspaces += padded.values()
     is_changed = len(kernels) > len(function.kernels)
@@ -85,8 +98,8 @@ def _padded(tensor: Buffer) -> Buffer:
     return replace(tensor, name=f"{tensor.name}_padded", shape=shape)
 
 
-def _copying(tensor: Buffer, workspace: Buffer, user: Kernel) -> Kernel:
-    """Each block copies a tile of the last two axes."""
+def _copying(tensor: Buffer, workspace: Buffer, user: Kernel, setting: Setting) -> Kernel:
+    """Each block copies a tile of the last two axes. None does if a call skips the kernel that would use the copy."""
     *outer, rows, columns = workspace.shape
     width = min(static(columns) & -static(columns), _THREADS * 4)
     extents = (*(ONE for _ in outer), as_index(_TILE_ELEMENTS // width), as_index(width))
@@ -97,7 +110,10 @@ def _copying(tensor: Buffer, workspace: Buffer, user: Kernel) -> Kernel:
         origin.insert(0, (rest % counts[axis] if axis else rest) * extents[axis])
         rest //= counts[axis]
     copy = Copy(View(tensor, tuple(origin), extents), View(workspace, tuple(origin), extents), location=user.location)
-    grid, blocks = (product(counts), ONE, ONE), (block, Var("y"), Var("z"))
+    count = product(counts)
+    if not setting.facts.proves(user.has_blocks):
+        count = Select(user.has_blocks, count, cast(ZERO, count.dtype))
+    grid, blocks = (count, ONE, ONE), (block, Var("y"), Var("z"))
     name = f"pad_{tensor.name}"
     return Kernel(grid, blocks, _THREADS, Var("tx"), (copy,), location=user.location, name=name, internal=True)
 
