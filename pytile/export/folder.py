@@ -15,7 +15,7 @@ from pytile.targets import TARGETS
 _NAME = re.compile("[A-Za-z][A-Za-z0-9_]*")
 
 
-def export_kernel(kernel: JITKernel, name: str, folder: Path) -> list[Path]:
+def export_kernel(kernel: JITKernel, name: str, folder: str | Path) -> list[Path]:
     """Writes `name`.h, `name`.cu and CMakeLists.txt, which need nothing of pytile's to build."""
     if not _NAME.fullmatch(name):
         raise PytileError(f"{name!r} cannot name a C function", "give --name ASCII letters, digits and underscores")
@@ -27,6 +27,7 @@ def export_kernel(kernel: JITKernel, name: str, folder: Path) -> list[Path]:
     if kernel.target != (portable := TARGETS[kernel.target.name]):  # it was planned for this machine's GPU
         kernel = JITKernel(kernel.prim_func, kernel.out_idx, **(kernel.settings | {"target": portable}))
     kernel.build()  # which settles the schedule
+    folder = Path(folder)
     files = {folder / file: text for file, text in _contents(kernel, name).items()}
     for file, text in files.items():
         _check_replaceable(file, text)

@@ -75,7 +75,7 @@ def test_turing_emulates_newer_instructions_on_any_gpu(arch):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="an export needs nvcc")
 def test_an_export_for_turing_builds(tmp_path):
-    export_kernel(pytile.JITKernel(newer_than_turing(), target="sm_75"), "old", tmp_path)
+    export_kernel(pytile.JITKernel(newer_than_turing(), target="sm_75"), "old", str(tmp_path))
     subprocess.run(["nvcc", "-std=c++17", "-arch=sm_75", "--cubin", "old.cu"], cwd=tmp_path, check=True)
 
 
