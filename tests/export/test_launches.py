@@ -104,7 +104,7 @@ def test_a_convolution_with_an_im2col_map(exported):
     assert "tl::im2col_load" in export.kernel.get_kernel_source() and torch.equal(y, convolved(x, w, geometry))
 
 
-@pytest.mark.parametrize(("m", "n", "k", "blocks"), [(300, 136, 72, SMS), (1, 8, 8, 1)])
+@pytest.mark.parametrize(("m", "n", "k", "blocks"), [(300, 136, 72, SMS), (1, 8, 8, 2)])  # one cluster
 def test_a_persistent_gemm_with_tensor_maps(gemm, m, n, k, blocks):
     a, b, c = operands(m, n, k)
     [launch], maps = run_both(gemm, (a, b, c), (m, k, n), c)
