@@ -167,3 +167,29 @@ def test_both_arms_may_call_one_macro(arch):
     expected = x.flip(1)
     arch.run(main, x)
     assert_equal(x, expected)
+
+
+@pytest.mark.parametrize("enters_again", [False, True])
+def test_a_ranges_own_barrier_orders_nothing_for_the_next_range(arch, enters_again):
+    Row = T.Tensor((512,), "float32")
+
+    @T.prim_func
+    def main(X: Row, Y: Row, Z: Row):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((512,), "float32")
+            with T.ws(0):
+                T.copy(X, tile)
+                if not enters_again:
+                    for i in T.Parallel(512):
+                        Y[i] = tile[511 - i]
+            if enters_again:
+                with T.ws(0):
+                    for i in T.Parallel(512):
+                        Y[i] = tile[511 - i]
+            with T.ws(1):
+                T.copy(tile, Z)
+
+    x, y, z = whole(512), poisoned(512), poisoned(512)
+    arch.run(main, x, y, z)
+    assert_equal(y, x.flip(0))
+    assert_equal(z, x)

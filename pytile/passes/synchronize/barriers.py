@@ -45,6 +45,7 @@ class _Touch:
     ordering: Ordering = UNORDERED  # of an atomic that hands data over
     owner: Owner = ANYONE
     is_ordered_in_warp: bool = False  # a warp's barrier has followed it
+    ordered_among: range = range(0)  # a barrier of only these threads has followed it
 
 
 Pending = frozenset[_Touch]  # since the last barrier
@@ -88,6 +89,11 @@ def _touches(
 
 def _within(touch: _Touch, group: range) -> bool:
     return touch.group[0] in group and touch.group[-1] in group
+
+
+def _ordered_among(group: range, touches: Pending) -> Pending:
+    """A thread group's barriers order its touches for nobody else."""
+    return frozenset(replace(it, ordered_among=group) for it in touches if _within(it, group))
 
 
 class _Placer:
@@ -149,7 +155,10 @@ class _Placer:
             if isinstance(stmt, Split):
                 # What one arm has ordered stays so, though the other never saw that.
                 ordered = {it for it in pending if not all(it in arm[1] for arm in arms)}
-                left -= ordered - self._left_by(stmt, place.group)
+                made = self._left_by(stmt, place.group)
+                left -= ordered - made
+                for inner, (_, open_in_arm) in zip(place.inside(stmt), arms, strict=True):
+                    left |= _ordered_among(inner.group, (pending | made) - open_in_arm)
             if not isinstance(stmt, For | Loop):
                 break
             left |= pending | (self._left_by(stmt, place.group) if jumps(*stmt.body) else frozenset())
@@ -193,6 +202,8 @@ class _Placer:
         return found
 
     def _needs_barrier(self, group: range, first: _Touch, second: _Touch) -> bool:
+        if _within(second, first.ordered_among):
+            return False
         a, b = first.access, second.access
         is_own = group in (first.group, second.group)
         # Thread groups that signal each other order themselves, as do those that conflict only by atomics.
