@@ -193,3 +193,24 @@ def test_a_ranges_own_barrier_orders_nothing_for_the_next_range(arch, enters_aga
     arch.run(main, x, y, z)
     assert_equal(y, x.flip(0))
     assert_equal(z, x)
+
+
+def test_a_tile_that_another_range_reads_meanwhile_stays_in_shared_memory(arch):
+    Row = T.Tensor((512,), "float32")
+
+    @T.prim_func
+    def main(X: Row, Y: Row, Z: Row):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((512,), "float32")
+            if T.get_thread_binding() < 128:
+                T.copy(X, tile)
+                T.copy(tile, Y)
+                T.named_barrier_arrive(1, 256)
+            else:
+                T.sync_threads(1, 256)
+                T.copy(tile, Z)
+
+    x, y, z = whole(512), poisoned(512), poisoned(512)
+    arch.run(main, x, y, z)
+    assert_equal(y, x)
+    assert_equal(z, x)

@@ -11,16 +11,16 @@ from dataclasses import replace
 from functools import cache
 
 from pytile.analysis.dependence import is_plain
-from pytile.ir.effects import exposed, read, written
+from pytile.ir.effects import exposed, own_accesses, read, written
 from pytile.ir.expressions import ZERO, Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, For, Parallel, Stmt
+from pytile.ir.statements import Block, For, Parallel, Split, Stmt
 from pytile.ir.walk import map_blocks, redirect, statements
 from pytile.layout import Layout
 from pytile.passes.build import temporary
 from pytile.passes.layout.sites import Site
-from pytile.passes.place import Place, Setting
+from pytile.passes.place import Place, Setting, contains, visit
 from pytile.passes.tma import adds, moves_a_tile_out
 
 
@@ -28,7 +28,7 @@ def bypass_shared_tiles(kernel: Kernel, setting: Setting) -> Kernel:
     # A pipelined loop may be given a producer, which also loads the tiles around it.
     if not setting.options.barriers or any(isinstance(it, For) and it.stages for it in statements(kernel.body)):
         return kernel
-    liveness, shown = cache(lambda: Liveness(kernel.body)), cache(lambda: exposed(*kernel.body))
+    liveness, shown = cache(lambda: Liveness(kernel.body)), cache(lambda: _seen_elsewhere(kernel, setting))
     layouts = dict(kernel.layouts)
 
     def bypassed(block: Block, place: Place) -> Block:
@@ -54,6 +54,15 @@ def bypass_shared_tiles(kernel: Kernel, setting: Setting) -> Kernel:
         return map_blocks(stmt, lambda inner: bypassed(inner, next(places)))
 
     return replace(kernel, body=bypassed(kernel.body, setting.enter(kernel)), layouts=layouts)
+
+
+def _seen_elsewhere(kernel: Kernel, setting: Setting) -> set[Buffer]:
+    """The buffers that liveness does not follow: through a pointer, or to a thread group that runs meanwhile."""
+    found, first_users = exposed(*kernel.body), dict[Buffer, range]()
+    for stmt, place in visit(kernel.body, setting.enter(kernel)) if contains(Split, kernel) else ():
+        used = (it.buffer for it in own_accesses(stmt))
+        found.update(it for it in used if first_users.setdefault(it, place.group) != place.group)
+    return found
 
 
 def _handed_over(first: Stmt, second: Stmt) -> Buffer | None:
