@@ -214,3 +214,17 @@ def test_a_tile_that_another_range_reads_meanwhile_stays_in_shared_memory(arch):
     arch.run(main, x, y, z)
     assert_equal(y, x)
     assert_equal(z, x)
+
+
+def test_scattered_stores_need_no_barrier_in_a_range_that_can_have_none(arch):
+    @T.prim_func
+    def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((1536,), "float32")):
+        with T.Kernel(1, threads=256):
+            if T.get_thread_binding() < 48:
+                for i in T.Parallel(512):
+                    for k in T.serial(3):
+                        Y[i * 3 + k] = X[i] + k
+
+    x, y = whole(512), poisoned(1536)
+    arch.run(main, x, y)
+    assert_equal(y, (x[:, None] + torch.arange(3)).flatten())

@@ -43,6 +43,8 @@ def coalesce_stores(kernel: Kernel, setting: Setting) -> Kernel:
         nonlocal room
         if not isinstance(loop, Parallel):
             return None
+        if place.threads < place.block_threads:  # a thread range may have no barrier to spare, or none at all
+            return (loop,)
         if not (found := _last_store(loop, place)):
             return (loop,)
         store, extents, there = found
