@@ -162,3 +162,19 @@ def test_hashes_take_their_remainders_and_values_are_compared_with_no_branch(arc
     assert y.tolist() == [m % n for m, n in zip(a.tolist(), b.tolist(), strict=True)]
     assert_equal(x, expected)
     assert "tl::floormod_by_int" in arch.source and "&&" not in arch.source
+
+
+def test_a_dead_load_that_starts_early_as_a_vector_needs_no_tensor(arch):
+    Row = T.Tensor((1024,), "float32")
+
+    @T.prim_func
+    def main(X: Row, Carry: Row, Y: Row):
+        with T.Kernel(1, threads=128) as chunk:
+            tile = T.alloc_shared((1024,), "float32")
+            T.copy(X, tile)
+            for i in T.Parallel(1024):
+                Y[i] = tile[1023 - i] + T.if_then_else(chunk > 0, Carry[i], 0)
+
+    x, y = whole(1024), poisoned(1024)
+    arch.run(main, x, None, y)
+    assert_equal(y, x.flip(0))

@@ -163,7 +163,7 @@ class _Staging:
             return None
         if not (run := self._run(load)) or self._written.reaching(load):
             return None
-        array = Buffer(f"{load.buffer.name}_vector", indices(run.count), load.dtype, "local")
+        array = Buffer(f"{load.buffer.name}_vector", indices(run.count), load.dtype, "local", internal=True)
         return Load(self._loads.setdefault((run, all_of(*path.conditions)), array), (run.offset,))
 
     def _may_speculate(self, load: Load) -> bool:

@@ -8,7 +8,7 @@ from pytile.ir.effects import own_accesses, read, touched
 from pytile.ir.expressions import Address, Buffer, Const, Load, Unary, Var
 from pytile.ir.function import Kernel
 from pytile.ir.intrinsics import UNORDERED
-from pytile.ir.statements import Block, Comment, For, If, Let, Loop, Stmt, Store
+from pytile.ir.statements import Block, Comment, For, If, Invoke, Let, Loop, Stmt, Store
 from pytile.ir.walk import blocks, map_blocks, statements, subexpressions, variables
 from pytile.passes.place import Setting
 
@@ -41,13 +41,20 @@ def _is_long_run_of_loads(loop: For) -> bool:
 
 
 def _unread_temporaries(body: Block) -> set[Buffer]:
-    stores = (it for it in statements(body) if isinstance(it, Store) and it.buffer.scope == "local")
-    temporaries = {it.buffer.root for it in stores if it.buffer.internal}
+    temporaries = {it.root for it in map(_stored, statements(body)) if it and it.scope == "local" and it.internal}
     return temporaries - read(*body) if temporaries else temporaries
 
 
+def _stored(stmt: Stmt) -> Buffer | None:
+    """The buffer that it stores an element or a vector to, if it does nothing else."""
+    match stmt:
+        case Store(buffer) | Invoke("copy" | "copy_or_zero", [Address(buffer), *_], imported=False):
+            return buffer
+    return None
+
+
 def _without_stores(block: Block, buffers: set[Buffer]) -> Block:
-    kept = (it for it in block if not (isinstance(it, Store) and it.buffer.root in buffers))
+    kept = (it for it in block if not ((buffer := _stored(it)) and buffer.root in buffers))
     return tuple(map_blocks(it, partial(_without_stores, buffers=buffers)) for it in kept)
 
 

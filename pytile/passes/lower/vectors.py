@@ -276,7 +276,7 @@ def _with_arrays(body: Block, private: Collection[Buffer], lanes: Lanes) -> tupl
     for stmt in body:
         stmt = redirect(substitute(stmt, values), {it: (array, (lanes.var,)) for it, array in arrays.items()})
         if isinstance(stmt, Let):
-            array = Buffer(f"{stmt.var.name}_lanes", (count,), stmt.var.dtype, "local")
+            array = Buffer(f"{stmt.var.name}_lanes", (count,), stmt.var.dtype, "local", internal=True)
             values[stmt.var] = Load(array, (lanes.var,))
             stmt = Store(array, (lanes.var,), stmt.value, location=stmt.location)
         result.append(stmt)
