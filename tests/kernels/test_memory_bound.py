@@ -178,3 +178,20 @@ def test_a_dead_load_that_starts_early_as_a_vector_needs_no_tensor(arch):
     x, y = whole(1024), poisoned(1024)
     arch.run(main, x, None, y)
     assert_equal(y, x.flip(0))
+
+
+def test_a_dead_load_is_not_prefetched_and_needs_no_tensor(arch):
+    Rows = T.Tensor((32, 128), "float32")
+
+    @T.prim_func
+    def main(X: Rows, Carry: Rows, Y: Rows):
+        with T.Kernel(1, threads=128) as chunk:
+            t, tile = T.get_thread_binding(), T.alloc_shared((128,), "float32")
+            for k in T.serial(32):
+                tile[t] = X[k, t] + T.if_then_else(chunk > 0, Carry[k, t], 0)
+                Y[k, t] = tile[127 - t]
+
+    x, y = whole(32, 128), poisoned(32, 128)
+    arch.run(main, x, None, y)
+    assert_equal(y, x.flip(1))
+    assert ("tl::prefetch_l2(&X[" in arch.source) == (not arch.is_amd)

@@ -6,17 +6,20 @@ loses wherever many loads, or many blocks, hide the wait already.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import cache
 
-from pytile.ir.effects import accesses
-from pytile.ir.expressions import Address, Binary, Call, Const, Expr, Load, Var, is_memory, static
+from pytile.ir.effects import accesses, touched
+from pytile.ir.expressions import Address, Binary, Buffer, Call, Const, Expr, Load, Var, is_memory, static
 from pytile.ir.function import Kernel
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Block, For, If, Invoke, Let, Stmt
 from pytile.ir.walk import blocks, bound_by, cloned, loads, map_blocks, operands, statements, subexpressions, variables
 from pytile.passes import remarks
 from pytile.passes.build import inside, when, without_unused_lets
+from pytile.passes.lower.addresses import lower_addresses
+from pytile.passes.lower.tidy import tidy
 from pytile.passes.place import Place, Setting, rewrite_kernel
 
 _MOST_HINTS = 2  # by each thread in an iteration
@@ -27,13 +30,15 @@ def prefetch_into_cache(kernel: Kernel, setting: Setting) -> Kernel:
     blocks_in_grid = math.prod(setting.facts.bounds(extent).high for extent in kernel.grid)
     if setting.target.is_amd or blocks_in_grid > setting.target.sm_count:
         return kernel
+    # A call may pass None for a tensor whose loads are all dead.
+    used = cache(lambda: touched(*tidy(lower_addresses(kernel, setting), setting).body))
 
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, For) or place.facts.bounds(loop.extent).high < _SHORTEST_LOOP or not _waits(loop):
             return None
         if loop.stages or any(it.by_proxy for it in accesses(loop)):
             return None
-        hints = _Slicer(loop, place).block(loop.body)
+        hints = _Slicer(loop, place, used).block(loop.body)
         if not 0 < _count(hints) <= _MOST_HINTS:
             return None
         if not place.options.cache_hints:
@@ -49,7 +54,8 @@ def prefetch_into_cache(kernel: Kernel, setting: Setting) -> Kernel:
 class _Slicer:
     """Cuts a loop's body down to hints of what it loads, as far as the addresses move and can be computed early."""
 
-    def __init__(self, loop: For, place: Place) -> None:
+    def __init__(self, loop: For, place: Place, used: Callable[[], Collection[Buffer]]) -> None:
+        self._used = used
         self._options, self._moving, self._unknown = place.options, {loop.var}, set[Var]()
 
     def block(self, block: Block) -> Block:
@@ -57,7 +63,7 @@ class _Slicer:
 
     def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
         for element in dict.fromkeys(_loaded(stmt)):
-            if variables(element) & self._moving and self._is_known(element):
+            if variables(element) & self._moving and self._is_known(element) and element.buffer.root in self._used():
                 hint = Invoke("prefetch_l2", (element,), location=stmt.location)
                 yield from when(inside(element.buffer, element.indices, self._options), hint)
         self._moving.update(bound_by(stmt) if variables(stmt) & self._moving else ())
