@@ -70,7 +70,7 @@ def _drop_loose_statements(tree: ast.Module) -> bool:
                 sweep(part, known | bound)
             if isinstance(stmt, ast.If) and not stmt.body and stmt.orelse:
                 stmt.test, stmt.body, stmt.orelse = ast.UnaryOp(ast.Not(), stmt.test), stmt.orelse, []
-            is_empty = isinstance(stmt, ast.For | ast.While | ast.If) and not stmt.body
+            is_empty = hasattr(stmt, "body") and not stmt.body and block is not function.body
             if isinstance(stmt, ast.AugAssign):
                 needs |= bound
             if is_empty or not needs <= known or (isinstance(stmt, ast.Assign) and bound - used):

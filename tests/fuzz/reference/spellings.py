@@ -105,6 +105,10 @@ class _Rewriter:
                 self._macros[name] = stmt
             case ast.Expr(call) if callee(call) == "annotate_layout":
                 pass
+            case ast.With([ast.withitem(call)], body) if (
+                callee(call) == "ws"
+            ):  # any threads give a tile the same values
+                yield from self.block(body)
             case ast.For(ast.Name(name), ast.Tuple(values), body):
                 for value in (yield from self._evaluated(values)):
                     yield _filled("{} = {}", name, value)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from ..draft import Draft
-from . import counts, integers, mainloops, ordering, patches, python, sparse, updates, vectors
+from . import counts, integers, mainloops, ordering, patches, python, ranges, sparse, updates, vectors
 
 FAMILIES: dict[str, Callable[[Draft], None]] = {
     step.__name__: step
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Draft], None]] = {
         *(counts.replicated_loop, counts.uniform_statement, counts.single_thread_store),
         *(python.held_loads, python.containers),
         *(vectors.neighbours, vectors.offset_rows, vectors.row_copies, vectors.packed_runs),
+        ranges.range_hand_off,
         sparse.sparse_gemm,
         mainloops.mainloop,
         patches.convolution,
