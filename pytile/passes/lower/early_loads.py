@@ -41,6 +41,7 @@ from pytile.passes.build import temporary
 from pytile.passes.place import Setting
 
 _MOST_BYTES = 80  # that a thread holds for one block of statements
+_Waiting = Sync | Wait | AwaitPhase
 
 
 def load_early(kernel: Kernel, setting: Setting) -> Kernel:
@@ -56,10 +57,10 @@ class _Mover:
 
     def block(self, block: Block) -> Block:
         result: list[Stmt] = []
-        room = _MOST_BYTES
+        room, has_waited = _MOST_BYTES, False
         for stmt in block:
             count = stmt.layout.register_count if isinstance(stmt, Parallel) and stmt.layout else 1
-            for load, whole in self._candidates(stmt):
+            for load, whole in self._candidates(stmt) if has_waited else ():
                 size = count * load.dtype.bytes
                 if size <= room and (found := _earliest(result, whole)):
                     start, held = self._started(stmt, found[1])
@@ -67,6 +68,7 @@ class _Mover:
                     stmt, room = _reading(stmt, load, held), room - size
                     remarks.applied(Optimization.LOAD_HOISTING, stmt.location, "a load starts before a barrier")
             result.append(stmt if isinstance(stmt, Parallel) else map_blocks(stmt, self.block))
+            has_waited |= isinstance(stmt, _Waiting)
         return tuple(result)
 
     def _candidates(self, stmt: Stmt) -> list[tuple[Load, Expr]]:
@@ -121,7 +123,7 @@ def _earliest(before: list[Stmt], load: Expr) -> tuple[int, Expr] | None:
             break
         if not _is_movable(load):
             break
-        if found or isinstance(stmt, Sync | Wait | AwaitPhase):
+        if found or isinstance(stmt, _Waiting):
             found = position, load
     return found
 
