@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 from functools import cache
 
+from pytile.analysis.dependence import waits_for_other_blocks
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import INT32
@@ -34,6 +35,8 @@ Extents = dict[Var, int]
 def coalesce_stores(kernel: Kernel, setting: Setting) -> Kernel:
     is_scheduled = any(isinstance(it, Gemm) or (isinstance(it, For) and it.stages) for it in statements(kernel.body))
     if is_scheduled or not setting.options.barriers:  # its shared memory is spoken for
+        return kernel
+    if waits_for_other_blocks(*kernel.body):  # with more shared memory, the awaited block may find no room to start
         return kernel
     room = min(kernel.threads * _BYTES_FOR_A_THREAD, setting.target.shared_bytes // 2)
     room -= sum(it.bytes for it in touched(*kernel.body) if it.scope == "shared")
