@@ -20,7 +20,7 @@ def specialized(symbol: Any) -> Any:
         traced = number(symbol.node.hint)
         holds = symbol == traced
         if number is bool:  # torch cannot assert that two bools are equal
-            holds = symbol if traced else torch.sym_not(symbol)
+            holds = symbol if traced else torch.sym_not(symbol)  # type: ignore[no-untyped-call]
         message = f"a kernel in this graph was compiled for a static value of {traced}, which has changed"
         torch.ops.aten._assert_scalar(holds, f"{message}: trace it again")
     return number(symbol)

@@ -30,7 +30,7 @@ def nvcc_cubin(probes, target):
 def nvrtc_ptx(probes, target):
     """The driver can run this on a newer GPU too."""
     _, program = nvrtc.nvrtcCreateProgram(_supported(probes, target).encode(), b"probes.cu", 0, [], [])
-    flags = [flag.encode() for flag in [*FLAGS, f"-arch={target}"]]
+    flags = [flag.encode() for flag in [*FLAGS, f"-arch={target}", "--device-int128"]]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)

@@ -27,7 +27,7 @@ def gathered(tiles):
 def runs_ahead(arch):
     if arch.is_amd:
         return "_held[" in arch.source
-    return "tma_load" in arch.source or re.search(r"cp_async_wait<[1-9]>", arch.source)
+    return "tma_load" in arch.source or bool(re.search(r"cp_async_wait<[1-9]>", arch.source))
 
 
 def test_rings_carry_on_through_an_outer_loop_and_a_mask(arch):

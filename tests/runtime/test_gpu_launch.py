@@ -238,7 +238,8 @@ def staged_copy(length):
         with T.Kernel(1, threads=1024):
             tile = T.alloc_shared((length,), "float32")
             T.copy(A, tile)
-            T.copy(tile, B)
+            for i in T.Parallel(length):
+                B[i] = tile[length - 1 - i]
 
     return main
 
