@@ -84,6 +84,16 @@ def compile_program(function: PrimFunc, target: Target, options: Options, multip
     )
 
 
+def _needs_alignment(call: Invoke) -> bool:
+    """Whether it may access several elements at once."""
+    if call.imported or "hint" in call.intrinsic.pointers:
+        return False
+    match call:
+        case Invoke("cp_async", (_, Address(buffer), *_), (size,)):
+            return size != buffer.dtype.bytes
+    return True
+
+
 def _global_buffers(kernel: Kernel) -> list[Buffer]:
     return [it for it in named_buffers(*kernel.body) if it.scope == "global" and not is_memory(it)]
 
@@ -116,8 +126,7 @@ class _PrintedKernel:
         named = [owner for it in named for owner in ((it.root, it) if isinstance(it, Buffer) else (it,))]
         named = [it for it in named if not (isinstance(it, Buffer) and is_memory(it) and not it.base)]
         self._named = dict.fromkeys(it for it in named if isinstance(it, Var | Buffer | TensorMap))
-        calls = [stmt for stmt in self.statements if isinstance(stmt, Invoke) and not stmt.imported]
-        calls = [call for call in calls if "hint" not in call.intrinsic.pointers]
+        calls = [stmt for stmt in self.statements if isinstance(stmt, Invoke) and _needs_alignment(stmt)]
         self.vectorized = {it.buffer for call in calls for it in call.args if isinstance(it, Address | TensorMap)}
 
         bound = {kernel.thread, *kernel.blocks, *(var for stmt in self.statements for var in bound_by(stmt))}

@@ -1,5 +1,6 @@
 """What keeps the loads of a memory-bound kernel in flight, and its arithmetic short, changes no result."""
 
+import pytest
 import torch
 
 import pytile.language as T
@@ -195,3 +196,18 @@ def test_a_dead_load_is_not_prefetched_and_needs_no_tensor(arch):
     arch.run(main, x, None, y)
     assert_equal(y, x.flip(1))
     assert ("tl::prefetch_l2(&X[" in arch.source) == (not arch.is_amd)
+
+
+@pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning")
+def test_an_unaligned_tensor_is_copied_an_element_at_a_time(arch):
+    @T.prim_func
+    def main(X: T.Tensor((32, 32)), Y: T.Tensor((32, 32))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((32, 32), "float32")
+            T.copy(X, tile)
+            for i, j in T.Parallel(32, 32):
+                Y[i, j] = tile[j, i]
+
+    x, y = whole(1025)[1:].view(32, 32), poisoned(32, 32)
+    arch.run(main, x, y)
+    assert_equal(y, x.T)
