@@ -397,3 +397,19 @@ def test_all_iterations_of_a_parallel_loop_reach_a_barrier_before_any_goes_on(ar
     arch.run(main, x, y)
     assert_equal(y, x.cumsum(0))
     assert not arch.warnings
+
+
+def test_a_store_that_no_thread_reaches_leaves_a_fragment_of_one_element_common(arch):
+    @T.prim_func
+    def main(X: T.Tensor((1,)), Y: T.Tensor((1,))):
+        with T.Kernel(1, threads=64):
+            value, thread = T.alloc_fragment((1,), "float32"), T.get_thread_binding()
+            T.copy(X, value)
+            Y[0] += value[0]
+            if thread == 10:  # noqa: SIM102
+                if thread < 5:
+                    value[0] = 0
+
+    x, y = torch.tensor([3.0]), torch.ones(1)
+    arch.run(main, x, y)
+    assert y.item() == 4

@@ -24,7 +24,7 @@ def share_single_thread_stores(kernel: Kernel, setting: Setting) -> Kernel:
         return kernel
     uniformity = Uniformity(kernel)
     reached = reaching_threads(kernel, setting)
-    single = {store for store in stores if reached[store].bit_count() == 1}
+    single = {store for store in stores if reached[store].bit_count() <= 1}
     # Judged without the single-thread stores, which would make every later use of their fragments seem to vary.
     rest = Uniformity(rewrite_kernel(kernel, setting, lambda stmt, _: () if stmt in single else None))
     private = {it for it in values if rest.varies(Load(it, ()))}
