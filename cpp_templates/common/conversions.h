@@ -90,7 +90,8 @@ TL_INLINE u32 masked_into(u32 others, u32 bits, u32 mask) {
 #if defined(TL_SIMULATE) || defined(TL_GFX)
   return others | (bits & mask);
 #else
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));  // ptxas would split two constants
+  // ptxas would split two constants.
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(bits), "r"(mask), "r"(others));
   return bits;
 #endif
 }

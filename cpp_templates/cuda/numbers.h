@@ -38,8 +38,9 @@ template <> TL_INLINE float widen(float8_e5m2 x) { return widen(half{u16(x.bits 
     return y;                                                                                                          \
   }                                                                                                                    \
   TL_INLINE T fma(T a, T b, T c) {                                                                                     \
-    asm("fma.rn." type " %0, %1, %2, %0;" : "+h"(c.bits) : "h"(a.bits), "h"(b.bits));                                  \
-    return c;                                                                                                          \
+    T y;                                                                                                               \
+    asm("fma.rn." type " %0, %1, %2, %3;" : "=h"(y.bits) : "h"(a.bits), "h"(b.bits), "h"(c.bits));                     \
+    return y;                                                                                                          \
   }
 #define TL_PAIR(T, type)                                                                                               \
   template <> TL_INLINE void cast_pair(T *to, float low, float high) {                                                 \
@@ -81,8 +82,9 @@ TL_8_BITS(float8_e4m3, "e4m3") TL_8_BITS(float8_e5m2, "e5m2")
 // Spelling out `.rn` keeps ptxas from fusing a product with a sum.
 #define TL_BINARY(T, name, instruction)                                                                                \
   TL_INLINE T name(T a, T b) {                                                                                         \
-    asm(instruction " %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));                                                      \
-    return a;                                                                                                          \
+    T y;                                                                                                               \
+    asm(instruction " %0, %1, %2;" : "=h"(y.bits) : "h"(a.bits), "h"(b.bits));                                         \
+    return y;                                                                                                          \
   }
 TL_BINARY(half, operator+, "add.rn.f16")
 TL_BINARY(half, operator-, "sub.rn.f16")

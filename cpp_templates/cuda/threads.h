@@ -38,11 +38,11 @@ template <class Index> TL_INLINE Index in_range(Index index, int extent) { retur
 // Returns its argument, but hides the value from the optimizer.
 template <class T> TL_INLINE T opaque(T x) {
   if constexpr (sizeof(T) == 8) {
-    asm("" : "+l"(x));
+    asm("mov.b64 %0, %1;" : "=l"(x) : "l"(x));
     return x;
   } else {
-    int word = x;
-    asm("" : "+r"(word));
+    int word;
+    asm("mov.b32 %0, %1;" : "=r"(word) : "r"(int(x)));
     return T(word);
   }
 }
