@@ -492,3 +492,33 @@ def test_a_producer_feeds_the_authors_wgmma_if_each_iteration_waits_for_it(small
         small.run(main, a, b, c)
         assert_equal(c, 2 * a.float() @ b.float())
     assert ("warp specialization" in small.applied) == (pending == 0)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a"], indirect=True)
+def test_a_scan_between_overlapped_gemms_frees_no_stage_that_is_still_read(arch):
+    steps = 5
+
+    @T.prim_func
+    def main(A: T.Tensor((64, steps * 64), "float16"), B: T.Tensor((steps * 64, 64), "float16"), C: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            (a, b, values), scores, acc = tiles(3), accumulator(), accumulator()
+            peak, weights = T.alloc_fragment((64,), "float32"), T.alloc_fragment((64, 64), "float16")
+            T.clear(acc)
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, scores, clear_accum=True)
+                T.reduce_max(scores, peak, dim=1)
+                for i, j in T.Parallel(64, 64):
+                    scores[i, j] -= peak[i]
+                T.cumsum(b, dim=0)
+                T.copy(scores, weights)
+                T.copy(A[0, k * 64], values)
+                T.gemm(weights, values, acc)
+            T.copy(acc, C)
+
+    a, b, c = halves(64, steps * 64), halves(steps * 64, 64), poisoned(64, 64)
+    arch.run(main, a, b, c)
+    lefts = a.float().view(64, steps, 64).transpose(0, 1)
+    scores = lefts @ b.float().view(steps, 64, 64)
+    assert_equal(c, ((scores - scores.amax(2, keepdim=True)) @ lefts).sum(0))

@@ -101,9 +101,7 @@ class _Deferral:
 
     def _add(self, stmt: Stmt) -> None:
         if isinstance(stmt, Wait) and stmt.unit == "wgmma" and not stmt.pending:
-            ended = [group for group in self._flying if group.unit == "wgmma"]
-            stmt = replace(stmt, completes=(*stmt.completes, *(it for group in ended for it in group.accesses)))
-            self._flying = [group for group in self._flying if group.unit != "wgmma"]
+            return self._drain_wgmma(stmt)
         self._land(self._due(self._flying, stmt), stmt)
         match stmt:
             case Gemm(is_async=True, by_hand=False):
@@ -123,6 +121,15 @@ class _Deferral:
             case _:
                 in_loop = self._in_loop or isinstance(stmt, For | Loop)
                 self._result.append(map_blocks(stmt, lambda inner: _Deferral(self._context, in_loop).finish(inner)))
+
+    def _drain_wgmma(self, wait: Wait) -> None:
+        """The gemms read their tiles until the wait returns, so the releases of those tiles come after it."""
+        gemms = [group for group in self._flying if group.unit == "wgmma"]
+        wait = replace(wait, completes=(*wait.completes, *(it for group in gemms for it in group.accesses)))
+        self._land(self._due([group for group in self._flying if group not in gemms], wait), wait)
+        self._result.append(wait)
+        self._flying = [group for group in self._flying if group not in gemms]
+        self._land([], None)
 
     def _would_hold_up(self, earlier: Stmt, copy: Parallel) -> bool:
         """Whether it waits for a tile that passes through registers, and the copy might as well start before it."""
