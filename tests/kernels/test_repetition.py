@@ -52,6 +52,30 @@ def test_names_and_variables_change_nothing(arch):
     assert_equal(stored, (x.sum() + 1).expand(3))
 
 
+def test_a_variable_depends_on_a_branch_only_after_it(arch):
+    @T.prim_func
+    def main(X: T.Tensor((1, 128)), Added: T.Tensor(6)):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((1, 128), "float32"), T.alloc_fragment(1, "float32")
+            by_total, by_thread = T.alloc_var("float32", 0), T.alloc_var("float32", 0)
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=1)
+            if total[0] > 0:
+                by_total = 1
+                T.atomic_add(Added[0], 1)
+                T.atomic_add(Added[1], by_total)
+            T.atomic_add(Added[2], by_total)  # as of `1 if total[0] > 0 else 0`
+            if T.get_thread_binding() < 64:
+                by_thread = total[0]
+                T.atomic_add(Added[3], total[0])
+                T.atomic_add(Added[4], by_thread)
+            T.atomic_add(Added[5], by_thread)
+
+    x, added = whole(1, 128, low=1), torch.zeros(6)
+    arch.run(main, x, added)
+    assert_equal(added, torch.tensor([128, 128, 1, x.sum(), x.sum(), 64 * x.sum()]))
+
+
 def test_a_run_time_loop_is_not_cut_to_a_fragment_that_it_wraps_round(arch):
     n = T.dynamic("n")
 

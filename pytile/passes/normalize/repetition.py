@@ -52,11 +52,11 @@ class _Flow:
         self._carried: dict[Stmt, _Variables] = {}  # into each loop's next iteration
         while True:
             before = dict(self._carried)
-            self._walk(kernel.body, setting.enter(kernel), {}, _Source.NOTHING, everyone(kernel.threads))
+            self._walk(kernel.body, setting.enter(kernel), {}, everyone(kernel.threads))
             if before == self._carried:
                 break
 
-    def _walk(self, block: Block, place: Place, held: _Variables, control: _Source, threads: int) -> None:
+    def _walk(self, block: Block, place: Place, held: _Variables, threads: int) -> None:
         """`threads` has a bit for each that runs the block. It is 0 unless they are one unbroken range."""
         for stmt in block:
             source = self._source(stmt, held)
@@ -66,36 +66,38 @@ class _Flow:
                 case Store(buffer) if buffer.scope == "local":
                     is_whole = buffer.bytes == buffer.dtype.bytes and buffer is buffer.root
                     kept = _Source.NOTHING if is_whole else held.get(buffer.root, _Source.NOTHING)
-                    held[buffer.root] = source | control | kept
+                    held[buffer.root] = source | kept
                 case Store() | Atomic(result=None):
                     is_once = threads and _Source.THREAD not in source and _is_for_the_block(stmt, source)
                     self.leaders[stmt] = max(place.first, (threads & -threads).bit_length() - 1) if is_once else None
                 case _ if blocks(stmt) and not isinstance(stmt, Parallel):
-                    self._walk_inside(stmt, place, held, control | source, threads)
+                    self._walk_inside(stmt, place, held, source, threads)
                 case _:
                     self._names.update(dict.fromkeys(bound_by(stmt), _Source.THREAD))
                     held.update({it: _Source.THREAD for it in written(stmt) if it.scope == "local"})
             place = place.after(stmt)
 
     def _walk_inside(self, stmt: Stmt, place: Place, held: _Variables, control: _Source, threads: int) -> None:
+        """A variable depends on the condition or the extent, `control`, only once the statement has ended."""
         groups = [threads] * len(blocks(stmt))
         if isinstance(stmt, For | Loop):
             is_divergent = stmt in self._uniformity.divergent and jumps(*stmt.body)
             control |= _Source.THREAD if is_divergent else _Source.NOTHING
-            groups = [0] if is_divergent or _Source.THREAD in self._source(stmt, held) else groups
+            groups = [0] if _Source.THREAD in control else groups
             _merge(held, self._carried.get(stmt, {}))
-        elif isinstance(stmt, If) and _Source.THREAD in self._source(stmt, held):
+        elif isinstance(stmt, If) and _Source.THREAD in control:
             condition = place.facts.expand(stmt.condition)
             taken, is_sure = admitted(condition, place.thread, place.block_threads, place.target.warp_size)
             own_threads = threads & everyone(place.threads) << place.first
             groups = [it if is_sure and _is_unbroken(it) else 0 for it in (own_threads & taken, own_threads & ~taken)]
         arms = [dict(held) for _ in groups]
         for arm, inside, own, group in zip(blocks(stmt), place.inside(stmt), arms, groups, strict=True):
-            self._walk(arm, inside, own, control, group)
+            self._walk(arm, inside, own, group)
         for own in arms:
             _merge(held, own)
         if isinstance(stmt, For | Loop):
             self._carried[stmt] = dict(held)
+        _merge(held, {it.root: control for it in written(stmt) if it.scope == "local"})
 
     def _source(self, stmt: Stmt, held: _Variables) -> _Source:
         found = _Source.NOTHING
