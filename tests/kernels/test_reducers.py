@@ -207,3 +207,19 @@ def test_only_updates_may_come_between_a_histogram_and_its_end(hopper, use):
     x, y = whole(2, 128, dtype="int32", low=0, high=8), poisoned(8, dtype="int32")
     hopper.run(T.prim_func(main), x, y)
     assert_equal(y, x.flatten().bincount() + 2 * torch.arange(8))
+
+
+def test_a_finalizing_that_no_thread_reaches_is_not_refused(arch):
+    @T.prim_func
+    def main(X: T.Tensor(64), Total: T.Tensor(1)):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_reducer(1, "float32", op="sum")
+            T.clear(total)
+            total[0] += X[T.get_thread_binding()]
+            if T.get_thread_binding() >= 64:
+                T.finalize_reducer(total)
+            T.finalize_reducer(total, Total)
+
+    x, total = whole(64), poisoned(1)
+    arch.run(main, x, total)
+    assert_equal(total, x.sum()[None])

@@ -79,7 +79,8 @@ class _Partials:
         return Store(partial, at, applied(self._reducer.combine, Load(partial, at), stmt.value))
 
     def finalise(self, threads: int) -> Block:
-        self._finalisers &= threads
+        if threads:  # a finalising that no thread reaches misses no update
+            self._finalisers &= threads
         self._check_threads()
         result: list[Stmt] = []
         for partial in self._buffers.values():
