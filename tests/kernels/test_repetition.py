@@ -76,6 +76,45 @@ def test_a_variable_depends_on_a_branch_only_after_it(arch):
     assert_equal(added, torch.tensor([128, 128, 1, x.sum(), x.sum(), 64 * x.sum()]))
 
 
+def test_a_variable_holds_what_any_path_leaves_in_it_and_nothing_else(arch):
+    @T.prim_func
+    def main(X: T.Tensor((1, 128)), Added: T.Tensor(4), n: T.int32):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((1, 128), "float32"), T.alloc_fragment(1, "float32")
+            held, thread = T.alloc_var("float32", 0), T.get_thread_binding()
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=1)
+            for k in range(n):
+                held = thread
+                if k == 1:
+                    break
+                held = total[0]
+            T.atomic_add(Added[0], held)
+            held = total[0]
+            for k in range(n):
+                if k == 1:
+                    T.atomic_add(Added[1], held)
+                held = thread
+                if k == 0:
+                    continue
+                held = total[0]
+            held = thread
+            if n > 0:  # noqa: SIM108
+                held = total[0]
+            else:
+                held = total[0] + 1
+            T.atomic_add(Added[2], held)
+            for k in range(n):
+                if k == 1:
+                    held = thread
+                    break
+                T.atomic_add(Added[3], held)
+
+    x, added = whole(1, 128, low=1), torch.zeros(4)
+    arch.run(main, x, added, 3)
+    assert_equal(added, torch.tensor([sum(range(128))] * 2 + [x.sum()] * 2))
+
+
 def test_a_run_time_loop_is_not_cut_to_a_fragment_that_it_wraps_round(arch):
     n = T.dynamic("n")
 
@@ -132,3 +171,21 @@ def test_earlier_uses_of_a_variable_and_thread_ranges_change_nothing(hopper):
     x, added = whole(1, 256, low=1), torch.zeros(3)
     hopper.run(main, x, added)
     assert_equal(added, x.sum() * torch.tensor([1, 1, 256]))
+
+
+def test_a_variable_that_one_thread_range_sets_differs_between_threads(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((1, 256)), Added: T.Tensor(1), Y: T.Tensor(128)):
+        with T.Kernel(1, threads=256):
+            x, total = T.alloc_fragment((1, 256), "float32"), T.alloc_fragment(1, "float32")
+            held = T.alloc_var("float32", 0)
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=1)
+            with T.ws(1):
+                held = total[0]
+                T.fill(Y, 0)
+            T.atomic_add(Added[0], held)
+
+    x, added = whole(1, 256, low=1), torch.zeros(1)
+    hopper.run(main, x, added, poisoned(128))
+    assert_equal(added, 128 * x.sum()[None])

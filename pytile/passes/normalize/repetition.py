@@ -11,7 +11,7 @@ from pytile.analysis.uniformity import Uniformity, is_scalar
 from pytile.ir.effects import written
 from pytile.ir.expressions import Buffer, Load, Var, binary
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, Block, For, If, Let, Loop, Parallel, Stmt, Store
+from pytile.ir.statements import Atomic, Block, Break, Continue, For, If, Let, Loop, Parallel, Split, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, jumps, loads, statements, variables
 from pytile.passes.place import Place, Setting, rewrite_kernel
 
@@ -50,6 +50,7 @@ class _Flow:
         self._uniformity = Uniformity(kernel)
         self._names = {kernel.thread: _Source.THREAD}
         self._carried: dict[Stmt, _Variables] = {}  # into each loop's next iteration
+        self._jumped: list[dict[type[Stmt], _Variables]] = []  # at the breaks and the continues of each open loop
         while True:
             before = dict(self._carried)
             self._walk(kernel.body, setting.enter(kernel), {}, everyone(kernel.threads))
@@ -70,6 +71,9 @@ class _Flow:
                 case Store() | Atomic(result=None):
                     is_once = threads and _Source.THREAD not in source and _is_for_the_block(stmt, source)
                     self.leaders[stmt] = max(place.first, (threads & -threads).bit_length() - 1) if is_once else None
+                case Break() | Continue():
+                    _merge(self._jumped[-1][type(stmt)], held)
+                    held.clear()  # nothing flows on from here
                 case _ if blocks(stmt) and not isinstance(stmt, Parallel):
                     self._walk_inside(stmt, place, held, source, threads)
                 case _:
@@ -85,6 +89,9 @@ class _Flow:
             control |= _Source.THREAD if is_divergent else _Source.NOTHING
             groups = [0] if _Source.THREAD in control else groups
             _merge(held, self._carried.get(stmt, {}))
+            self._jumped.append({Break: {}, Continue: {}})
+        elif isinstance(stmt, Split):
+            control = _Source.THREAD
         elif isinstance(stmt, If) and _Source.THREAD in control:
             condition = place.facts.expand(stmt.condition)
             taken, is_sure = admitted(condition, place.thread, place.block_threads, place.target.warp_size)
@@ -93,10 +100,15 @@ class _Flow:
         arms = [dict(held) for _ in groups]
         for arm, inside, own, group in zip(blocks(stmt), place.inside(stmt), arms, groups, strict=True):
             self._walk(arm, inside, own, group)
+        if isinstance(stmt, If):  # every thread takes one of its arms
+            held.clear()
         for own in arms:
             _merge(held, own)
         if isinstance(stmt, For | Loop):
+            jumped = self._jumped.pop()
+            _merge(held, jumped[Continue])
             self._carried[stmt] = dict(held)
+            _merge(held, jumped[Break])
         _merge(held, {it.root: control for it in written(stmt) if it.scope == "local"})
 
     def _source(self, stmt: Stmt, held: _Variables) -> _Source:
