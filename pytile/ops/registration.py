@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import BOOL, POINTER
@@ -12,6 +13,7 @@ from pytile.ir.expressions import Buffer, Var
 from pytile.jit import JITKernel
 from pytile.jit.graphs import launches as launches  # a saved graph needs its operator
 from pytile.jit.graphs.outputs import allocate_outputs
+from pytile.jit.graphs.written_views import functionalize
 from pytile.ops.arguments import refuse_forward_mode
 
 Backward = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Tensor]], Any]
@@ -48,6 +50,8 @@ def custom_op(name: str, kernel: JITKernel, *, backward: Backward | None = None)
     schema = f"({declared}) -> ({', '.join(['Tensor'] * len(kernel.out_idx))})"
     op = torch.library.custom_op(name, launch, mutates_args=mutated, schema=schema)
     op.register_fake(allocate)
+    if mutated:
+        op.register_torch_dispatch(FunctionalTensorMode, functionalize)
     if backward:
         _register_backward(op, backward)
     return op

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import pytile
 import pytile.language as T
+from pytile import ops
 from pytile.jit.graphs import launches
 from pytile.runtime import devices
 
@@ -390,3 +391,48 @@ def test_what_no_graph_can_hold():
     ]:
         with pytest.raises(pytile.ArgumentError, match=message):
             make_fx(lambda: function(*arguments))()  # noqa: B023
+
+
+@pytile.jit
+def add_to_both():
+    rows = T.Tensor((2, 8))
+
+    @T.prim_func
+    def main(First: rows, Second: rows):
+        with T.Kernel(2, threads=32) as row:
+            for j in T.Parallel(8):
+                First[row, j] += 100
+                Second[row, j] += 1000
+
+    return main
+
+
+@pytest.mark.parametrize("shares_input", [False, True])
+@pytest.mark.parametrize("way", ["static", "dynamic", "inference", "export", "custom_op"])
+def test_views_of_an_input_with_a_storage_offset_are_written_in_place(way, shares_input):
+    call = ops.custom_op(f"tests::both_{shares_input}", add_to_both()) if way == "custom_op" else add_to_both()
+
+    class Step(torch.nn.Module):
+        def forward(self, x, y):
+            call(x[1:3], (x if shares_input else y).view(3, 2, 8)[2])
+            return x.sum()
+
+    def allocated():
+        return [torch.randn(12, 8, device=DEVICE) for _ in range(2)]
+
+    def inputs(memory, start):
+        return tuple(it[start : start + 6] for it in memory)
+
+    if way == "export":
+        step = torch.export.export(Step(), inputs(allocated(), 2)).run_decompositions().module()
+    else:
+        step = torch.compile(Step(), fullgraph=True, dynamic=way == "dynamic", backend="aot_eager")
+    for start in (2, 4):
+        memory = allocated()
+        expected = [it.clone() for it in memory]
+        x, y = inputs(expected, start)
+        x[1:3] += 100
+        (x if shares_input else y)[4:] += 1000
+        with torch.inference_mode(way == "inference"):
+            step(*inputs(memory, start))
+        assert_close(memory, expected)

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from pytile import version
 from pytile.emit.program import Program
@@ -25,6 +26,7 @@ from pytile.ir.effects import touched
 from pytile.ir.expressions import Buffer, Var, is_memory
 from pytile.jit.graphs.outputs import allocate_outputs
 from pytile.jit.graphs.tracers import is_tracing
+from pytile.jit.graphs.written_views import functionalize
 from pytile.jit.tables import Table, UnstorableError
 from pytile.runtime import devices
 from pytile.runtime.signature import inputs_of
@@ -217,6 +219,7 @@ def _define(overload: str, writes: str) -> Any:
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     _LIBRARY.impl(name, bump_versions, "ADInplaceOrView", with_keyset=True)
     operator = getattr(torch.ops.pytile.launch, overload)
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, functionalize, lib=_LIBRARY)
     return operator
 
 
