@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <string>
 #include <utility>
 
@@ -26,6 +27,8 @@ template <class T> std::string list(const T *values, size_t count) {
 }
 
 void write_log(const std::string &call, const Fields &fields) {
+  static std::mutex mutex;  // a launch releases the GIL
+  const std::lock_guard lock(mutex);
   pending += "{\"call\": \"" + call + "\"";
   for (const auto &[name, value] : fields) pending += ", \"" + name + "\": " + value;
   pending += "}\n";
