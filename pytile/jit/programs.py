@@ -1,5 +1,6 @@
 """Runs the passes, or finds in the cache what they gave for the same traced function."""
 
+import gc
 import json
 import os
 import sys
@@ -60,6 +61,19 @@ def give_warnings(slow_paths: Iterable[SlowPath], earlier: Iterable[SlowPath] = 
             warnings.warn_explicit(path.message, PerformanceWarning, path.file, path.line)
 
 
+@contextmanager
+def _pausing_collection() -> Iterator[None]:
+    """The passes make enough objects to set off a full collection, which takes 0.1 s to walk all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_pausing_collection()
 def run_passes(
     function: PrimFunc, target: Target, switches: Switches, multiples: Mapping[Var, int]
 ) -> tuple[Program, list[SlowPath]]:
