@@ -4,13 +4,13 @@ Whole buffers are compared, and what is not proved counts as a dependence. `iter
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 from pytile.ir.effects import accesses, touched, written
 from pytile.ir.expressions import Buffer, is_memory
 from pytile.ir.function import Kernel
 from pytile.ir.intrinsics import GRID_BARRIER, UNORDERED
+from pytile.ir.records import record
 from pytile.ir.statements import Access, Assume, Atomic, Block, For, If, Invoke, Let, Stmt, Store, Sync
 from pytile.ir.walk import blocks, statements
 
@@ -62,7 +62,7 @@ def order_matters(first: Access, second: Access) -> bool:
     return any(it.writes and it.commutes != "load" for it in (first, second))
 
 
-@dataclass(frozen=True)
+@record()
 class Dependences:
     kernel: Kernel
     may_overlap: frozenset[Buffer]  # tensors that a call may give the same memory

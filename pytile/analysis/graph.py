@@ -1,11 +1,11 @@
 """The dependence graph of a loop's body. Its nodes are the statements, and its edges have a distance in iterations."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from pytile.analysis.dependence import IN_MEMORY, Dependences, guards_a_stage
 from pytile.ir.effects import accesses, touched
 from pytile.ir.expressions import Buffer
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Access,
     Arrive,
@@ -25,7 +25,7 @@ from pytile.ir.walk import blocks, bound_by, is_collective, statements, variable
 Edges = Mapping[Stmt, frozenset[Stmt]]  # from each statement to those that it depends on
 
 
-@dataclass(frozen=True)
+@record()
 class Graph:
     """Whole buffers are compared, so an edge at a distance of one stands for those at any greater distance too."""
 

@@ -6,7 +6,6 @@ or if pure arithmetic is too much to list. Otherwise it depends on run-time valu
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 
 from pytile.analysis.enumeration import Enumeration
 from pytile.analysis.equations import Equations
@@ -14,13 +13,14 @@ from pytile.analysis.references import Reference, References
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Expr, Var, binary
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, Store
 from pytile.ir.walk import loads, statements
 
 _FEW_WRITES = 4  # each read is compared with these one by one
 
 
-@dataclass(frozen=True)
+@record()
 class Conflict:
     """Along which axes the accesses to one buffer conflict. Those that differ along no `possible` axis never do."""
 

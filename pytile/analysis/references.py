@@ -1,13 +1,14 @@
 """The accesses of a loop's body, with their indices as arithmetic of its counters and of unknown values."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.arithmetic.facts import LARGEST_DEFINITION, Facts
 from pytile.ir.dtypes import BOOL, EXACT, INT64
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Buffer, Cast, Const, Expr, Load, Select, Unary, Var, cast
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Assume,
     Atomic,
@@ -26,7 +27,7 @@ from pytile.ir.statements import (
 from pytile.ir.walk import blocks, bound_by, map_operands, operands, statements, subexpressions, variables
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Reference:
     """One statement's way to an element."""
 
@@ -39,7 +40,7 @@ class Reference:
     value: Expr | None = None  # that a Store stores
 
 
-@dataclass(frozen=True)
+@record()
 class Unknown:
     """A value that index arithmetic cannot give. It is the same wherever its causes are."""
 

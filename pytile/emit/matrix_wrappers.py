@@ -1,11 +1,11 @@
 """The definitions of tl::mma and tl::wgmma for the shapes that a kernel uses. PTX must list every register."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from pytile.emit.templates import render
 from pytile.ir import dtypes
 from pytile.ir.matrix import MatrixInstruction
+from pytile.ir.records import record
 
 _PTX_TYPES = {
     dtypes.FLOAT16: "f16",
@@ -25,7 +25,7 @@ _SCALINGS = {
 }
 
 
-@dataclass(frozen=True)
+@record()
 class _Wrapper:
     """An instruction in the words of PTX."""
 

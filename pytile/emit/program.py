@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from pytile.errors import Location
 from pytile.ir.expressions import Buffer, Expr, Var
 from pytile.ir.function import PrimFunc
+from pytile.ir.records import record
 from pytile.ir.remarks import Remark
 from pytile.ir.statements import TensorMap
 from pytile.targets import Target
@@ -14,7 +15,7 @@ from pytile.targets import Target
 _LINE_FLAGS = frozenset({"-lineinfo", "--generate-line-info", "-G", "--device-debug"})
 
 
-@dataclass(frozen=True)
+@record()
 class Launch:
     symbol: str
     grid: tuple[Expr, Expr, Expr]
@@ -31,7 +32,7 @@ class Launch:
     planned_blocks: int = 0  # on each SM, where that matters
 
 
-@dataclass(frozen=True)
+@record()
 class Program:
     function: PrimFunc
     target: Target

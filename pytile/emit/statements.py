@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import pairwise
 
 from pytile.emit.expressions import ExpressionPrinter
@@ -10,6 +9,7 @@ from pytile.emit.labels import call_arguments, template_arguments
 from pytile.emit.names import KernelNames
 from pytile.errors import Location
 from pytile.ir.expressions import TRUE, Address, Buffer, Expr, Load
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Assume,
     Atomic,
@@ -32,7 +32,7 @@ _INDENT = "  "
 _LONGEST_LINE = 120
 
 
-@dataclass(frozen=True)
+@record()
 class Line:
     text: str
     marks: Location | None = None

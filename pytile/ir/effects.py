@@ -1,16 +1,20 @@
 """What statements read and write. Barriers, pipelining, waits and shared-memory reuse all derive from this."""
 
-from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 from pytile.ir.expressions import Address, Buffer
 from pytile.ir.statements import Access, Invoke, Stmt
 from pytile.ir.walk import loads, named_buffers, statements, subexpressions
 
+# A statement never changes, and nearly every pass asks about it.
+_KNOWN: WeakKeyDictionary[Stmt, tuple[Access, ...]] = WeakKeyDictionary()
 
-def own_accesses(stmt: Stmt) -> Iterator[Access]:
+
+def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
     """Those of the statement itself, not of its nested blocks. Reads come first."""
-    yield from (Access(load.buffer, "read") for load in loads(stmt))
-    yield from stmt.accesses()
+    if (found := _KNOWN.get(stmt)) is None:
+        found = _KNOWN[stmt] = (*(Access(load.buffer, "read") for load in loads(stmt)), *stmt.accesses())
+    return found
 
 
 def accesses(*block: Stmt) -> list[Access]:

@@ -117,7 +117,7 @@ class Layout:
 
     @cached_property
     def live(self) -> Mask:
-        return np.asarray((self.coordinates < self.shape).all(axis=-1))
+        return in_every_axis(self.coordinates < self.shape)
 
     @cached_property
     def elements(self) -> Table:
@@ -166,10 +166,18 @@ class Layout:
         return replace(self, shape=shape, threads=moved(self.threads), registers=moved(self.registers))
 
 
+def in_every_axis(tests: Mask) -> Mask:
+    """As `all(axis=-1)`, which is ten times slower over so short an axis."""
+    found = np.ones(tests.shape[:-1], np.bool_)
+    for axis in range(tests.shape[-1]):
+        found &= tests[..., axis]
+    return found
+
+
 def numbered(coordinates: Table, shape: tuple[int, ...]) -> Table:
     """Row-major element numbers, with -1 outside the shape."""
     pitches = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
-    inside = ((coordinates >= 0) & (coordinates < shape)).all(axis=-1)
+    inside = in_every_axis((coordinates >= 0) & (coordinates < shape))
     return np.where(inside, coordinates @ pitches, -1)
 
 

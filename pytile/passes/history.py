@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.passes.place import Setting
 
 
-@dataclass
+@record(frozen=False)
 class History:
     traced: Kernel
     setting: Setting

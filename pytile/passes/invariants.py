@@ -1,13 +1,13 @@
 """What each pass makes true, and which passes rely on it. This is why they stand in the order that they do."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from typing import NoReturn
 
 from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import Const
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import (
     AllReduce,
     Assume,
@@ -48,7 +48,7 @@ class InvariantError(AssertionError):
     """A fault of the compiler: a pass ran too early, or broke what another had made true."""
 
 
-@dataclass(frozen=True)
+@record()
 class Invariant:
     text: str
     made_by: str

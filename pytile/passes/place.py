@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from pytile.errors import located
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Expr, Unary, Var, binary
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import Assume, Block, Break, Continue, For, If, Let, Parallel, Split, Stmt
 from pytile.ir.walk import blocks, map_blocks, statements
 from pytile.passes.options import Options
@@ -17,7 +18,7 @@ from pytile.targets import Target
 from pytile.targets.matrices import WARPGROUP
 
 
-@dataclass(frozen=True)
+@record()
 class Setting:
     """What holds for every kernel of a function."""
 
@@ -34,7 +35,7 @@ class Setting:
         return Place(self.target, self.options, facts, self.may_overlap, kernel.thread, 0, threads, threads)
 
 
-@dataclass(frozen=True)
+@record()
 class Place(Setting):
     """A point in a kernel. The thread group that reaches it is `threads` threads, from `first` on."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Buffer, Expr, Var
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, Invoke, Store
 from pytile.ir.walk import loads, subexpressions, variables
 from pytile.layout.fragment import Table
@@ -20,7 +21,7 @@ from pytile.passes.place import Place, visit
 MOST_ENTRIES = 1 << 22
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Use:
     """An access to one element."""
 

@@ -1,5 +1,6 @@
 """What a warp's accesses to memory cost: requests, sectors of global memory, and wavefronts of shared memory."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ class Requests(NamedTuple):
         """The first request's bank conflicts stand for all."""
         first = self.offsets[0, 0, 0]
         ways = bank_conflicts(first, self.size, first != NOWHERE)
-        least = max(1, len(np.unique(first)) * self.size / WAVEFRONT)
+        least = max(1, len(set(first.tolist())) * self.size / WAVEFRONT)
         return float((self.offsets != NOWHERE).any(axis=-1).sum() / len(self.offsets) * least * ways)
 
 
@@ -85,4 +86,5 @@ def bank_conflicts(starts: Table, size: int, active: Any) -> int:
     """The most words that lanes which are served together want from one bank. Lanes on one word share it."""
     together = WAVEFRONT // max(size, _WORD)
     groups = (starts[at : at + together][active[at : at + together]] for at in range(0, len(starts), together))
-    return max(int(np.bincount(np.unique(group // _WORD) % _BANKS, minlength=1).max()) for group in groups)
+    banks = (Counter(word % _BANKS for word in set((group // _WORD).tolist())) for group in groups)
+    return max(max(it.values(), default=0) for it in banks)

@@ -2,10 +2,10 @@
 
 import math
 import operator
-from dataclasses import dataclass
 
 from pytile.analysis.cost.accesses import WAVEFRONT, WIDEST_VECTOR
 from pytile.ir.expressions import Binary, Call, Cast, Const, Expr, Load, Select, Unary
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Parallel, Stmt, Store
 from pytile.ir.walk import blocks, operands
 from pytile.targets import Target
@@ -23,7 +23,7 @@ GLOBAL_ACCESS = 4  # instructions, with its address and its guard
 USUAL_ITERATIONS = 8  # stands in for a run-time extent
 
 
-@dataclass(frozen=True)
+@record()
 class Work:
     """What one thread executes, and the cycles for which the whole group holds the tensor cores."""
 

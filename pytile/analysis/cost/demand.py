@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import written
 from pytile.ir.expressions import Address, Binary, Buffer, Const, Expr, Load, Var, View
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import (
     AsyncCopy,
     Atomic,
@@ -68,7 +69,7 @@ class Waste(NamedTuple):
         return self.location, self.buffer, self.mode
 
 
-@dataclass
+@record(frozen=False)
 class Demand:
     cycles: dict[Unit, float] = field(default_factory=lambda: defaultdict(float))  # without DRAM, which SMs share
     instructions: float = 0  # of each thread

@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.expressions import Buffer, Call, Const, Var
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Block,
     Break,
@@ -62,7 +62,7 @@ class StatementCost(NamedTuple):
 Change = Callable[[StatementCost], StatementCost]
 
 
-@dataclass(frozen=True)
+@record()
 class Estimate:
     gpu: Gpu
     resident_blocks: int  # on each SM

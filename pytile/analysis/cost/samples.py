@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Buffer, Expr, Var
+from pytile.ir.records import record
 from pytile.ir.walk import map_operands, operands
 from pytile.layout.fragment import Table
 
@@ -22,7 +23,7 @@ _LARGEST_GUESS = 2**20
 UNKNOWN = (LookupError, OverflowError)  # what `evaluate` raises for data, and for constants beyond int64
 
 
-@dataclass(frozen=True)
+@record()
 class Samples:
     """The executions of a statement by one block."""
 

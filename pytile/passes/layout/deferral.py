@@ -5,13 +5,14 @@ The shuffles and barriers then run once, after the loop.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pytile.analysis.updates import identity
 from pytile.ir.dtypes import BOOL
 from pytile.ir.effects import own_accesses
 from pytile.ir.expressions import FALSE, TRUE, Buffer, Const, Load, View, static
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import Block, For, If, Loop, Parallel, Reduce, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, cloned, redirect, statements, variables
 from pytile.layout import Digit, Layout
@@ -24,7 +25,7 @@ from pytile.passes.place import Place, Setting, contains, rewrite_inside, rewrit
 _MOST_REGISTERS = 32  # of partial results, for each accumulation
 
 
-@dataclass(frozen=True)
+@record()
 class _Accumulation:
     """Reductions, each of the result of the one before, and the loop that folds the last result into a fragment."""
 

@@ -1,7 +1,6 @@
 """Whether each thread of a loop holds the fragment elements that it names, and in which register."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ZERO, Expr, Var, as_index, cast, static
+from pytile.ir.records import record
 from pytile.ir.statements import Parallel
 from pytile.ir.walk import loads, substitute, variables
 from pytile.layout import Layout
-from pytile.layout.fragment import Table, fit, fit_digits, numbered, places, replicated, span
+from pytile.layout.fragment import Table, fit, fit_digits, in_every_axis, numbered, places, replicated, span
 from pytile.passes.build import coordinates, element
 from pytile.passes.place import Place
 from pytile.passes.tables import Use, iterations, tabulate
@@ -20,7 +20,7 @@ from pytile.passes.tables import Use, iterations, tabulate
 _MAX_REGISTERS = 192
 
 
-@dataclass(frozen=True)
+@record()
 class ThreadMapping:
     """Which thread runs each iteration of a parallel loop. With no variables, a statement that all threads run."""
 
@@ -53,8 +53,8 @@ class ThreadMapping:
             if digit.axis in axes:
                 column = axes.index(digit.axis)
                 found[..., column] += need[:1, ..., column] // digit.stride % digit.extent * digit.stride
-        inside = ((need >= 0) & (need < np.array(held.shape)[axes])).all(axis=-1)
-        return bool(((found == need).all(axis=-1) | ~(inside & self.layout.live[:, None])).all())
+        inside = in_every_axis((need >= 0) & (need < np.array(held.shape)[axes]))
+        return bool((in_every_axis(found == need) | ~(inside & self.layout.live[:, None])).all())
 
     def register(self, use: Use, held: Layout, step: Var) -> Expr:
         """The register index in `held` that `holds` found, at a thread's iteration number `step`."""
@@ -118,7 +118,7 @@ def adopted(loop: Parallel, use: Use, held: Layout) -> Layout | None:
     if (table := tabulate(indices, iterations(loop.vars, shape), use.facts)) is None:
         return None
     elements = numbered(table[:, 0, 0], held.shape)
-    if (elements < 0).any() or len(np.unique(elements)) < len(elements):
+    if (elements < 0).any() or len(set(elements.tolist())) < len(elements):
         return None
     iteration_of = np.full(held.elements.max() + 2, -1)
     iteration_of[elements] = np.arange(len(elements))

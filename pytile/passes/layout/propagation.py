@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from pytile.ir.expressions import Buffer
+from pytile.ir.records import record
 from pytile.ir.statements import Reduce
 from pytile.layout import Layout
 from pytile.layout.fragment import coalesced
@@ -17,7 +18,7 @@ from pytile.passes.tables import Use
 Shape = tuple[int, ...]
 
 
-@dataclass
+@record(frozen=False)
 class Family:
     """Fragments whose layouts bear on each other, and the statements that use them."""
 

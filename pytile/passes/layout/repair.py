@@ -1,7 +1,7 @@
 """Checks every fragment access against the layouts. Accesses to another thread's elements go through shared memory."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from pytile.analysis.uniformity import Uniformity, is_scalar
@@ -10,6 +10,7 @@ from pytile.ir.effects import own_accesses, read, written
 from pytile.ir.expressions import Buffer, Var, View
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, For, Gemm, If, Invoke, Let, Loop, Parallel, Reduce, Stmt, TmemCopy
 from pytile.ir.walk import bound_by, is_collective, jumps, loads, redirect, statements, variables
 from pytile.layout import Layout
@@ -32,7 +33,7 @@ def repair_layouts(kernel: Kernel, setting: Setting) -> Kernel:
     return replace(rewrite_kernel(kernel, setting, repair.change), layouts=repair.layouts, swizzles=repair.swizzles)
 
 
-@dataclass
+@record(frozen=False)
 class _SerialLoop:
     """A loop, and the copies that are made before it of fragments that it only reads."""
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from pytile.ir.expressions import Buffer, has_unaligned_rows, static
+from pytile.ir.records import record
 from pytile.ir.statements import Parallel
 from pytile.ir.walk import variables
 from pytile.layout import Layout
@@ -46,7 +46,7 @@ class Spread(NamedTuple):
     has_replicas: bool = False  # threads that would be left over get copies
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class Site:
     """A parallel loop, and what it touches."""
 

@@ -6,7 +6,7 @@ A declaration sets the buffer anew. So it enters a loop only if every iteration 
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import read
 from pytile.ir.expressions import Address, Buffer, Const, Load, Var
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, Declare, For, Invoke, Loop, Stmt, Store
 from pytile.ir.walk import blocks, jumps, map_blocks, statements, subexpressions
 from pytile.passes.place import Setting
 
 
-@dataclass(frozen=True)
+@record()
 class _Step:
     """A statement on the way to a use. It is known by its position, since one statement may stand in two places."""
 
@@ -29,7 +30,7 @@ class _Step:
     stmt: Stmt
 
 
-@dataclass
+@record(frozen=False)
 class _Uses:
     first: tuple[_Step, ...]  # cut short at the innermost block that holds them all
     views: dict[Buffer, None] = field(default_factory=dict)  # the buffer, and its aliases of other shapes or dtypes

@@ -12,7 +12,7 @@ skipped. That is harmless, as nothing writes its tensor, and it gets a bounds ch
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from pytile.analysis.dependence import Dependences, writes_anywhere
 from pytile.ir.arithmetic.facts import LARGEST_DEFINITION, Facts
@@ -20,6 +20,7 @@ from pytile.ir.dtypes import EXACT, INT32
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Buffer, Call, Cast, Const, Expr, Lambda, Load, Var, as_index, cast, static
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Block, For, Invoke, Let, Loop, Split, Stmt, Store
 from pytile.ir.walk import (
@@ -87,7 +88,7 @@ def _before_calls(block: list[Stmt]) -> int:
     return position
 
 
-@dataclass(frozen=True)
+@record()
 class _Path:
     """The loops between a load and the place that it may move to."""
 

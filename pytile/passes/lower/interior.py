@@ -13,7 +13,7 @@ the next. The author's own conditions around an access are tested too. A thread'
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from pytile.analysis.uniformity import Uniformity
@@ -23,6 +23,7 @@ from pytile.ir.dtypes import EXACT, INT32
 from pytile.ir.effects import touched, written
 from pytile.ir.expressions import FALSE, TRUE, Binary, Buffer, Const, Expr, Load, Select, Unary, all_of, indices, static
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Assume, Atomic, Block, For, If, Let, Parallel, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, map_operands, operands, statements, subexpressions, variables
@@ -39,7 +40,7 @@ _MOST_UNROLLED = 128  # iterations; the device compiler keeps a longer loop roll
 _MOST_COPIES = 8  # in one kernel, since each adds to the time of compiling
 
 
-@dataclass(frozen=True)
+@record()
 class _Access:
     buffer: Buffer
     indices: tuple[Expr, ...]

@@ -5,13 +5,13 @@ Registers have no addresses, so one such index would put the whole array in loca
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import INT32, UINT32, DType
 from pytile.ir.expressions import Address, Buffer, Call, Const, Expr, Lambda, Load, Var, binary, cast, indices
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import Block, For, If, Let, Stmt, Store
 from pytile.ir.walk import loads, map_operands, named_buffers, statements, subexpressions, transform, variables
 from pytile.passes.build import unrolled
@@ -20,7 +20,7 @@ from pytile.passes.place import Place, Setting, rewrite_inside, rewrite_kernel, 
 _MOST_CHOICES, _MOST_BYTES = 8, 256
 
 
-@dataclass(frozen=True)
+@record()
 class _Choice:
     """An index that is `first + number * step`, where only `number` is unknown to the device compiler."""
 

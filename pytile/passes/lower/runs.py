@@ -5,7 +5,7 @@ A lane here is one of the iterations that are vectorized together: an element of
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from pytile.ir.expressions import (
     as_index,
     cast,
 )
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, For, If, Invoke, Stmt, Store
 from pytile.ir.walk import substitute, transform, variables
 from pytile.passes.alignment import alignment, divides
@@ -34,7 +35,7 @@ from pytile.passes.build import inside, unrolled, when
 from pytile.passes.place import Place
 
 
-@dataclass(frozen=True)
+@record()
 class Run:
     """Neighbouring elements of a buffer that the lanes use: `count` from `start` along `axis`, `width` at a time."""
 
@@ -94,7 +95,7 @@ class Run:
         return unrolled("c", self.count // self.width, piece)
 
 
-@dataclass(frozen=True)
+@record()
 class Lanes:
     var: Var
     count: int

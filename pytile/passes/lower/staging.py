@@ -7,7 +7,7 @@ element. Stores move down together and keep their order, unless an access that s
 import math
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from pytile.analysis.dependence import IN_MEMORY, Dependences
@@ -30,6 +30,7 @@ from pytile.ir.expressions import (
     indices,
     is_memory,
 )
+from pytile.ir.records import record
 from pytile.ir.statements import Atomic, Block, Declare, If, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, loads, map_operands, statements, variables
 from pytile.passes.alignment import WIDEST_ACCESS
@@ -38,7 +39,7 @@ from pytile.passes.lower.runs import Lanes, Run
 from pytile.passes.place import Place
 
 
-@dataclass(frozen=True)
+@record()
 class Memory:
     """What is known of the kernel's buffers around a loop."""
 
@@ -53,7 +54,7 @@ class Memory:
         return is_checked and buffer.root in self.read_only
 
 
-@dataclass(frozen=True)
+@record()
 class Staged:
     body: Block
     unaligned: list[Run]  # those that could be wider at another address
@@ -73,7 +74,7 @@ def depends(node: Expr | Stmt, varying: set[Var], changing: Collection[Buffer]) 
     return bool(variables(node) & varying) or any(load.buffer.root in changing for load in loads(node))
 
 
-@dataclass(frozen=True)
+@record()
 class _Path:
     """The conditions on the way to an access that all lanes share. It is `exact` if there are no others."""
 
@@ -81,7 +82,7 @@ class _Path:
     exact: bool = True
 
 
-@dataclass(frozen=True)
+@record()
 class _Gathered:
     """A store or an atomic add that waits in registers."""
 

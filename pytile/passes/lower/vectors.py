@@ -5,7 +5,7 @@ The lanes move inside the loops and branches that they take alike. What is not p
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 from pytile.analysis.dependence import acquires, is_plain, releases
@@ -27,6 +27,7 @@ from pytile.ir.expressions import (
     indices,
     is_memory,
 )
+from pytile.ir.records import record
 from pytile.ir.statements import Assume, Block, For, If, Let, Stmt, Store
 from pytile.ir.walk import (
     blocks,
@@ -52,7 +53,7 @@ from pytile.passes.tables import uses
 _LARGEST_INLINED = 40  # nodes
 
 
-@dataclass(frozen=True)
+@record()
 class Vectorizer:
     lanes: Lanes
     memory: Memory

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,7 @@ from pytile.ir.effects import touched
 from pytile.ir.expressions import Buffer, as_index, indices
 from pytile.ir.function import Kernel
 from pytile.ir.plan import Epilogue, Pipeline, Plan, Producer, StagedLoad, TmaLoad
+from pytile.ir.records import record
 from pytile.ir.statements import For, Loop, Stmt, TmaCopy
 from pytile.ir.walk import statements
 from pytile.layout import Swizzle
@@ -45,7 +46,7 @@ class Staging(NamedTuple):
     stages: int
 
 
-@dataclass(frozen=True)
+@record()
 class Choices:
     loads: Mapping[TileLoad, Staging] = field(default_factory=dict)
     multicast: Mapping[TileLoad, TmaLoad] = field(default_factory=dict)
@@ -62,7 +63,7 @@ class Choices:
         return [load for load, staging in self.loads.items() if staging.loader in BY_PRODUCER]
 
 
-@dataclass(frozen=True)
+@record()
 class Outcome:
     choices: Choices
     plan: Plan
@@ -202,7 +203,7 @@ class Model:
         return found | own
 
 
-@dataclass
+@record(frozen=False)
 class _Added:
     """The buffers that a plan puts in shared memory."""
 

@@ -4,10 +4,11 @@ for tile: mainloop; store     becomes     for tile: (mainloop, storing the last 
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.expressions import FALSE, Buffer, Const, Expr, Load, View, all_of, as_index, binary, cast
+from pytile.ir.records import record
 from pytile.ir.statements import Block, For, Gemm, Stmt, Store, TileOp
 from pytile.ir.walk import jumps, statements
 from pytile.passes.build import unrolled, when
@@ -16,7 +17,7 @@ from pytile.passes.place import Place
 _GUESSED_SPACING = 2  # iterations from one subtile to the next, in a loop of run-time length
 
 
-@dataclass(frozen=True)
+@record()
 class Subtiles:
     """A result in registers. `send` gives the statements that store one numbered subtile of it into a view."""
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from pytile.analysis.dependence import Dependences, acquires, waits_for_other_blocks
@@ -12,6 +12,7 @@ from pytile.ir.effects import exposed, own_accesses, touched, written
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
+from pytile.ir.records import record
 from pytile.ir.statements import Block, Copy, For, Gemm, If, Let, Loop, Parallel, Stmt, TensorMap, Wait
 from pytile.ir.walk import blocks, bound_by, statements, variables
 from pytile.passes.place import Place, Setting, visit
@@ -21,7 +22,7 @@ from pytile.passes.tma import Obstacle, as_copy, loaded_tile, tensor_map
 NO_MAINLOOP = "only a producer loads by TMA, and that needs a T.Pipelined loop with stages"
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class TileLoad:
     loop: Parallel
     tile: Buffer

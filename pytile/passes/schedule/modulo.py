@@ -5,7 +5,6 @@ scheduling. The initiation interval of each candidate comes from timing a few it
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from pytile.analysis.cost.cycles import GEMM_LATENCY, LOAD_LATENCY, work_of
 from pytile.analysis.dependence import guards_a_stage
 from pytile.analysis.graph import Graph, drains_wgmma
 from pytile.ir.effects import accesses
+from pytile.ir.records import record
 from pytile.ir.statements import Arrive, Block, Gemm, Invoke, Let, Scan, Stmt
 from pytile.ir.walk import blocks
 from pytile.passes.place import Place
@@ -23,7 +23,7 @@ _MOST_ORDERS = 32  # of the gemms, that are tried for one choice of stages
 _TIMED_STEPS = 3
 
 
-@dataclass(frozen=True)
+@record()
 class Schedule:
     """One step runs the statements in `order`: those that are `delayed` for the previous iteration."""
 

@@ -1,7 +1,6 @@
 """Finds the results that a per-warp TMA epilogue can store."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from pytile.analysis.iterations import between_iterations
@@ -10,6 +9,7 @@ from pytile.ir.effects import read, written
 from pytile.ir.expressions import ONE, ZERO, Buffer, Expr, View, indices
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
+from pytile.ir.records import record
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Atomic, Block, Copy, For, Gemm, If, Let, Parallel, Stmt, Store, TensorMap, TmaCopy
 from pytile.ir.walk import blocks, loads
@@ -25,7 +25,7 @@ SUBTILE_SWIZZLE = Swizzle(128)
 SUBTILE_COLUMNS, SUBTILE_ELEMENTS = 64, 32  # of a subtile, and of each lane's part of one
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class Result:
     loop: Parallel  # which stores it, from registers
     tile_store: TmaCopy | None  # which follows, if the loop only stages it in a shared tile

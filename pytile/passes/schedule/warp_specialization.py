@@ -3,7 +3,7 @@
 The producer repeats the loops and branches that lead to those loads, and nothing else.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
 from pytile.ir.dtypes import INT32
@@ -11,6 +11,7 @@ from pytile.ir.effects import touched
 from pytile.ir.expressions import ONE, TRUE, ZERO, Address, Buffer, Call, Expr, Load, Var, View, as_index, binary
 from pytile.ir.function import Kernel
 from pytile.ir.plan import Pipeline, Producer, StagedLoad
+from pytile.ir.records import record
 from pytile.ir.remarks import SWITCHED_OFF
 from pytile.ir.statements import (
     Arrive,
@@ -101,7 +102,7 @@ def specialize_warps(kernel: Kernel, setting: Setting) -> Kernel:
     return replace(kernel, threads=consumers + plan.threads, body=body)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class _State:
     """A pipeline, with the stage and the phase that each thread has reached in it."""
 

@@ -4,7 +4,7 @@ Parallel loops need none if they reach each element from the same thread, and on
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from pytile.analysis.dependence import IN_MEMORY, Dependences
@@ -13,6 +13,7 @@ from pytile.analysis.uniformity import Uniformity
 from pytile.ir.effects import own_accesses
 from pytile.ir.function import Kernel
 from pytile.ir.intrinsics import UNORDERED, Ordering
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Access,
     Atomic,
@@ -36,7 +37,7 @@ from pytile.passes.sharing import passed_between_threads
 from pytile.passes.synchronize.owners import ANYONE, Owner, Owners, find_owners
 
 
-@dataclass(frozen=True)
+@record()
 class _Touch:
     access: Access
     group: range

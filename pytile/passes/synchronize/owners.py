@@ -1,6 +1,5 @@
 """Which thread, or at least which warp, makes a parallel loop's accesses to each element of a buffer."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +9,7 @@ from pytile.ir.dtypes import EXACT
 from pytile.ir.effects import written
 from pytile.ir.expressions import Buffer, Var, is_memory
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import Parallel, Stmt
 from pytile.layout import Digit, Digits, Layout
 from pytile.layout.fragment import merged, places
@@ -20,7 +20,7 @@ from pytile.passes.tables import Use, uses
 from pytile.targets.matrices import is_in_subtiles
 
 
-@dataclass(frozen=True)
+@record()
 class Owner:
     """The digits of a thread's and a warp's number, if an element's indices give them.
 

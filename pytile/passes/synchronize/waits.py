@@ -1,7 +1,7 @@
 """Lets loads, TMA stores, WGMMA and tcgen05 run on until the first statement that depends on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytile.analysis.dependence import Dependences, guards_a_stage
@@ -9,6 +9,7 @@ from pytile.analysis.graph import drains_wgmma
 from pytile.ir.effects import accesses, touched, written
 from pytile.ir.expressions import Buffer, Cast, View
 from pytile.ir.function import Kernel
+from pytile.ir.records import record
 from pytile.ir.statements import (
     Access,
     Arrive,
@@ -41,7 +42,7 @@ class _Queue(NamedTuple):
     k: int
 
 
-@dataclass(eq=False)
+@record(frozen=False, eq=False)
 class _Group:
     """Work that one wait can tell apart from the work before and after it."""
 
