@@ -199,6 +199,40 @@ def test_place_fences_fences_a_threads_writes_before_the_barrier_that_hands_them
     assert kinds(after) == [Parallel, ProxyFence, Sync, Gemm, Wait]
 
 
+def test_place_fences_waits_for_the_last_barrier_before_wgmma():
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.fill(a, 1)
+            for i, j in T.Parallel(64, 64):
+                X[i, j] = a[j, i]
+            T.fill(a, 2)
+            T.gemm(a, a, c, clear_accum=True)
+
+    after = run_pass(passes.place_fences, main, "sm_90a").after
+    assert kinds(after) == [Parallel, Sync, Parallel, Sync, Parallel, ProxyFence, Sync, Gemm, Wait]
+
+
+def test_place_fences_adds_none_after_a_wait_for_a_tile_that_wgmma_does_not_read():
+    @T.prim_func
+    def main(A: T.Tensor((256, 512), "float16"), S: T.Tensor(2048), Y: T.Tensor((256, 256))):
+        with T.Kernel(1, threads=512):
+            a, scale = T.alloc_shared((256, 64), "float16"), T.alloc_shared(256, "float32")
+            c = T.alloc_fragment((256, 128), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[0, k * 64], a, disable_tma=True)
+                T.copy(S[k * 256], scale, disable_tma=True)
+                T.gemm(a, a[:128, :], c, transpose_B=True)
+                for i, j in T.Parallel(256, 128):
+                    c[i, j] *= scale[i]
+            T.copy(c, Y[:, :128])
+
+    after = run_pass(passes.place_fences, main, "sm_90a", overlap=False).after
+    assert len(every(Arrive, after, after_copies=True)) == 2 and len(every(ProxyFence, after)) == 1
+
+
 def test_place_fences_adds_none_to_the_authors_own():
     assert leaves_alone(passes.place_fences, filled_operand(fences=True), "sm_90a")
 

@@ -4,7 +4,9 @@ A thread fences its own accesses before it tells others that they are done: writ
 reads and writes of bytes that it will overwrite.
 """
 
+from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 
 from pytile.analysis.dependence import Dependences
 from pytile.analysis.handwritten import signals_by_hand
@@ -54,17 +56,13 @@ class _Fencer:
         }
         # With automatic barriers off, the writes of a hand-made schedule are the author's to fence.
         self._is_automatic = setting.options.barriers or not signals_by_hand(kernel.body)
-        arrivals = (it for it in statements(kernel.body) if isinstance(it, Arrive) and it.after_copies)
-        self._copy_barriers = {it.barrier.buffer for it in arrivals}
-        copies = (it for it in statements(kernel.body) if isinstance(it, AsyncCopy) or getattr(it, "deferred", False))
-        tiles = {it.buffer for it in accesses(*copies) if it.writes and not it.by_proxy}
-        self._copied = frozenset(Access(it, "write", deferred=True) for it in tiles & self._read)
+        self._copied = _copied_by_barrier(kernel.body)
         self._left: dict[Stmt, Unfenced] = {}
 
     def place(self, block: Block, unfenced: Unfenced) -> tuple[Block, Unfenced]:
         result: list[Stmt] = []
-        for stmt in block:
-            due = {access for access in unfenced if self._is_due(access, stmt)}
+        for at, stmt in enumerate(block):
+            due = {it for it in unfenced if self._is_due(it, stmt) and not self._can_wait(it, stmt, block, at)}
             covers_global = self._may_load_ordinary_stores(stmt) or any(it.buffer.scope == "global" for it in due)
             result += [ProxyFence(covers_global, location=stmt.location)] if due or covers_global else []
             # A fence is credited only with what it was put there for, so that each access can be followed by itself.
@@ -92,8 +90,9 @@ class _Fencer:
 
     def _made_by(self, stmt: Stmt) -> Unfenced:
         """What has only been started is left to the wait that ends it."""
-        if isinstance(stmt, AwaitPhase) and stmt.barrier.buffer in self._copy_barriers:
-            return self._copied
+        if isinstance(stmt, AwaitPhase) and stmt.barrier.buffer in self._copied:
+            tiles = self._copied[stmt.barrier.buffer] & self._read
+            return frozenset(Access(it, "write", deferred=True) for it in tiles)
         if isinstance(stmt, Atomic) and stmt.buffer.scope == "global" and stmt.ordering().acquires:
             return frozenset([Access(stmt.buffer, "write")])  # stands for all that another kernel or GPU has stored
         if isinstance(stmt, Parallel):
@@ -122,10 +121,40 @@ class _Fencer:
             return True
         return any(it.by_proxy and self._dependences.conflict(access, it) for it in stmt.accesses())
 
+    def _can_wait(self, access: Access, barrier: Stmt, block: Block, at: int) -> bool:
+        """Whether a later barrier of the same threads comes before anything else that needs the fence."""
+        if not _is_own_barrier(barrier) or access.deferred:
+            return False
+        for later in islice(block, at + 1, None):
+            if jumps(later) or any(self._is_due(access, it) for it in statements((later,))):
+                return _is_own_barrier(later)
+        return False
+
     def _may_load_ordinary_stores(self, stmt: Stmt) -> bool:
         """Or store over them. Any block may have made those, so the thread that starts the copy fences."""
         own = (it for it in stmt.accesses() if it.buffer.scope == "global") if isinstance(stmt, TmaCopy) else ()
         return any(self._dependences.conflict(access, store) for access in own for store in self._stores)
+
+
+def _copied_by_barrier(body: Block) -> dict[Buffer, set[Buffer]]:
+    """The tiles whose cp.async may be known to have landed, after a wait on each mbarrier that counts such copies.
+
+    The author's own may stand for all. The compiler's stands for the copies that were started since it last arrived.
+    """
+    found: dict[Buffer, set[Buffer]] = defaultdict(set)
+    every, latest = set[Buffer](), set[Buffer]()
+    for stmt in statements(body):
+        if isinstance(stmt, AsyncCopy) or getattr(stmt, "deferred", False):
+            latest |= {it.buffer for it in accesses(stmt) if it.writes and not it.by_proxy}
+            every |= latest
+        elif isinstance(stmt, Arrive) and stmt.after_copies:
+            found[stmt.barrier.buffer] |= latest
+            latest = set()
+    return {barrier: tiles if barrier.internal else every for barrier, tiles in found.items()}
+
+
+def _is_own_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Sync) and stmt.reach == "group"
 
 
 def _plain(access: Access) -> Access:
