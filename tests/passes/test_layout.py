@@ -185,6 +185,20 @@ def test_infer_layouts_gives_neighbouring_threads_neighbouring_16_bytes():
     assert (after.layouts[buffer("x", after)].elements == np.arange(512).reshape(128, 4)).all()
 
 
+@pytest.mark.parametrize(("dtype", "run"), [("float64", 1), ("float32", 2)])
+def test_infer_layouts_gives_a_thread_as_many_short_rows_as_one_store_holds(dtype, run):
+    @T.prim_func
+    def main(X: T.Tensor(1024, dtype), Y: T.Tensor((1024, 2), dtype)):
+        with T.Kernel(1, threads=128):
+            pair = T.alloc_local(2, dtype)
+            for i in T.Parallel(1024):
+                pair[0], pair[1] = X[i], -X[i]
+                for part in T.vectorized(2):
+                    Y[i, part] = pair[part]
+
+    assert only(Parallel, run_pass(passes.infer_layouts, main).after).layout.elements[1, 0] == run
+
+
 def test_infer_layouts_keeps_the_authors_layout():
     strided = T.Fragment((512,), forward_thread_fn=lambda i: i % 128, forward_index_fn=lambda i: i // 128)
     after = run_pass(passes.infer_layouts, loading(strided)).after

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from pytile.ir.expressions import Buffer, has_unaligned_rows, static
+from pytile.ir.expressions import Buffer, Const, has_unaligned_rows, static
 from pytile.ir.records import record
-from pytile.ir.statements import Parallel
-from pytile.ir.walk import variables
+from pytile.ir.statements import For, Parallel
+from pytile.ir.walk import bound_by, statements, variables
 from pytile.layout import Layout
 from pytile.layout.fragment import coalesced
 from pytile.passes.alignment import WIDEST_ACCESS
@@ -100,7 +100,7 @@ class Site:
         """The usual one, for the memory accesses of this loop and of others that may come to share its layout."""
         pattern = dominant([self.pattern, others])
         fastest, narrowest = (pattern.axis, pattern.element_bytes) if pattern else (None, 4)
-        return Spread(fastest, min([max(WIDEST_ACCESS // narrowest, 1), *self._aligned_runs()]))
+        return Spread(fastest, min([max(WIDEST_ACCESS // narrowest, 1), *self._aligned_runs(), *self._record_runs()]))
 
     def _aligned_runs(self) -> Iterator[int]:
         """A tile's stores to unaligned rows cannot be peeled into line. Only neighbouring lanes fill their sectors."""
@@ -108,6 +108,15 @@ class Site:
             for tensor in (use.buffer for use in self.memory if use.writes and use.buffer.scope == "global"):
                 if has_unaligned_rows(tensor):
                     yield math.gcd(static(tensor.shape[-1]), WIDEST_ACCESS)
+
+    def _record_runs(self) -> Iterator[int]:
+        """An iteration may store a whole short row, such as a complex number. An access holds only a few of those."""
+        inner = {var for stmt in statements(self.loop.body) if isinstance(stmt, For) for var in bound_by(stmt)}
+        for use in (it for it in self.memory if it.writes and it.buffer.scope == "global" and len(it.indices) > 1):
+            length, (*_, row, column) = use.buffer.shape[-1], use.plain_indices
+            if isinstance(length, Const) and variables(column) <= inner and self.loop.vars[-1] in variables(row):
+                size = static(length) * use.buffer.dtype.bytes
+                yield from [WIDEST_ACCESS // size] if static(length) > 1 and WIDEST_ACCESS % size == 0 else []
 
     def laid_out(self, spread: Spread) -> Layout:
         order = sorted(range(len(self.shape)), key=lambda axis: axis == spread.axis)
