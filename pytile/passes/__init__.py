@@ -31,6 +31,7 @@ from pytile.passes.lower.hoisting import hoist_loads
 from pytile.passes.lower.idle import skip_idle_threads
 from pytile.passes.lower.interior import skip_interior_guards
 from pytile.passes.lower.load_names import name_loads
+from pytile.passes.lower.mask_bounds import merge_mask_bounds
 from pytile.passes.lower.masks import skip_idle_masks
 from pytile.passes.lower.packing import keep_packed
 from pytile.passes.lower.picks import select_registers
@@ -137,6 +138,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         load_early,
         skip_interior_guards,
         skip_idle_masks,
+        merge_mask_bounds,
         share_reciprocals,
         mark_sections,
         skip_idle_threads,

@@ -8,7 +8,7 @@ from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.expressions import Expr, Select, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import For, If, Let, Parallel, Store
-from pytile.ir.walk import statements, variables
+from pytile.ir.walk import statements, subexpressions, variables
 from pytile.passes.history import History
 
 SM_COUNT = 2  # so that small grids take several waves, as large ones do on a real GPU
@@ -48,6 +48,7 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
     taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")
     taken["copies without their masks"] = _masks(passes, "unmask_copies") < _masks(passes, "forward_stores")
+    taken["merged bounds of masks"] = _selects(passes, "merge_mask_bounds") != _selects(passes, "skip_idle_masks")
     planned = passes.after["plan_schedule"].plan.tile_order
     taken["multicast on an odd grid"] = bool(planned) and planned.is_paired is not None
     taken["persistent blocks of uneven work"] = bool(planned) and planned.snakes
@@ -69,6 +70,11 @@ def _count(kind: type, passes: History, after: str) -> int:
 def _masks(passes: History, after: str) -> int:
     stored = (it.value for it in statements(passes.after[after].body) if isinstance(it, Store))
     return _count(If, passes, after) + sum(isinstance(it, Select) for it in stored)
+
+
+def _selects(passes: History, after: str) -> list[Expr]:
+    parts = (part for stmt in statements(passes.after[after].body) for part in subexpressions(stmt))
+    return [part for part in parts if isinstance(part, Select)]
 
 
 def _tile_order(before: Kernel, after: Kernel, values: dict[str, int]) -> list[tuple[int, ...]]:

@@ -10,7 +10,7 @@ from pytile.ir.expressions import Const, Load, Select
 from pytile.ir.statements import If, Parallel, Store
 from pytile.ir.walk import statements, subexpressions, transform
 from tests.kernels.data import assert_equal, poisoned, whole
-from tests.passes.harness import every, only, run_pass
+from tests.passes.harness import every, leaves_alone, only, run_pass
 
 ROWS, COLUMNS, TILES = 8, 32, 5  # a warp holds 8 elements in each thread
 
@@ -110,11 +110,11 @@ EXPECTED = {
 }
 
 
-def masking(masks):
+def masking(masks, dtype="float32"):
     shape = (len(masks), ROWS, TILES * COLUMNS)
 
     @T.prim_func
-    def main(X: T.Tensor(shape[1:]), Y: T.Tensor(shape), Edge: T.Tensor(1, "int32"), edge: T.int32):
+    def main(X: T.Tensor(shape[1:], dtype), Y: T.Tensor(shape, dtype), Edge: T.Tensor(1, "int32"), edge: T.int32):
         with T.Kernel(TILES, threads=32) as tile:
             x = T.alloc_fragment((ROWS, COLUMNS), "float32")
             for number in T.static_range(len(masks)):
@@ -167,3 +167,41 @@ def test_masked_scores_go_straight_to_shared_memory(hopper):
     scores = a.float() @ a.float().T
     assert_equal(y, torch.stack([scores, scores.tril(), torch.zeros(64, 64)]) @ a.float())
     assert hopper.source.count("store_matrices") == 2
+
+
+@T.macro
+def packed(x, i, j, key, edge, Edge):
+    length = Edge[0] // 2
+    is_later, is_early = key > edge + i, key < i + edge - 70
+    x[i, j] = 5 if is_later or is_early or i >= edge % 9 or key >= length else x[i, j]
+
+
+@T.macro
+def two_lower_bounds(x, i, j, key, edge, Edge):
+    x[i, j] = x[i, j] if (edge - key <= i) & (key > 37) and not x[i, j] < 0 else 5
+
+
+@T.macro
+def guarded_division(x, i, j, key, edge, Edge):
+    x[i, j] = x[i, j] if edge != 0 and key < 4000 // edge and key < edge and key <= 100 + i else 5
+
+
+BOUNDED = {
+    packed: lambda x, i, key, edge: x.where(
+        (key <= edge + i) & (key >= i + edge - 70) & (i < edge % 9) & (key < edge // 2), 5
+    ),
+    two_lower_bounds: lambda x, i, key, edge: x.where((edge - key <= i) & (key > 37) & (x >= 0), 5),
+    guarded_division: lambda x, i, key, edge: x.where((key < min(4000 // (edge or 1), edge)) & (key <= 100 + i), 5),
+}
+
+
+@pytest.mark.parametrize("mask", BOUNDED, ids=lambda mask: mask.__name__)
+def test_merged_bounds_mask_the_same_elements(arch, mask):
+    function = masking([mask], "float16")  # so that a thread holds 8 elements of a row
+    assert not leaves_alone(passes.merge_mask_bounds, function)
+    x, i, key = whole(ROWS, TILES * COLUMNS).half(), torch.arange(ROWS)[:, None], torch.arange(TILES * COLUMNS)
+    kernel = arch.compile(function)
+    for edge in (-(2**31) + 200, -9, 0, 31, 32, 63, 64, 71, 96, 103, 135, 200, 2**31 - 200):
+        y = poisoned(1, *x.shape).to(arch.device, x.dtype)
+        kernel(x.to(arch.device), y, torch.tensor([edge], dtype=torch.int32, device=arch.device), edge)
+        assert_equal(y.cpu()[0], BOUNDED[mask](x, i, key, edge))

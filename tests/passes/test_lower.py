@@ -1,5 +1,7 @@
 """The passes that leave what one thread does."""
 
+import itertools
+
 import pytest
 
 import pytile.language as T
@@ -9,14 +11,15 @@ from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.effects import read, written
 from pytile.ir.expressions import Binary, Call, Const, Load, Select
 from pytile.ir.statements import Comment, Declare, For, Gemm, If, Invoke, Let, Parallel, Split, Store, Wait
+from pytile.ir.walk import variables
 from tests.passes.harness import buffer, every, kinds, leaves_alone, only, parts, refusal, run_pass, runs, threads_at
 
 
-def masking(body, columns=32):
+def masking(body, columns=32, dtype="float32"):
     """`body` is a macro for one element, which lies in the column `key` of the whole matrix."""
 
     @T.prim_func
-    def main(X: T.Tensor((32, 256)), edge: T.int32):
+    def main(X: T.Tensor((32, 256), dtype), edge: T.int32):
         with T.Kernel(8, threads=128) as tile:
             x = T.alloc_fragment((32, columns), "float32")
             T.copy(X[0, tile * columns], x)
@@ -91,6 +94,38 @@ def test_skip_idle_masks_leaves_a_mask_that_it_cannot_test_or_that_costs_little(
 
 def test_skip_idle_masks_leaves_a_few_elements_for_each_thread():
     assert leaves_alone(passes.skip_idle_masks, masking(window, columns=8))
+
+
+@T.macro
+def three_bounds(x, i, j, key, edge):
+    x[i, j] = x[i, j] if key <= edge + i and key < 200 and i < edge else 0
+
+
+def test_merge_mask_bounds_leaves_one_comparison_of_the_column():
+    function = masking(three_bounds, dtype="float16")
+    after = run_pass(passes.merge_mask_bounds, function).after
+    loop = only(Parallel, only(If, after).otherwise)
+    (i, j), test = loop.vars, only(Store, loop).value.condition
+    assert test.op == "<" and j not in variables(test.right)
+    for edge, tile, row, column in itertools.product((-1, 9, 190), (0, 6), (0, 8, 9), range(32)):
+        key = tile * 32 + column
+        values = {function.params[1]: edge, after.blocks[0]: tile, i: row, j: column}
+        assert evaluate(test, values) == (key <= edge + row and key < 200 and row < edge)
+
+
+def test_merge_mask_bounds_leaves_one_bound_on_each_side():
+    assert leaves_alone(passes.merge_mask_bounds, masking(window, dtype="float16"))
+
+
+@T.macro
+def outside_window(x, i, j, key, edge):
+    x[i, j] = 0 if key > edge + i or key < edge + i - 99 else x[i, j]
+
+
+def test_choose_widths_tests_both_of_a_masks_bounds_with_no_branch():
+    after = run_pass(passes.choose_widths, masking(outside_window), small_sizes=False).after
+    (select,) = parts(Select, after)
+    assert select.condition.op == "|" and sum(it.name == "opaque" for it in parts(Call, after)) == 2
 
 
 def test_mark_sections_heads_the_parts_of_a_warp_specialized_gemm():
@@ -239,6 +274,21 @@ def test_lower_addresses_makes_a_load_outside_its_tensor_zero():
     assert isinstance(store.value.then, Load) and store.value.otherwise.value == 0
     loading = [values[after.thread] for values in runs(store, after) if evaluate(store.value.condition, values)]
     assert loading == list(range(1, 101))
+
+
+def test_lower_addresses_shifts_to_divide_by_a_power_of_two_that_varies():
+    @T.prim_func
+    def main(Y: T.Tensor((9, 128), "int32")):
+        with T.Kernel(9, threads=128) as level:
+            span, number = 1 << level, T.get_thread_binding() - 50
+            Y[level, T.get_thread_binding()] = number // span * 1000 + number % span
+
+    after = run_pass(passes.lower_addresses, main).after
+    store = only(Store, after)
+    assert {it.op for it in parts(Binary, store.value)} >= {">>", "&"}
+    for level in range(9):
+        found = [evaluate(store.value, it) for it in runs(store, after, {after.blocks[0]: level})]
+        assert found == [n // 2**level * 1000 + n % 2**level for n in range(-50, 78)]
 
 
 def test_lower_addresses_adds_no_guard_that_it_can_prove():
@@ -441,6 +491,27 @@ def test_skip_idle_threads_keeps_the_warps_whose_copies_are_used():
 
     assert reducers(is_used_by_all=False) == list(range(32))
     assert reducers(is_used_by_all=True) == list(range(128))
+
+
+def test_skip_idle_threads_puts_no_branch_between_a_mainloops_arithmetic_and_its_mmas():
+    @T.prim_func
+    def main(X: T.Tensor((32, 256), "float16"), Y: T.Tensor((32, 32)), Sums: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=128):
+            b, a = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float16")
+            c, sums = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32, 32), "float32")
+            T.clear(c)
+            T.clear(sums)
+            for k in T.serial(8):
+                T.copy(X[0, k * 32], b)
+                T.copy(b, a)
+                for i, j in T.Parallel(32, 32):
+                    sums[i, j] += a[i, j]
+                T.gemm(a, b, c)
+            T.copy(c, Y)
+            T.copy(sums, Sums)
+
+    after = run_pass(passes.skip_idle_threads, main).after
+    assert after.layouts[buffer("sums", after)].replicas == 2 and not every(If, only(For, after))
 
 
 def test_prefetch_into_cache_reaches_later_iterations_elements_and_none_past_the_end():

@@ -166,6 +166,8 @@ class _Lowering:
                 if _tests_only_data(left) and _tests_only_data(right):
                     return Binary("&" if op == "and" else "|", left, right)
                 return Binary(op, left, right)
+            case Binary("//" | "%" as op, left, right) if (bits := self._exponent(right)) is not None:
+                return self.run(Binary(">>", left, bits) if op == "//" else Binary("&", left, right - 1))
             case Binary("%", left, Cast(divisor)) if divisor.dtype == INT32 and self._fills_64_bits(left):
                 return Call("floormod_by_int", (self._lower(left), self._lower(divisor)), INT64)
             case Address(buffer, at) if at:
@@ -173,6 +175,14 @@ class _Lowering:
             case Binary("//" | "%" as op, left, right) if min(self._facts.bounds(it).low for it in (left, right)) >= 0:
                 return Binary("truncdiv" if op == "//" else "truncmod", self._lower(left), self._lower(right))
         return map_operands(expr, self._lower)
+
+    def _exponent(self, divisor: Expr) -> Expr | None:
+        """The `s` of `1 << s`, as in a butterfly. The device compiler would divide."""
+        match self._facts.expand(divisor):
+            case Binary("<<", Const(1), bits) if divisor.dtype == bits.dtype == INT32:
+                low, high = self._facts.bounds(bits)
+                return bits if 0 <= low < high < 31 else None
+        return None
 
     def _fills_64_bits(self, value: Expr) -> bool:
         """As a hash does. The device compiler's division is fast only for values that fit in 32."""

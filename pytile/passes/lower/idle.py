@@ -11,11 +11,11 @@ from functools import cache
 from itertools import groupby
 
 from pytile.analysis.dependence import IN_MEMORY, only_computes
-from pytile.ir.effects import own_accesses, read, written
+from pytile.ir.effects import own_accesses, read, touched, written
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Assume, Block, For, If, Invoke, Let, Parallel, Split, Stmt, Sync
-from pytile.ir.walk import blocks, map_blocks
+from pytile.ir.statements import Assume, Block, For, Gemm, If, Invoke, Let, Parallel, Split, Stmt, Sync
+from pytile.ir.walk import blocks, map_blocks, statements
 from pytile.math import cdiv
 from pytile.passes.place import Place, Setting
 
@@ -33,6 +33,7 @@ class _Skipper:
         # How many threads' elements of each fragment are used, in whole warps.
         self._users: dict[Buffer, int] = defaultdict(lambda: warp_size)
         self._users |= dict.fromkeys(kernel.layouts.keys() - read(*kernel.body), self._all)  # the author may debug them
+        self._users |= dict.fromkeys(_computed_beside_mma(kernel.body), self._all)
         readers: dict[Stmt, set[Buffer]] = {}
         for stmt in _outside_parallel_loops(kernel.body):
             if isinstance(stmt, Parallel) or _is_reduction(stmt):
@@ -93,6 +94,15 @@ class _Skipper:
         """Of a loop's replicas only the first runs it, unless it writes a fragment."""
         assert loop.layout
         return loop.layout.threads_in_use(with_replicas=any(it.scope == "fragment" for it in self._written(loop)))
+
+
+def _computed_beside_mma(block: Block) -> Iterator[Buffer]:
+    """The fragments that a mainloop computes in registers. With no branch, that fills the latency of a warp's MMAs."""
+    for loop in (it for it in statements(block) if isinstance(it, For)):
+        if any(isinstance(it, Gemm) and not it.is_async for it in loop.body):
+            for stmt in (it for it in loop.body if isinstance(it, Parallel | For)):
+                if all(it.scope not in IN_MEMORY for it in touched(stmt)):
+                    yield from (it for it in written(stmt) if it.scope == "fragment")
 
 
 def _is_reduction(stmt: Stmt) -> bool:

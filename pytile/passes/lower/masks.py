@@ -49,7 +49,7 @@ def skip_idle_masks(kernel: Kernel, setting: Setting) -> Kernel:
     def change(loop: Stmt, place: Place) -> Block | None:
         if not isinstance(loop, Parallel):
             return None
-        if loop.at_edge or not _is_arithmetic_on_fragments(loop):
+        if loop.at_edge or not is_arithmetic_on_fragments(loop):
             return (loop,)
         interior = _Interior(Tile(loop, place, stored))
         body = interior.block(loop.body)
@@ -65,7 +65,7 @@ def skip_idle_masks(kernel: Kernel, setting: Setting) -> Kernel:
     return rewrite_kernel(kernel, setting, change)
 
 
-def _is_arithmetic_on_fragments(loop: Parallel) -> bool:
+def is_arithmetic_on_fragments(loop: Parallel) -> bool:
     """Stores to global memory are left out: vectorizing them already tests their guards once for each vector."""
     assert loop.layout
     return (

@@ -199,9 +199,14 @@ class _Chooser:
                 return self._wide.get(expr, expr)
             case Binary("and", left, right):
                 a, b = self._value(left, exact, facts), self._value(right, exact, facts.assuming(left))
-                return Binary("and", a, b)
+                return _joined("and", a, b)
+            case Binary("or"):
+                return _joined("or", *operands(self._with_operands(expr, expr, exact, facts)))
             case Binary(op, left) | Unary(op, left) if left.dtype == INT32 and op != "<<":
                 return self._step(expr, exact, facts)
+            case Binary("<" | "<=", left, right) if exact == _Exact.SIZES and _are_narrow(left, right, facts):
+                if (masked := self._as_mask(expr, facts)) is not None:
+                    return masked
             case Select(condition, then, otherwise):
                 arms = (then, facts.assuming(condition)), (otherwise, facts.assuming(Unary("not", condition)))
                 a, b = (self._operand(expr, arm, exact, known) for arm, known in arms)
@@ -263,6 +268,24 @@ class _Chooser:
 def _is_long(extent: Expr, facts: Facts) -> bool:
     """Whether it is made to pass int32, as an int64 or a product of sizes is, and `n + 1` is not."""
     return facts.bounds(extent).high > INT32.largest * (1 if isinstance(extent, Const) else 2)
+
+
+def _joined(op: str, left: Expr, right: Expr) -> Expr:
+    """The device compiler would branch round a mask's opaque bound, for each element. So both sides are evaluated."""
+    parts = subexpressions(right)
+    calls = {it.name for it in parts if isinstance(it, Call)}
+    divisors = (it.right for it in parts if isinstance(it, Binary) and it.op in ("//", "%", "truncdiv", "truncmod"))
+    is_safe = calls <= {"opaque", "saturate"} and not loads(right) and all(isinstance(it, Const) for it in divisors)
+    return Binary({"and": "&", "or": "|"}[op] if is_safe and "opaque" in calls else op, left, right)
+
+
+def _are_narrow(left: Expr, right: Expr, facts: Facts) -> bool:
+    """Whether they are int64 whose terms can be rearranged with no overflow."""
+    if left.dtype != INT64:
+        return False
+    gap = facts.linear(left) - facts.linear(right)
+    sizes = (abs(scale) * max(map(abs, facts.bounds(term))) for term, scale in gap.terms.items())
+    return abs(gap.constant) + sum(sizes) < INT64.largest // 2
 
 
 def _is_small(form: Sum, facts: Facts) -> bool:

@@ -69,6 +69,7 @@ def integer(draft: Draft, depth: int = 2) -> str:
             return draft.pick(f"({a} - {constant})", f"({constant} - {a})", f"({a} * {signed} + {draft.pick(0, 1, 5)})")
         case "divided":
             divisor = f"({integer(draft, 0)} % 3 * 2 - 3)" if draft.chance(0.15) else signed
+            divisor = f"(1 << {integer(draft, 0)} % 4)" if draft.chance(0.1) else divisor
             calls = (f"T.{name}({a}, {divisor})" for name in ("truncdiv", "truncmod"))
             floored = (f"({a} {op} {divisor})" for op in ("//", "%", "//", "%"))
             return draft.pick(*calls, *floored, f"T.ceildiv({a}, {constant})")
