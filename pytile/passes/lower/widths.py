@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 from functools import reduce
+from typing import Literal
 
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.arithmetic.sums import Sum
@@ -270,13 +271,15 @@ def _is_long(extent: Expr, facts: Facts) -> bool:
     return facts.bounds(extent).high > INT32.largest * (1 if isinstance(extent, Const) else 2)
 
 
-def _joined(op: str, left: Expr, right: Expr) -> Expr:
+def _joined(op: Literal["and", "or"], left: Expr, right: Expr) -> Expr:
     """The device compiler would branch round a mask's opaque bound, for each element. So both sides are evaluated."""
     parts = subexpressions(right)
     calls = {it.name for it in parts if isinstance(it, Call)}
     divisors = (it.right for it in parts if isinstance(it, Binary) and it.op in ("//", "%", "truncdiv", "truncmod"))
     is_safe = calls <= {"opaque", "saturate"} and not loads(right) and all(isinstance(it, Const) for it in divisors)
-    return Binary({"and": "&", "or": "|"}[op] if is_safe and "opaque" in calls else op, left, right)
+    if not (is_safe and "opaque" in calls):
+        return Binary(op, left, right)
+    return Binary("&" if op == "and" else "|", left, right)
 
 
 def _are_narrow(left: Expr, right: Expr, facts: Facts) -> bool:
