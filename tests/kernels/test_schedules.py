@@ -730,17 +730,3 @@ def test_a_mask_against_a_64_bit_sentinel(hopper, window):
     expected = x.masked_fill(torch.arange(64) - torch.arange(32)[:, None] < window, 0)
     hopper.run(main, x, window)
     assert_equal(x, expected)
-
-
-@pytest.mark.parametrize(("width", "is_reordered"), [(256, True), (32, False)])
-def test_blocks_that_add_to_the_same_tiles_of_a_large_tensor_run_together(small, width, is_reordered):
-    @T.prim_func
-    def main(X: T.Tensor((3, 2, 37, width)), Sum: T.Tensor((2, 37, width))):
-        with T.Kernel(37, 2, 3, threads=32) as (row, plane, part):
-            for i in T.Parallel(width):
-                T.atomic_add(Sum[plane, row, i], X[part, plane, row, i])
-
-    x, total = whole(3, 2, 37, width), torch.zeros(2, 37, width)
-    small.run(main, x, total)
-    assert_equal(total, x.sum(0))
-    assert ("rasterization" in small.applied) == is_reordered

@@ -263,8 +263,6 @@ class _Planner:
             self._remark(Optimization.MULTICAST, location, obstacles[fast] or self._share(shared[fast]), gain)
             if self._choices.multicast and not is_even[fast]:
                 order = replace(order, is_paired=Var("is_paired", BOOL))
-        elif not (obstacle or hint or self._in_mainloops) and (order := self._grid.around_sums()):
-            remarks.applied(Optimization.BLOCK_ORDER, location, "blocks that add to the same tiles run together")
         elif self._choices.by_producer or (hint and obstacle):
             obstacle = obstacle or "neighbouring blocks load no tile in common"
             remarks.declined(Optimization.BLOCK_ORDER, location, obstacle)

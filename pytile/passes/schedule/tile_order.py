@@ -7,10 +7,10 @@ from functools import cached_property
 from pytile.analysis.handwritten import signals
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.effects import touched
-from pytile.ir.expressions import Binary, Cast, Expr, Var, is_memory
+from pytile.ir.expressions import Binary, Cast, Expr, Var
 from pytile.ir.function import Kernel
 from pytile.ir.plan import TileOrder
-from pytile.ir.statements import Atomic, Block, For, Gemm, If, Loop, NamedBarrier, Stmt, Store
+from pytile.ir.statements import Block, For, Gemm, If, Loop, NamedBarrier, Stmt, Store
 from pytile.ir.walk import blocks, bound_by, is_collective, loads, statements, variables
 from pytile.math import cdiv
 from pytile.passes.place import Setting, find
@@ -21,8 +21,6 @@ from pytile.passes.tma import CLUSTER_SIZE, loaded_tile
 
 UNGROUPED = 1 << 20  # a group size that no grid reaches
 _STAYS_IN_L2 = 24 << 20  # bytes
-_LEAVES_L2 = 32 << 10  # bytes of a sum for each SM, from which on other traffic evicts it between two passes
-_SUMS_AT_ONCE = 32  # tiles; with fewer, blocks contend for the same elements
 _MOST_KINDS = 8  # of tiles with unequal work, in a wave of persistent blocks
 
 
@@ -119,18 +117,6 @@ class Grid:
                     return TileOrder(others, axis, cdiv(2 * sm_count, tiles), backwards=True)
         return None
 
-    def around_sums(self) -> TileOrder | None:
-        """If blocks along a later axis add to the same tiles of a large tensor, L2 keeps a tile for all of them."""
-        facts, least = self._setting.facts, _LEAVES_L2 * self._setting.target.sm_count
-        for stmt in statements(self._kernel.body):
-            if isinstance(stmt, Atomic) and stmt.only_adds_to_tensor and not is_memory(stmt.buffer):
-                size = math.prod(facts.bounds(it).low for it in stmt.buffer.shape) * stmt.buffer.dtype.bytes
-                moving = self._axes_of(*stmt.indices)
-                for axis in (1, 2) if size >= least and 0 in moving else ():
-                    if axis not in moving and facts.constant(self._kernel.grid[axis]) != 1:
-                        return TileOrder(tuple(range(axis)), axis, _SUMS_AT_ONCE)
-        return None
-
     def in_groups(self, fast: int, shared_bytes: Sequence[int]) -> TileOrder:
         """A wave of blocks loads least when it is square in bytes."""
         if not all(shared_bytes):
@@ -143,8 +129,8 @@ class Grid:
         """Those on which the length of a loop, or a branch within one, depends."""
         return self._axes_of(*filter(_controls_work, _repeated_control(self._kernel.body, in_loop=False)))
 
-    def _axes_of(self, *nodes: Stmt | Expr) -> set[int]:
-        return {axis for node in nodes for var in variables(node) for axis in self._sources.get(var, ())}
+    def _axes_of(self, *stmts: Stmt) -> set[int]:
+        return {axis for stmt in stmts for var in variables(stmt) for axis in self._sources.get(var, ())}
 
     @cached_property
     def _sources(self) -> dict[Var, set[int]]:
