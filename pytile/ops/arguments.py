@@ -76,13 +76,16 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def aligned_rows(tensor: Tensor) -> Tensor:
-    """The tensor itself if its rows are contiguous, apart and start on 16 bytes, whatever their order; else a copy."""
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether its rows are contiguous, apart and start on 16 bytes, whatever their order."""
     *pitches, step = tensor.stride()
     chunk = CHUNK_BYTES // tensor.element_size()
-    if step == 1 and tensor.data_ptr() % CHUNK_BYTES == 0 and all(it > 0 and it % chunk == 0 for it in pitches):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return step == 1 and tensor.data_ptr() % CHUNK_BYTES == 0 and all(it > 0 and it % chunk == 0 for it in pitches)
+
+
+def aligned_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself, or else a copy that has them."""
+    return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def packed(tensor: Tensor) -> Tensor:

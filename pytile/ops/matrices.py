@@ -33,8 +33,12 @@ def scales_by_row(a: Tensor, a_scales: Tensor) -> Tensor:
     return as_matrix(a_scales)
 
 
+def is_by_columns(matrices: Tensor) -> bool:
+    *_, pitch, step = matrices.stride()
+    return pitch == 1 and step != 1
+
+
 def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
     """With contiguous, aligned rows, and whether the last two axes were swapped for that."""
-    *_, pitch, step = matrices.stride()
-    transposed = pitch == 1 and step != 1
+    transposed = is_by_columns(matrices)
     return aligned_rows(matrices.mT if transposed else matrices), transposed

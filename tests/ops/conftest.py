@@ -7,7 +7,7 @@ import torch
 
 from pytile import PerformanceWarning
 from pytile.jit import factory, programs
-from pytile.ops import hardware
+from pytile.ops import calls, hardware
 from tests.conftest import CHOSEN, Architecture, all_but_one, built_by_nvrtc, given_parameters
 
 PORTABLE = ["sm_90a", "sm_80", "gfx942"]
@@ -49,6 +49,7 @@ def set_sm_count(monkeypatch):
     """Makes the operators plan for so many SMs, so that small tensors take the paths of large ones."""
 
     def set_to(count):
+        calls.forget_plans()
         monkeypatch.setenv("PYTILE_SIMULATED_SMS", str(count))
         monkeypatch.setattr(hardware, "_gpu_sm_count", lambda device: count)
 
@@ -61,6 +62,13 @@ def poisoned_outputs():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def new_plans():
+    """Tests replace what plans are made from."""
+    yield
+    calls.forget_plans()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 
 from pytile import ops
 from pytile.jit import factory
+from pytile.ops.calls import forget_plans
 from pytile.ops.planning import Plan
 from pytile.runtime import toolchains
 from pytile.targets import TARGETS
@@ -142,6 +143,7 @@ def test_each_tile_of_a_matmul_fits(target, needs, name, monkeypatch):
         f"pytile.ops.entries.{name}.choose_plan", lambda _, menu, *__: menus.append(menu) or Plan(menu[position], 0)
     )
     while not menus or position < len(menus[0]):
+        forget_plans()
         MATMULS[name]()
         position += 1
     assert len(needs) >= len(menus[0]) and max(needs) <= TARGETS[target].shared_bytes

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field
 from functools import wraps
+from itertools import chain
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -55,7 +56,8 @@ def trace_by_signature(func: Callable[..., None]) -> PrimFunc:
             parameters = _parameters(func, source)
             if interpreter.call(source.definition, parameters) is not None:
                 raise CompileError("a T.prim_func cannot return a value", "write results to a tensor parameter")
-            return finished(func, parameters.values())
+            groups = (it if isinstance(it, tuple) else (it,) for it in parameters.values())
+            return finished(func, chain.from_iterable(groups))
 
 
 @overload
@@ -136,11 +138,11 @@ def parameter_node(parameter: Array | Value | Buffer) -> Buffer | Var:
     return current().matched.get(node, node) if isinstance(node, Var) else node
 
 
-def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Value]:
+def _parameters(function: FunctionType, source: Source) -> dict[str, Any]:
     args = source.definition.args
-    if args.vararg or args.kwarg:
-        raise CompileError("a T.prim_func cannot take *args or **kwargs", "name and annotate each parameter")
-    nodes = [*args.posonlyargs, *args.args, *args.kwonlyargs]
+    if args.kwarg:
+        raise CompileError("a T.prim_func cannot take **kwargs", "name and annotate each parameter")
+    nodes = [*args.posonlyargs, *args.args, *filter(None, [args.vararg]), *args.kwonlyargs]
     declared: dict[str, Any] = {}
     # Python's names come first, as a tensor `K` may well have a size `K`. Scalar parameters fill the gaps.
     visible = ChainMap(annotation_names(function, source), python_names(function), declared)
@@ -155,8 +157,17 @@ def _parameters(function: FunctionType, source: Source) -> dict[str, Array | Val
             annotation = (
                 evaluator.value(node.annotation) if is_postponed(function) else function.__annotations__[node.arg]
             )
-            declared[node.arg] = declare(node.arg, annotation)
+            declared[node.arg] = (_declare_each if node is args.vararg else declare)(node.arg, annotation)
     return {node.arg: declared[node.arg] for node in nodes}
+
+
+def _declare_each(name: str, annotations: object) -> tuple[Array | Value, ...]:
+    if not isinstance(annotations, list | tuple):
+        raise CompileError(
+            f"`*{name}` needs a list of annotations, with one for each parameter",
+            f"write `*{name}: [T.Tensor(shape, dtype)] * count`",
+        )
+    return tuple(declare(f"{name}_{number}", it) for number, it in enumerate(annotations))
 
 
 def annotation_names(function: FunctionType, source: Source) -> dict[str, Any]:

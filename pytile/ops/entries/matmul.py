@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import HALVES, Axes, dtype_name, require
+from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, has_aligned_rows, require
+from pytile.ops.calls import Launch, is_direct, planned
 from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import matmul as kernels
 from pytile.ops.kernels.tiling import Tiles
-from pytile.ops.matrices import as_stored, over_leading_axes
+from pytile.ops.matrices import as_matrix, is_by_columns, over_leading_axes
 from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
 
@@ -33,6 +34,8 @@ def matmul(a: Tensor, b: Tensor, *, split_k: int | None = None, stream_k: bool =
     Where whole tiles would leave SMs idle, they are split along K. To overrule that choice, `split_k` gives the
     number of parts of each tile (1 for none), or `stream_k` gives each SM an equal share of the work.
     """
+    if is_direct(a, b):
+        return _run(a, b, split_k, stream_k)  # type: ignore[no-any-return]
     return over_leading_axes("a", a, lambda rows: _matmul(rows, b, split_k, stream_k))
 
 
@@ -47,16 +50,33 @@ def _outputs(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = 
 
 @torch.library.custom_op("pytile::matmul", mutates_args=())
 def _matmul(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = False) -> Tensor:
-    out = _outputs(a, b, split_k, stream_k)
-    problem = Problem(a.shape[0], b.shape[1], a.shape[1])
+    return _run(a, b, split_k, stream_k)  # type: ignore[no-any-return]
+
+
+@planned
+def _run(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
+    require(a.ndim > 0, "a must have at least one axis")
+    rows, is_matrix = as_matrix(a), a.ndim == 2
+    M, N = _outputs(rows, b, split_k, stream_k).shape
+    problem, shape = Problem(M, N, a.shape[-1]), (*a.shape[:-1], N)
     if 0 in problem:
-        return out.zero_()
-    (a, transpose_a), (b, transpose_b) = as_stored(a), as_stored(b)
+        return lambda a, *_: a.new_zeros(shape)
+    transpose_a, transpose_b = is_by_columns(rows), is_by_columns(b)
+    is_aligned = all(has_aligned_rows(it.mT if is_by_columns(it) else it) for it in (rows, b))
     target = choose_target()
     menu = _WGMMA_TILES if target.has_wgmma or target.has_tensor_memory else _PORTABLE_TILES
     tiles, workers = choose_plan(problem, menu, sm_count(a.device), split_k, stream_k)
-    kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)(a, b, out, workers)
-    return out
+    kernel = kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)
+
+    def launch(a: Tensor, b: Tensor, *_: object) -> Tensor:
+        a, out = a if is_matrix else a.reshape(M, -1), a.new_empty(shape)
+        a, b = a.t() if transpose_a else a, b.t() if transpose_b else b
+        if not is_aligned:
+            a, b = aligned_rows(a), aligned_rows(b)
+        kernel(a, b, out if is_matrix else out.view(M, N), workers)
+        return out
+
+    return launch
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

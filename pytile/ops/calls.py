@@ -1,0 +1,58 @@
+"""Makes eager calls cheap. They skip torch's dispatcher, and reuse the checks and choices of an earlier one."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import peek_interpreter_stack
+from torch.autograd import forward_ad
+
+from pytile.jit.graphs.tracers import is_tracing
+from pytile.ops.arguments import CHUNK_BYTES
+
+Launch = Callable[..., Any]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_PLANS = 4096  # a growing cache has new shapes at each token
+_LAUNCHES: dict[tuple[Any, ...], Launch] = {}
+
+
+def is_direct(*tensors: Any, optional: Sequence[Any] = ()) -> bool:
+    """Whether these are plain tensors, or None if `optional`, and nothing traces, watches or differentiates a call."""
+    if torch.compiler.is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_tracing():
+        return False
+    if forward_ad._current_level >= 0 or peek_interpreter_stack() is not None:
+        return False
+    has_gradients = torch.is_grad_enabled()
+    for it in (*tensors, *[it for it in optional if it is not None]) if optional else tensors:
+        if type(it) not in _PLAIN or (has_gradients and it.requires_grad) or it.is_meta or it.is_neg():
+            return False
+    return True
+
+
+def planned(plan: Callable[..., Launch]) -> Launch:
+    """`plan(*arguments)` checks them, reads no data, keeps no tensor, and gives a function that takes any like them.
+
+    Tensors are alike if they agree in shape, strides, dtype, device and alignment. Other arguments must be equal.
+    """
+
+    def run(*arguments: Any) -> Any:
+        key = plan, os.environ.get("PYTILE_TARGET"), *[_kind(it) if isinstance(it, Tensor) else it for it in arguments]
+        if (launch := _LAUNCHES.get(key)) is None:
+            if len(_LAUNCHES) >= _MOST_PLANS:
+                forget_plans()
+            launch = _LAUNCHES[key] = plan(*arguments)
+        return launch(*arguments)
+
+    return run
+
+
+def forget_plans() -> None:
+    _LAUNCHES.clear()
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % CHUNK_BYTES
