@@ -235,3 +235,39 @@ def test_an_accumulator_that_a_loop_adds_to_a_tensor_goes_by_tma(hopper):
     assert_equal(total, expected[0])
     assert_equal(last, expected[1])
     assert "tl::tma_add(Sum" in hopper.source and "tl::tma_add(Last" in hopper.source
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("pairs", [64, 61])
+def test_interleaved_elements_are_vectorized_together(arch, dtype, pairs):
+    @T.prim_func
+    def main(X: T.Tensor((30, 2 * pairs), dtype), Z: T.Tensor((30, 64, 2), dtype), Y: T.Tensor((30, 64, 4), dtype)):
+        with T.Kernel(2, threads=128) as tile:
+            for i, j in T.Parallel(16, 64):
+                row = tile * 16 + i
+                x, y = X[row, 2 * j], X[row, 2 * j + 1]
+                re, im = Z[row, j, 0], Z[row, j, 1]
+                Z[row, j, 1], Z[row, j, 0] = re + y, im - x
+                Y[row, j, 0], Y[row, j, 1], Y[row, j, 2], Y[row, j, 3] = x, y, re, im
+
+    x, z, y = whole(30, 2 * pairs, dtype=dtype), whole(30, 64, 2, dtype=dtype), poisoned(30, 64, 4, dtype=dtype)
+    even, odd = torch.nn.functional.pad(x, (0, 128 - 2 * pairs)).view(30, 64, 2).unbind(-1)
+    re, im = z.clone().unbind(-1)
+    arch.run(main, x, z, y)
+    assert_equal(z, torch.stack([im - even, re + odd], -1))
+    assert_equal(y, torch.stack([even, odd, re, im], -1))
+    assert all(f"&{name}[" in arch.source for name in "XYZ")
+
+
+def test_an_interleaved_load_stays_after_a_store_to_its_tensor(arch):
+    @T.prim_func
+    def main(X: T.Tensor(2048)):
+        with T.Kernel(1, threads=128):
+            for j in T.Parallel(1024):
+                X[2 * j] = X[2 * j] + X[2 * j + 1]
+                X[2 * j + 1] = X[2 * j] * 2
+
+    x = whole(2048)
+    sums = x.view(-1, 2).sum(1)
+    arch.run(main, x)
+    assert_equal(x, torch.stack([sums, sums * 2], 1).flatten())

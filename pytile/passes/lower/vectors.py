@@ -45,6 +45,7 @@ from pytile.ir.walk import (
 )
 from pytile.passes.alignment import aligning_test, misalignment
 from pytile.passes.build import inside, unrolled, without_unused_lets
+from pytile.passes.lower.interleaving import deinterleaved, paired
 from pytile.passes.lower.runs import Lanes, Run, cp_async
 from pytile.passes.lower.staging import Memory, depends, staged
 from pytile.passes.place import Place, rewrite
@@ -63,7 +64,7 @@ class Vectorizer:
     def run(self, body: Block, place: Place) -> Block:
         if self.lanes.count == 1:
             body = tuple(substitute(stmt, {self.lanes.var: ZERO}) for stmt in body)
-            return rewrite(body, place, _element_by_cp_async) if self.deferred else body
+            return rewrite(body, place, _element_by_cp_async) if self.deferred else paired(body, place)
         if acquires(*body) or releases(*body):  # vectorized loads would move up past it, and stores down
             return self.lanes.each(body)
         changing = self.memory.dependences.changed_by(*body)
@@ -145,7 +146,10 @@ class Vectorizer:
     def _straight(self, body: Block, changing: set[Buffer], place: Place) -> Block:
         if self.deferred and (direct := self._asynchronous(body, changing, place)):
             return direct
-        body = self._joined(body, changing, place)
+        before, body, after = deinterleaved(self._joined(body, changing, place), self.lanes, place)
+        return *before, *self._tested(body, changing, place), *after
+
+    def _tested(self, body: Block, changing: set[Buffer], place: Place) -> Block:
         slow = staged(body, self.lanes, self.memory, place)
         test = self._aligning(slow.unaligned, place)
         if test == TRUE:

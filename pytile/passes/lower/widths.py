@@ -277,7 +277,8 @@ def _joined(op: Literal["and", "or"], left: Expr, right: Expr) -> Expr:
     calls = {it.name for it in parts if isinstance(it, Call)}
     divisors = (it.right for it in parts if isinstance(it, Binary) and it.op in ("//", "%", "truncdiv", "truncmod"))
     is_safe = calls <= {"opaque", "saturate"} and not loads(right) and all(isinstance(it, Const) for it in divisors)
-    if not (is_safe and "opaque" in calls):
+    has_bound = any(isinstance(it, Call) and it.name == "opaque" for it in (*subexpressions(left), *parts))
+    if not (is_safe and has_bound):
         return Binary(op, left, right)
     return Binary("&" if op == "and" else "|", left, right)
 

@@ -17,7 +17,7 @@ FAMILIES: dict[str, Callable[[Draft], None]] = {
         *(integers.large_values, integers.large_steps, integers.huge_tensor, integers.limits),
         *(counts.replicated_loop, counts.uniform_statement, counts.single_thread_store),
         *(python.held_loads, python.containers),
-        *(vectors.neighbours, vectors.offset_rows, vectors.row_copies, vectors.packed_runs),
+        *(vectors.neighbours, vectors.offset_rows, vectors.row_copies, vectors.packed_runs, vectors.interleaved),
         ranges.range_hand_off,
         sparse.sparse_gemm,
         mainloops.mainloop,

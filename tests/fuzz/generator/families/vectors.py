@@ -64,6 +64,37 @@ def _statement(draft: Draft, source: Tile, target: Tile, sums: Tile, column: Cou
             draft.write(lines.get(form, f"{stored} = {value()}"))
 
 
+def interleaved(draft: Draft) -> None:
+    """Each iteration has a few neighbouring elements, which it names one by one, in any order."""
+    stride, dtype, count = draft.pick(2, 2, 4), draft.pick(*_DTYPES), draft.threads * draft.pick(1, 2, 4)
+    has_rows = draft.chance(0.4)
+    shape = (count, stride) if has_rows else (count * stride,)
+    source, target = window(draft, "in", shape, dtype), window(draft, "in_out", shape, dtype)
+    held = allocate_whole(draft, (count,), dtype, "fragment") if draft.chance(0.4) else None
+    j, length = draft.name("j"), count if held else draft.pick(count, draft.scalar(count - draft.pick(0, 3)))
+
+    def element(tile: Tile, part: int) -> str:
+        return tile.at([j, part] if has_rows else [f"{stride} * {j} + {part}"])
+
+    def parts() -> list[int]:
+        return draft.rng.sample(range(stride), draft.pick(stride, stride, stride, stride - 1))
+
+    with draft.block(f"for {j} in T.Parallel({length})"):
+        values = []
+        for tile in draft.pick([source], [source, target], [target]):
+            for part in parts():
+                values.append(draft.name("v"))
+                draft.write(f"{values[-1]} = {element(tile, part)}")
+        if held:
+            draft.write(f"{held.at([j])} = {values[0]}")
+        for part in parts() + parts()[: draft.pick(0, 0, 1)]:
+            late = element(draft.pick(source, target), draft.rng.randrange(stride))
+            with draft.block(f"if {draft.pick(*values)} > 0") if draft.chance(0.08) else nullcontext():
+                draft.write(f"{element(target, part)} = {late if draft.chance(0.1) else draft.pick(*values)}")
+    if held:
+        tiles.store(draft, held)
+
+
 def offset_rows(draft: Draft) -> None:
     """Rows that start where a counter, an argument, a variable or a table says, and may be aligned or not."""
     dtype, rows = draft.pick(*_DTYPES, "int8"), draft.pick(1, 2, 3)
