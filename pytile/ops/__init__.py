@@ -4,6 +4,7 @@ from pytile.ops import reference
 from pytile.ops.entries.attention import attention
 from pytile.ops.entries.decode import block_sparse_decode, decode_attention
 from pytile.ops.entries.dequant_matmul import dequant_matmul
+from pytile.ops.entries.flex import flex_attention
 from pytile.ops.entries.grouped_matmul import grouped_matmul
 from pytile.ops.entries.mamba import mamba_chunk_scan
 from pytile.ops.entries.matmul import matmul
@@ -26,6 +27,7 @@ __all__ = [
     "custom_op",
     "decode_attention",
     "dequant_matmul",
+    "flex_attention",
     "grouped_matmul",
     "mamba_chunk_scan",
     "matmul",

@@ -33,21 +33,21 @@ def is_direct(*tensors: Any, optional: Sequence[Any] = ()) -> bool:
     return True
 
 
-def planned(plan: Callable[..., Launch]) -> Launch:
-    """`plan(*arguments)` checks them, reads no data, keeps no tensor, and gives a function that takes any like them.
+def planned(plan: Callable[..., Launch]) -> Callable[..., Launch]:
+    """Caches a function that checks its arguments, and gives a launch for any like them. It must keep no tensor.
 
     Tensors are alike if they agree in shape, strides, dtype, device and alignment. Other arguments must be equal.
     """
 
-    def run(*arguments: Any) -> Any:
+    def cached(*arguments: Any) -> Launch:
         key = plan, os.environ.get("PYTILE_TARGET"), *[_kind(it) if isinstance(it, Tensor) else it for it in arguments]
         if (launch := _LAUNCHES.get(key)) is None:
             if len(_LAUNCHES) >= _MOST_PLANS:
                 forget_plans()
             launch = _LAUNCHES[key] = plan(*arguments)
-        return launch(*arguments)
+        return launch
 
-    return run
+    return cached
 
 
 def forget_plans() -> None:

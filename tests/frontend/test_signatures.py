@@ -6,8 +6,10 @@ from pathlib import Path
 from re import findall
 
 import pytest
+import torch
 from sequential_ir import run
 
+import pytile
 import pytile.language as T
 from pytile.errors import CompileError
 from pytile.ir.expressions import Const, Var
@@ -117,3 +119,26 @@ def test_every_public_name_exists_and_is_documented():
     assert set(T.__all__) == documented | set(VECTOR_NAMES)  # which follow a rule
     offered = {name for name, value in vars(T).items() if not name.endswith("__") and not ismodule(value)}
     assert sorted(offered) == sorted(T.__all__)
+
+
+def test_one_list_declares_any_number_of_parameters():
+    def summing(count):
+        @T.prim_func
+        def main(Sum: T.Tensor(8), *Terms: [T.Tensor(8)] * count, gain: T.float32):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(8):
+                    Sum[i] = gain * sum(it[i] for it in Terms)
+
+        return pytile.compile(main, out_idx=[0])
+
+    terms = torch.randn(3, 8)
+    torch.testing.assert_close(summing(3)(*terms, 2.0), 2 * terms.sum(0))
+    assert [it.name for it in summing(2).params] == ["Sum", "Terms_0", "Terms_1", "gain"]
+
+
+def test_a_starred_parameter_needs_a_list():
+    with pytest.raises(pytile.CompileError, match=r"`\*Terms` needs a list of annotations"):
+
+        @T.prim_func
+        def main(*Terms: T.Tensor(8)):
+            pass

@@ -8,6 +8,7 @@ import torch
 from pytile import PerformanceWarning
 from pytile.jit import factory, programs
 from pytile.ops import calls, hardware
+from pytile.ops.entries import attending
 from tests.conftest import CHOSEN, Architecture, all_but_one, built_by_nvrtc, given_parameters
 
 PORTABLE = ["sm_90a", "sm_80", "gfx942"]
@@ -57,11 +58,18 @@ def set_sm_count(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def poisoned_outputs():
-    """In this mode, torch.empty and its kin give NaN."""
+def poisoned_outputs(request, monkeypatch):
+    """In this mode, torch.empty and its kin give NaN. Attention follows it only in tests that take `deterministic`."""
+    if "deterministic" not in request.fixturenames:
+        monkeypatch.setattr(attending, "is_deterministic", lambda: False)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def deterministic():
+    """See `poisoned_outputs`."""
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ def fp8(*shape):
     return randn(*shape, dtype=torch.float8_e4m3fn)
 
 
+FLEX = {"enable_gqa": True, "score_mod": lambda score, b, h, query, key: score.tanh() - (query - key) / 8}
 # Each gives new data at each call, lengths and indices included.
 CALLS = {
     "attention": lambda: (qkv(20, 30), {"causal": True}),
@@ -36,6 +37,7 @@ CALLS = {
         (randn(5, 640), below(256, 72, 320, dtype=torch.uint8), below(8, 72, 20, dtype=torch.uint8) + 120),
         {"format": "mxfp4"},
     ),
+    "flex_attention": lambda: (tuple(it.transpose(1, 2) for it in qkv(20, 30)), FLEX),
     "grouped_matmul": lambda: ((randn(20, 40), randn(2, 24, 40).mT, below(20, 3).sort().values), {}),
     "mamba_chunk_scan": lambda: (
         (randn(2, 5, 2, 64), torch.rand(2, 5, 2), -torch.rand(2), *randn(2, 2, 5, 1, 128)),
@@ -54,7 +56,7 @@ CALLS = {
     "sparse_mla": lambda: ((randn(2, 2, 12, 112), randn(2, 20, 112), below(22, 2, 2, 9)), {"value_dim": 80}),
     "vertical_slash_attention": lambda: ((*qkv(100, 100), *below(100, 2, 2, 4, 5)), {}),
 }
-DIFFERENTIABLE = {"attention", "matmul", "sparse_mla"}
+DIFFERENTIABLE = {"attention", "flex_attention", "matmul", "sparse_mla"}
 each_operator = pytest.mark.parametrize("name", CALLS)
 
 
@@ -112,7 +114,7 @@ def test_opcheck(on_hopper, name, monkeypatch):
 def test_torch_compile(on_hopper, name):
     operator, call = getattr(ops, name), CALLS[name]()
     backend = "inductor" if on_hopper == "cuda" else "aot_eager"  # which builds no C++
-    compiled = torch.compile(operator, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(operator, fullgraph=name != "flex_attention", dynamic=True, backend=backend)
     assert_same(with_gradients(compiled, name, *call), with_gradients(operator, name, *call))
 
 

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 import torch
 
-from pytile import ArgumentError, cdiv
+from pytile import ArgumentError, JITKernel, cdiv
 from pytile.ops import attention, reference
 from pytile.ops.kernels.tile_scheduler import plan_scheduler
 
@@ -19,7 +21,7 @@ def check_forward(tensors, **options):
     torch.testing.assert_close(lse, expected[1], rtol=1e-4, atol=1e-4)
 
 
-def check_both_ways(tensors, sinks=None, **options):
+def check_both_ways(tensors, sinks=None, lse_tolerance=1e-4, **options):
     """Both results get a random gradient."""
 
     def run(function, convert):
@@ -31,7 +33,7 @@ def check_both_ways(tensors, sinks=None, **options):
     d_out, d_lse = randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype), torch.randn(q.shape[:-1])
     found, expected = run(attention, lambda it: it), run(reference.attention, torch.Tensor.float)
     assert_rounded(found[0], expected[0])
-    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=lse_tolerance)
     for gradient, wanted in zip(found[2:], expected[2:], strict=True):
         assert_rounded(gradient.to(q.dtype), wanted, roundings=10)
 
@@ -129,8 +131,8 @@ def test_empty_inputs(on_hopper, batch, queries, keys):
     [
         ({"dtype": torch.float32}, {}, "q must be torch.bfloat16 or torch.float16"),
         ({"heads": 3}, {}, "3 heads, which is not a multiple of k's 2"),
-        ({"dim": 20}, {}, "multiple of 8, up to 256, but is 20"),
-        ({"value_dim": 512}, {}, "up to 256, but is 512"),
+        ({"dim": 20}, {}, "multiple of 8, up to 512, but is 20"),
+        ({"value_dim": 520}, {}, "up to 512, but is 520"),
         ({"batch": ()}, {}, r"q must have the axes \(batch, queries, heads, dim\)"),
         ({}, {"window": 0}, "window must be at least 1"),
         ({}, {"scale": -1.0}, "scale must be positive"),
@@ -142,3 +144,36 @@ def test_empty_inputs(on_hopper, batch, queries, keys):
 def test_refusals(shape, options, message):
     with pytest.raises(ArgumentError, match=message):
         attention(*inputs(8, 8, **shape), **options)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_soft_cap_and_alibi(device, is_packed):
+    options = {"softcap": 1.5, "alibi_slopes": torch.tensor([0.3, 0.01]), "causal": not is_packed}
+    if is_packed:
+        options |= {"q_offsets": int32([0, 40, 150]), "k_offsets": int32([0, 170, 200])}
+    check_both_ways(inputs(150, 200, 2, 1, batch=() if is_packed else (1,)), **options, lse_tolerance=2e-3)
+
+
+def test_heads_of_512(device):
+    check_both_ways(inputs(40, 70, 1, 1, 512), causal=True)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_the_deterministic_backward_pass_has_no_atomics(device, deterministic, dim, monkeypatch):
+    kernels, launch = [], JITKernel.__call__
+    monkeypatch.setattr(JITKernel, "__call__", lambda self, *args: kernels.append(self) or launch(self, *args))
+    offsets = int32([2, 140, 140, 200])
+    q, k, v = inputs(210, 210, 2, 1, dim, batch=())
+    q[200:] = k[:2] = v[200:] = torch.nan
+    check_both_ways((q, k, v), causal=True, q_offsets=offsets)
+    assert not re.search("atomic_add|tma_add", kernels[-1].get_kernel_source())
+
+
+def test_a_plain_call_skips_the_dispatcher_and_gives_the_same(on_hopper, monkeypatch):
+    tensors = inputs(20, 30)
+    expected = attention(*(it.detach().requires_grad_() for it in tensors), causal=True)
+    monkeypatch.setattr("pytile.ops.entries.attention._attention", None)
+    for _ in range(2):
+        assert torch.equal(attention(*tensors, causal=True), expected)
+    shifted = torch.cat([tensors[0].flatten()[:1], tensors[0].flatten()])[1:].view_as(tensors[0])  # and so unaligned
+    assert torch.equal(attention(shifted, *tensors[1:], causal=True), expected)

@@ -126,3 +126,27 @@ def test_empty_inputs(on_hopper, batch, room):
 def test_refusals(options, message):
     with pytest.raises(ArgumentError, match=message):
         decode_attention(randn(4, 8, 64), *padded(), **options)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_window_and_a_soft_cap(device, causal):
+    q, (k, v), lengths = randn(3, 3, 4, 64), randn(2, 3, 400, 2, 64), int32([400, 131, 2])
+    k[1, 131:] = v[1, 131:] = torch.nan
+    for window, splits in ((2, None), (66, 2), (2**40, 3)):
+        options = {"causal": causal, "window": window, "softcap": 1.5, "splits": splits, "score_block_size": 64}
+        found, expected = (it(q, k, v, lengths, **options) for it in (decode_attention, reference.decode_attention))
+        assert_rounded(found[0], expected[0])
+        torch.testing.assert_close(found[1], expected[1], rtol=5e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "page_size"), [(torch.float8_e4m3fn, 64), (torch.float8_e5m2, 24)], ids=str)
+def test_an_fp8_cache(device, dtype, page_size):
+    q, (k, v) = randn(2, 4, 128), randn(2, 8, page_size, 1, 128, dtype=dtype)
+    options = {"page_table": int32([[5, 1, 7, 0], [2, 6, -1, -1]]), "k_scale": 0.5, "v_scale": -3.0, "splits": 2}
+    lengths = int32([4 * page_size - 5, page_size + 1])
+    assert_rounded(*(it(q, k, v, lengths, **options) for it in (decode_attention, reference.decode_attention)))
+
+
+def test_heads_of_512(device):
+    q, (k, v) = randn(1, 4, 512), randn(2, 1, 70, 1, 512)
+    assert_rounded(decode_attention(q, k, v), reference.decode_attention(q, k, v))

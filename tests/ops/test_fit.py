@@ -1,11 +1,15 @@
 """Each operator's largest configurations are planned within a target's shared memory. Nothing is launched."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 
 from pytile import ops
 from pytile.jit import factory
 from pytile.ops.calls import forget_plans
+from pytile.ops.entries import attending
 from pytile.ops.planning import Plan
 from pytile.runtime import toolchains
 from pytile.targets import TARGETS
@@ -15,7 +19,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning")
 
 # By default, the cases with the least to spare. `--targets` runs them all, and the device compiler too.
 TIGHTEST = {
-    "sm_75": ["heads of 256", "latent rows of 640", "mamba_chunk_scan", "nvfp4_matmul", "sparse_matmul"],
+    "sm_75": [
+        "heads of 256",
+        "dense heads of 512",
+        "latent rows of 640",
+        "mamba_chunk_scan",
+        "nvfp4_matmul",
+        "sparse_matmul",
+    ],
     "sm_86": ["latent rows of 576"],
 }
 LARGE = 256
@@ -63,6 +74,15 @@ def heads(dim):
     ops.vertical_slash_attention(*qkv(dim), ints(1, 2, 1), ints(1, 2, 1))
 
 
+def dense(dim):
+    q, k, v = qkv(dim)
+    ops.decode_attention(q, k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn))
+    ops.decode_attention(q, k, v)
+    for is_deterministic in (False, True):
+        with mock.patch.object(attending, "is_deterministic", return_value=is_deterministic):
+            with_gradient(ops.attention, qkv(dim), softcap=1.0)
+
+
 def rows():
     x = torch.zeros(1, 32768)
     ops.rms_norm(x, x[0]), ops.softmax(x), ops.cumsum(x)
@@ -99,6 +119,7 @@ def sparse():
 CALLS = {
     "heads of 128": lambda: heads(128),
     "heads of 256": lambda: heads(256),
+    **{f"dense heads of {dim}": partial(dense, dim) for dim in (128, 256, 512)},
     "latent rows of 576": lambda: latent(576, 512),
     "latent rows of 640": lambda: latent(640, 640),
     "rows": rows,

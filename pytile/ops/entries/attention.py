@@ -1,20 +1,17 @@
 """Attention over whole sequences, forward and backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import FLOATS, aligned_rows, packed, require
-from pytile.ops.entries.heads import check_heads, heads_of, is_large, is_small, large_tiles, scale_of
-from pytile.ops.hardware import sm_count
-from pytile.ops.kernels.attention import Pattern, forward
-from pytile.ops.kernels.attention_backward import backward
-from pytile.ops.kernels.attention_block import Heads, Tiles
-from pytile.ops.kernels.sequences import count_tiles
-from pytile.ops.kernels.tile_scheduler import plan_scheduler
-from pytile.runtime.devices import choose_target
-from pytile.targets import Target
+from pytile.ops.arguments import FLOATS, require
+from pytile.ops.calls import Launch, is_direct, planned
+from pytile.ops.entries.attending import plan_forward, run_backward
+from pytile.ops.entries.heads import HUGE_DIM, check_heads, check_softcap, in_value_parts
+from pytile.ops.kernels.attention import Pattern
+from pytile.ops.mods.common import capped_and_biased
 
 
 def attention(
@@ -26,6 +23,8 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     q_offsets: Tensor | None = None,
     k_offsets: Tensor | None = None,
     return_lse: bool = False,
@@ -35,8 +34,15 @@ def attention(
     Masks align the last query with the last key. With `window`, a query sees only keys closer to it than that.
     `sinks` gives each head one more logit, which has no value. With `q_offsets`, there is no batch axis: sequence `n`
     lies from `q_offsets[n]` up to `q_offsets[n + 1]`, and its keys likewise by `k_offsets`, by default the same.
+    A scaled score becomes `softcap * tanh(score / softcap)`, and then loses its head's ALiBi slope times the distance.
     """
-    out, lse, _ = _attention(q, k, v, sinks, q_offsets, k_offsets, causal, window, scale)
+    others, options = (sinks, alibi_slopes, q_offsets, k_offsets), (causal, window, scale, softcap)
+    if is_direct(q, k, v, optional=others):
+        out, lse, _ = in_value_parts(v, lambda it: _plan(q, k, it, *others, *options, return_lse)(q, k, it, *others))
+    else:
+        is_learned = isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad and torch.is_grad_enabled()
+        require(not is_learned, "alibi_slopes gets no gradient", "detach it, or add it in flex_attention's score_mod")
+        out, lse, _ = in_value_parts(v, lambda part: _attention(q, k, part, *others, *options))
     return (out, lse) if return_lse else out
 
 
@@ -45,22 +51,26 @@ def _outputs(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
     causal: bool,
     window: int | None,
     scale: float | None,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if q_offsets is None:
         require(k_offsets is None, "k_offsets needs q_offsets")
-        axes = check_heads(q, k, v, "batch queries", "batch keys", scale)
+        axes = check_heads(q, k, v, "batch queries", "batch keys", scale, HUGE_DIM)
     else:
-        axes = check_heads(q, k, v, "queries", "queries" if k_offsets is None else "keys", scale)
+        axes = check_heads(q, k, v, "queries", "queries" if k_offsets is None else "keys", scale, HUGE_DIM)
         axes.check("q_offsets", q_offsets, "sequences+1", (torch.int32,))
         axes.check("k_offsets", k_offsets, "sequences+1", (torch.int32,))
         require(axes["sequences+1"] > 0, "q_offsets must have one more element than there are sequences")
     axes.check("sinks", sinks, "heads", FLOATS)
+    axes.check("alibi_slopes", alibi_slopes, "heads", FLOATS)
     require(window is None or window > 0, "window must be at least 1")
+    check_softcap(softcap)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     return q.new_empty(*lse.shape, v.shape[-1]), lse, lse.new_empty(*lse.shape, 2)
 
@@ -71,26 +81,45 @@ def _attention(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
     causal: bool,
     window: int | None,
     scale: float | None,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result has each row's softmax statistics, for the backward pass."""
-    out, lse, norms = _outputs(q, k, v, sinks, q_offsets, k_offsets, causal, window, scale)
-    if not (out.numel() and k.numel()):
-        return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks), norms.zero_()
-    heads, pattern, target = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None), choose_target()
-    tiles = _forward_tiles(heads, target)
-    tensors = _batched(pattern, aligned_rows(q), aligned_rows(k), aligned_rows(v), out, lse, norms)
-    batch, queries = tensors[0].shape[:2]
-    q_tiles, may_persist = count_tiles(q_offsets, queries, tiles.queries), target.has_wgmma and not pattern.packed
-    scheduler = plan_scheduler(batch * heads.q_count, q_tiles, causal, sm_count(q.device), may_persist)
-    settings = _settings(q, k, q_offsets, k_offsets, window, scale)
-    kernel = forward(heads, pattern, sinks is not None, tiles)
-    kernel(*tensors, sinks if sinks is None else sinks.float(), *settings, *scheduler)
-    return out, lse, norms
+    tensors = q, k, v, sinks, alibi_slopes, q_offsets, k_offsets
+    return _plan(*tensors, causal, window, scale, softcap, True)(*tensors)  # type: ignore[no-any-return]
+
+
+@planned
+def _plan(*arguments: Any) -> Launch:
+    """Takes the operator's arguments, and whether the last two results are wanted. The launch takes the tensors."""
+    q, k, v, sinks, alibi_slopes, q_offsets, _, causal, window, scale, softcap, has_statistics = arguments
+    out_shape, lse_shape, norms_shape = (it.shape for it in _outputs(*arguments[:-1]))
+    if not (out_shape.numel() and k.numel()):
+        options = arguments[7:-1]
+        return lambda *tensors: _attend_to_nothing(tensors[3], *_outputs(*tensors, *options))
+    pattern = _pattern(alibi_slopes, q_offsets, causal, window, softcap)
+    inputs = _batched(pattern, (q, k, v))
+    start = plan_forward(pattern, inputs, sinks is not None, has_statistics, q_offsets, window, scale)
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+        sinks, alibi_slopes, q_offsets, k_offsets = others
+        out, lse, norms = q.new_empty(out_shape), None, None
+        if has_statistics:
+            lse, norms = q.new_empty(lse_shape, dtype=torch.float32), q.new_empty(norms_shape, dtype=torch.float32)
+        rest = sinks if sinks is None else sinks.float(), q_offsets, q_offsets if k_offsets is None else k_offsets
+        start(_batched(pattern, (q, k, v)), (*_batched(pattern, (out, lse, norms)), *rest), _captured(alibi_slopes))
+        return out, lse, norms
+
+    return launch
+
+
+def _attend_to_nothing(sinks: Tensor | None, out: Tensor, lse: Tensor, norms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks), norms.zero_()
 
 
 def _gradients(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -107,40 +136,40 @@ def _attention_backward(
     norms: Tensor,
     d_out: Tensor,
     d_lse: Tensor,
+    alibi_slopes: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
     causal: bool,
     window: int | None,
     scale: float | None,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last result is each row's `delta`: FlashAttention's D = rowsum(dO * O), less the gradient of the LSE."""
     d_q, d_k, d_v, delta = _gradients(q, k, v, out, lse)
     if not (out.numel() and k.numel()):
         return d_q.zero_(), d_k.zero_(), d_v.zero_(), delta.copy_(-d_lse)
-    heads, pattern, target = heads_of(q, v), Pattern(causal, window is not None, q_offsets is not None), choose_target()
-    kernel = backward(heads, pattern, _backward_tiles(heads, target), target.has_tma, target.is_amd)
-    inputs = *map(aligned_rows, (q, k, v, d_out)), packed(out), lse, packed(norms), d_lse
-    tensors = _batched(pattern, *inputs, d_q, d_k, d_v, delta)
-    kernel(*tensors, *_settings(q, k, q_offsets, k_offsets, window, scale))
+    pattern = _pattern(alibi_slopes, q_offsets, causal, window, softcap)
+    groups = (q, k, v, d_out, out), (lse, norms, d_lse), (d_q, d_k, d_v, delta)
+    inputs, statistics, gradients = (_batched(pattern, it) for it in groups)
+    offsets = q_offsets, q_offsets if k_offsets is None else k_offsets
+    run_backward(pattern, inputs, statistics, gradients, offsets, window, scale, _captured(alibi_slopes))
     return d_q, d_k, d_v, delta
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.options = inputs[6:]
+    ctx.save_for_backward(*inputs[:7], *output)
+    ctx.options = inputs[7:]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, sinks, q_offsets, k_offsets, out, lse, norms = ctx.saved_tensors
-    d_q, d_k, d_v, delta = _attention_backward(
-        q, k, v, out, lse, norms, d_out, d_lse, q_offsets, k_offsets, *ctx.options
-    )
+    q, k, v, sinks, *others, out, lse, norms = ctx.saved_tensors
+    d_q, d_k, d_v, delta = _attention_backward(q, k, v, out, lse, norms, d_out, d_lse, *others, *ctx.options)
     d_sinks = None
     if ctx.needs_input_grad[3]:
         weights = (sinks.float() - lse).clamp(max=0).exp().masked_fill(lse == -torch.inf, 0)
         d_sinks = -(weights * delta).flatten(0, -2).sum(0).to(sinks.dtype)
-    return d_q, d_k, d_v, d_sinks, None, None, None, None, None
+    return d_q, d_k, d_v, d_sinks, *[None] * 7
 
 
 _attention.register_fake(_outputs)
@@ -148,25 +177,16 @@ _attention_backward.register_fake(_gradients)
 _attention.register_autograd(_differentiate, setup_context=_save)
 
 
-def _batched(pattern: Pattern, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(it[None] for it in tensors) if pattern.packed else tensors
+def _pattern(
+    alibi_slopes: Tensor | None, q_offsets: Tensor | None, causal: bool, window: int | None, softcap: float | None
+) -> Pattern:
+    mods = capped_and_biased(softcap, None if alibi_slopes is None else alibi_slopes.dtype)
+    return Pattern(bool(causal), window is not None, q_offsets is not None, mods)
 
 
-def _settings(
-    q: Tensor, k: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None, window: int | None, scale: float | None
-) -> tuple[Any, ...]:
-    """The last arguments of both kernels. A window is cut to the lengths, so that positions cannot overflow."""
-    reach = min(window or 0, max(q.shape[-3], k.shape[-3]))
-    return q_offsets, q_offsets if k_offsets is None else k_offsets, reach, scale_of(q, scale)
+def _captured(alibi_slopes: Tensor | None) -> tuple[Tensor, ...]:
+    return () if alibi_slopes is None else (alibi_slopes,)
 
 
-def _forward_tiles(heads: Heads, target: Target) -> Tiles:
-    if target.has_wgmma and is_small(heads):
-        return Tiles(192, 128, 2, 384)  # with small heads the softmax dominates, and a third warpgroup hides it
-    return large_tiles(heads, target)
-
-
-def _backward_tiles(heads: Heads, target: Target) -> Tiles:
-    if target.has_wgmma:
-        return Tiles(64, 64, 1, 256) if is_large(heads) else Tiles(64, 128, 2, 256)
-    return Tiles(16, 32, 2, 128) if is_large(heads) else Tiles(32, 64, 2, 4 * target.warp_size)
+def _batched(pattern: Pattern, tensors: Sequence[Any]) -> Sequence[Any]:
+    return [it if it is None else it[None] for it in tensors] if pattern.packed else tensors

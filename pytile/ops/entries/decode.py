@@ -1,14 +1,27 @@
 """Attention of a few new tokens to a cache, whole or by chosen blocks."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pytile.math import cdiv
-from pytile.ops.arguments import Axes, aligned_rows, require
+from pytile.ops.arguments import Axes, aligned_rows, dtype_name, has_aligned_rows, require
+from pytile.ops.calls import Launch, is_direct, planned
 from pytile.ops.entries.blocks import check_choice, list_chosen
-from pytile.ops.entries.heads import check_block_size, check_heads, check_splits, heads_of, scale_of, small_tiles
+from pytile.ops.entries.heads import (
+    HUGE_DIM,
+    LARGEST_DIM,
+    check_block_size,
+    check_heads,
+    check_softcap,
+    check_splits,
+    heads_of,
+    in_value_parts,
+    scale_of,
+    small_tiles,
+)
 from pytile.ops.hardware import count_splits, sm_count
 from pytile.ops.kernels.attention_block import Heads, Tiles
 from pytile.ops.kernels.caches import Layout
@@ -29,7 +42,11 @@ def decode_attention(
     page_table: Tensor | None = None,
     offsets: Tensor | None = None,
     causal: bool = True,
+    window: int | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
     splits: int | None = None,
     return_lse: bool = False,
     score_block_size: int | None = None,
@@ -38,9 +55,15 @@ def decode_attention(
 
     The cache is (batch, position, kv_heads, dim), or with `page_table` (pages, page_size, kv_heads, dim), or with
     `offsets` (position, kv_heads, dim). It already holds the new tokens, which stand last. With `score_block_size`, one
-    more result gives the largest weight in each block of that many keys.
+    more result gives the largest weight in each block of that many keys. An fp8 cache stands for `k * k_scale` and
+    `v * v_scale`. `window` and `softcap` are as in `attention`.
     """
-    out, lse, scores = _decode(q, k, v, lengths, page_table, offsets, causal, scale, splits, score_block_size)
+    others = lengths, page_table, offsets
+    options = causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size
+    if is_direct(q, k, v, optional=others):
+        out, lse, scores = in_value_parts(v, lambda it: _plan(q, k, it, *others, *options)(q, k, it, *others))
+    else:
+        out, lse, scores = in_value_parts(v, lambda it: _decode(q, k, it, *others, *options))
     results = (out,) + ((lse,) if return_lse else ()) + (() if score_block_size is None else (scores,))
     return results if len(results) > 1 else out
 
@@ -71,10 +94,20 @@ def _check(
     offsets: Tensor | None,
     scale: float | None,
     splits: int | None,
+    is_dense: bool,
 ) -> Axes:
     require(offsets is None or (lengths is None and page_table is None), "offsets excludes lengths and page_table")
     cache = "positions" if offsets is not None else "batch positions" if page_table is None else "pages page_size"
-    axes = check_heads(q, k, v, "batch" if q.ndim == 3 else "batch tokens", cache, scale)
+    axes = check_heads(
+        q,
+        k,
+        v,
+        "batch" if q.ndim == 3 else "batch tokens",
+        cache,
+        scale,
+        HUGE_DIM if is_dense else LARGEST_DIM,
+        is_dense,
+    )
     axes.check("lengths", lengths, "batch", (torch.int32,))
     axes.check("page_table", page_table, "batch max_pages", (torch.int32,))
     axes.check("offsets", offsets, "batch+1", (torch.int32,))
@@ -96,11 +129,19 @@ def _outputs(
     page_table: Tensor | None,
     offsets: Tensor | None,
     causal: bool,
+    window: int | None,
     scale: float | None,
+    softcap: float | None,
+    k_scale: float,
+    v_scale: float,
     splits: int | None,
     score_block_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check(q, k, v, lengths, page_table, offsets, scale, splits)
+    _check(q, k, v, lengths, page_table, offsets, scale, splits, is_dense=True)
+    require(window is None or window > 0, "window must be at least 1")
+    check_softcap(softcap)
+    require(0 < k_scale < math.inf and math.isfinite(v_scale), "k_scale must be positive, and both scales finite")
+    require(k.dtype != q.dtype or k_scale == v_scale == 1, "k_scale and v_scale are only for an fp8 cache")
     blocks = 0
     if score_block_size is not None:
         check_block_size("score_block_size", score_block_size)
@@ -118,26 +159,61 @@ def _decode(
     page_table: Tensor | None,
     offsets: Tensor | None,
     causal: bool,
+    window: int | None,
     scale: float | None,
+    softcap: float | None,
+    k_scale: float,
+    v_scale: float,
     splits: int | None,
     score_block_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, scores = _outputs(q, k, v, lengths, page_table, offsets, causal, scale, splits, score_block_size)
-    if not (out.numel() and k.numel()):
-        return out.zero_(), lse.fill_(-torch.inf), scores.zero_()
-    tiles, tile_max, norms = _tiles(heads_of(q, v), choose_target(), score_block_size), None, None
-    if score_block_size:
-        tile_max = scores.new_full((*scores.shape, score_block_size // tiles.keys), -torch.inf)
-        norms = lse.new_empty(*lse.shape, 2)
-    layout, keys = _layout(k, page_table), _room(k, page_table)
-    if offsets is not None:
-        layout, keys, k, v, lengths = "packed", min(keys, 2 * cdiv(keys, len(q))), k[None], v[None], offsets
-    how = Decoding(layout, lengths is not None, causal, has_tile_max=tile_max is not None)
-    _launch(how, tiles, q, k, v, lengths, page_table, None, out, lse, tile_max, norms, scale, splits, keys)
-    if tile_max is not None and norms is not None:
-        row_max, inv_sum = norms[..., None].unbind(-2)
-        torch.mul(tile_max.amax(-1).sub_(row_max).mul_(scale_of(q, scale)).exp_(), inv_sum, out=scores)
-    return out, lse, scores
+    tensors = q, k, v, lengths, page_table, offsets
+    out, lse, scores = _plan(*tensors, causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size)(
+        *tensors
+    )
+    return out, lse, lse.new_empty(*lse.shape, 0) if scores is None else scores
+
+
+@planned
+def _plan(*arguments: Any) -> Launch:
+    """Takes the operator's arguments. The launch takes the tensors, and gives scores only if they are asked for."""
+    q, k, v, lengths, page_table, offsets, causal, window, scale, softcap, k_scale, v_scale, splits, block_size = (
+        arguments
+    )
+    out_shape, lse_shape, scores_shape = (it.shape for it in _outputs(*arguments))
+    if not (out_shape.numel() and k.numel()):
+        options = arguments[6:]
+        return lambda *tensors: _attend_to_nothing(*_outputs(*tensors, *options))
+    layout, keys, is_packed = _layout(k, page_table), _room(k, page_table), offsets is not None
+    reach, scale = min(window or 0, keys + q.numel(), 2**30), scale_of(q, scale_of(q, scale) * k_scale)
+    if is_packed:
+        layout, keys, k, v = "packed", min(keys, 2 * cdiv(keys, len(q))), k[None], v[None]
+    fp8, has_lengths = None if k.dtype == q.dtype else dtype_name(k), is_packed or lengths is not None
+    how = Decoding(layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8)
+    tiles = _tiles(heads_of(q, v), choose_target(), block_size, bool(fp8))
+    start = _plan_kernel(
+        how, tiles, q, k, v, min(keys, window or keys), splits, scale, (reach, softcap or 0.0, v_scale)
+    )
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, lengths: Any, page_table: Any, offsets: Any) -> Any:
+        if is_packed:
+            k, v, lengths = k[None], v[None], offsets
+        out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
+        if not block_size:
+            start(q, k, v, lengths, page_table, None, out, lse, None, None)
+            return out, lse, None
+        tile_max = lse.new_full((lse.numel(), scores_shape[-1] * block_size // tiles.keys), -torch.inf)
+        norms = lse.new_empty(lse.numel(), 2)
+        start(q, k, v, lengths, page_table, None, out, lse, tile_max, norms)
+        row_max, inv_sum = norms.view(*lse_shape, 2, 1).unbind(-2)
+        largest = tile_max.view(*scores_shape, -1).amax(-1)
+        return out, lse, largest.sub_(row_max).mul_(1.0 if softcap else scale).exp_().mul_(inv_sum)
+
+    return launch
+
+
+def _attend_to_nothing(out: Tensor, lse: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out.zero_(), lse.fill_(-torch.inf), scores.zero_()
 
 
 def _sparse_output(
@@ -152,7 +228,7 @@ def _sparse_output(
     scale: float | None,
     splits: int | None,
 ) -> Tensor:
-    axes = _check(q, k, v, lengths, page_table, None, scale, splits)
+    axes = _check(q, k, v, lengths, page_table, None, scale, splits, is_dense=False)
     check_choice(axes, blocks, "batch kv_heads", block_size, _room(k, page_table))
     return q.new_empty(*q.shape[:-1], v.shape[-1])
 
@@ -177,7 +253,8 @@ def _sparse_decode(
     how = Decoding(_layout(k, page_table), lengths is not None, causal, block_size)
     tiles, keys = _tiles(heads_of(q, v), choose_target(), block_size), (lists.shape[-1] - 1) * block_size
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    _launch(how, tiles, q, k, v, lengths, page_table, lists, out, lse, None, None, scale, splits, keys)
+    start = _plan_kernel(how, tiles, q, k, v, keys, splits, scale_of(q, scale))
+    start(q, k, v, lengths, page_table, lists, out, lse, None, None)
     return out
 
 
@@ -189,34 +266,38 @@ def _layout(k: Tensor, page_table: Tensor | None) -> Layout:
     return "padded" if page_table is None else k.shape[1]
 
 
-def _launch(
+def _plan_kernel(
     how: Decoding,
     tiles: Tiles,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    lengths: Tensor | None,
-    page_table: Tensor | None,
-    lists: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    tile_max: Tensor | None,
-    norms: Tensor | None,
-    scale: float | None,
-    splits: int | None,
     keys: int,
-) -> None:
+    splits: int | None,
+    scale: float,
+    last_settings: tuple[int, float, float] = (0, 0.0, 1.0),
+) -> Launch:
     """`keys` is a guess at the longest sequence, since the host must not wait to read the lengths."""
-    heads, rows = heads_of(q, v), lse.numel()
-    q = q if q.ndim == 4 else q[:, None]
-    blocks = q.shape[0] * heads.kv_count * cdiv(q.shape[1] * heads.group, tiles.queries)
+    heads, rows, tokens = heads_of(q, v), q.shape[:-1].numel(), q.shape[1] if q.ndim == 4 else 1
+    blocks = len(q) * heads.kv_count * cdiv(tokens * heads.group, tiles.queries)
     splits = splits or count_splits(blocks, cdiv(keys, tiles.keys), _RESIDENT * sm_count(q.device))
-    inputs = aligned_rows(q), aligned_rows(k), aligned_rows(v), lengths, page_table, lists
-    outputs = out.view(rows, -1), lse.view(rows), *(it if it is None else it.view(rows, -1) for it in (tile_max, norms))
-    decode(heads, how, tiles)(*inputs, *outputs, scale_of(q, scale), splits)
+    kernel, has_tokens = decode(heads, how, tiles), q.ndim == 4
+    is_aligned = all(map(has_aligned_rows, (q if has_tokens else q[:, None], k, v)))
+
+    def start(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
+        lengths, page_table, lists, out, lse, tile_max, norms = rest
+        q = q if has_tokens else q.unsqueeze(1)
+        if not is_aligned:
+            q, k, v = map(aligned_rows, (q, k, v))
+        outputs = out.view(rows, -1), lse.view(rows), tile_max, norms
+        kernel(q, k, v, lengths, page_table, lists, *outputs, scale, splits, *last_settings)
+
+    return start
 
 
-def _tiles(heads: Heads, target: Target, block_size: int | None) -> Tiles:
+def _tiles(heads: Heads, target: Target, block_size: int | None, is_fp8: bool = False) -> Tiles:
     tiles = small_tiles(heads, target, keys=block_size or 64)
     has_room = target.shared_bytes >= _THREE_LARGE_STAGES
+    if is_fp8 and not has_room:  # its tiles are held twice
+        return tiles._replace(stages=1)
     return tiles._replace(stages=3) if target.has_tma and has_room and tiles.keys < 64 else tiles

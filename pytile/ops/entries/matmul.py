@@ -35,7 +35,7 @@ def matmul(a: Tensor, b: Tensor, *, split_k: int | None = None, stream_k: bool =
     number of parts of each tile (1 for none), or `stream_k` gives each SM an equal share of the work.
     """
     if is_direct(a, b):
-        return _run(a, b, split_k, stream_k)  # type: ignore[no-any-return]
+        return _plan(a, b, split_k, stream_k)(a, b)  # type: ignore[no-any-return]
     return over_leading_axes("a", a, lambda rows: _matmul(rows, b, split_k, stream_k))
 
 
@@ -50,17 +50,17 @@ def _outputs(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = 
 
 @torch.library.custom_op("pytile::matmul", mutates_args=())
 def _matmul(a: Tensor, b: Tensor, split_k: int | None = None, stream_k: bool = False) -> Tensor:
-    return _run(a, b, split_k, stream_k)  # type: ignore[no-any-return]
+    return _plan(a, b, split_k, stream_k)(a, b)  # type: ignore[no-any-return]
 
 
 @planned
-def _run(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
+def _plan(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
     require(a.ndim > 0, "a must have at least one axis")
     rows, is_matrix = as_matrix(a), a.ndim == 2
     M, N = _outputs(rows, b, split_k, stream_k).shape
     problem, shape = Problem(M, N, a.shape[-1]), (*a.shape[:-1], N)
     if 0 in problem:
-        return lambda a, *_: a.new_zeros(shape)
+        return lambda a, _: a.new_zeros(shape)
     transpose_a, transpose_b = is_by_columns(rows), is_by_columns(b)
     is_aligned = all(has_aligned_rows(it.mT if is_by_columns(it) else it) for it in (rows, b))
     target = choose_target()
@@ -68,7 +68,7 @@ def _run(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
     tiles, workers = choose_plan(problem, menu, sm_count(a.device), split_k, stream_k)
     kernel = kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)
 
-    def launch(a: Tensor, b: Tensor, *_: object) -> Tensor:
+    def launch(a: Tensor, b: Tensor) -> Tensor:
         a, out = a if is_matrix else a.reshape(M, -1), a.new_empty(shape)
         a, b = a.t() if transpose_a else a, b.t() if transpose_b else b
         if not is_aligned:

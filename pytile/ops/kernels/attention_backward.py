@@ -1,6 +1,7 @@
 """Attention backward: each block owns a tile of keys, and adds its part of each query's gradient to a float32 sum.
 
 Scores are held transposed, keys by queries, so that they feed the gemms for the keys and the values from registers.
+Where the result must be the same in every run, another kernel owns tiles of queries, and computes the scores again.
 """
 
 import math
@@ -10,12 +11,14 @@ import pytile
 import pytile.language as T
 from pytile.ops.kernels.attention import Pattern
 from pytile.ops.kernels.attention_block import BY_ROW, Heads, Tiles, clear_from, load, store
-from pytile.ops.kernels.online_softmax import FAST_MATH, INV_SUM, LOG2E, MASKED, ROW_MAX, at_most
-from pytile.ops.kernels.sequences import Packing, PositionMask
+from pytile.ops.kernels.block_masks import block_lists
+from pytile.ops.kernels.gradient_block import DELTA, HAS_SHIFTS, OFFSET, SHIFT, GradientBlock
+from pytile.ops.kernels.online_softmax import FAST_MATH, INV_SUM, LOG2E, MASKED, ROW_MAX
+from pytile.ops.kernels.scoring import Scoring, captured_tensors
+from pytile.ops.kernels.sequences import Packing, PositionMask, Span
 from pytile.ops.kernels.tensors import elements, rows
+from pytile.ops.mods.graph import parsed
 
-# The rows of a tile's statistics. A weight is 2 ** ((score - shift) * gain - offset), and nearly every shift is 0.
-OFFSET, DELTA, SHIFT, HAS_SHIFTS = range(4)
 _LARGE = 2.0**12  # past this logit, an offset would be rounded too coarsely, so the maximum is subtracted first
 
 
@@ -25,14 +28,13 @@ def _permuted(i: Any, j: Any, width: int) -> tuple[Any, Any]:
 
 
 @pytile.jit(pass_configs=FAST_MATH)
-def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool, is_amd: bool) -> Any:
+def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, has_tma: bool, is_amd: bool) -> Any:
+    """`Extra` is the lists of query blocks and of key blocks, if any, and the captured tensors and their gradients."""
     batch, q_total, k_total, bounds = T.dynamic("batch, q_total, k_total, bounds")
     bm, bn, dtype, width, value_width = tiles.queries, tiles.keys, heads.dtype, heads.width, heads.value_width
     q_shape, out_shape = ((batch, q_total, heads.q_count, dim) for dim in (heads.dim, heads.value_dim))
     k_shape, v_shape = ((batch, k_total, heads.kv_count, dim) for dim in (heads.dim, heads.value_dim))
-    # With fewer than 16 keys for each warp, warps share rows, and pass their operands through shared memory.
-    by_rows = 2 * bn >= tiles.threads
-    alloc_operand = T.alloc_fragment if by_rows else T.alloc_shared
+    mods, lists = parsed(pattern.mods), block_lists("queries") + block_lists("keys") if pattern.blocks else []
     # Without TMA, each lane adds its own elements to the sum, which coalesces only in the accumulator's order.
     is_permuted = not (has_tma or is_amd)
     sum_shape = (bm * width // 32, 32) if is_permuted else (bm, width)
@@ -43,24 +45,45 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool, is_amd
         K: rows("k", k_shape, dtype),
         V: rows("v", v_shape, dtype),
         dOut: rows("d_out", out_shape, dtype),
-        Out: T.Tensor(out_shape, dtype),
+        Out: rows("out", out_shape, dtype),
         Lse: elements("lse", q_shape[:3], "float32"),
         Norms: T.Tensor((*q_shape[:3], 2), "float32"),
         dLse: elements("d_lse", q_shape[:3], "float32"),
-        dQ: T.Tensor(q_shape, dtype),
-        dK: T.Tensor(k_shape, dtype),
-        dV: T.Tensor(v_shape, dtype),
+        dQ: rows("d_q", q_shape, dtype),
+        dK: rows("d_k", k_shape, dtype),
+        dV: rows("d_v", v_shape, dtype),
         Delta: elements("delta", q_shape[:3], "float32"),
         QOffsets: elements("q_offsets", (bounds,), "int32"),
         KOffsets: elements("k_offsets", (bounds,), "int32"),
         window: T.int32,
         scale: T.float32,
+        *Extra: lists + captured_tensors(mods, with_gradients=True),
     ) -> None:
         q_packing = Packing(QOffsets if pattern.packed else None, q_total, bm)
         k_packing = Packing(KOffsets if pattern.packed else None, k_total, bn)
         q_grid, k_grid = (batch, heads.q_count, q_packing.tile_count), (batch, heads.kv_count, k_packing.tile_count)
         Stats = T.alloc_global((*q_grid, 4, bm), "float32")
-        dQSum = T.alloc_global((*q_grid, *sum_shape), "float32")
+        dQSum = None if deterministic else T.alloc_global((*q_grid, *sum_shape), "float32")
+        softmax_scale = Scoring.softmax_scale(mods, scale)
+
+        def masking(b: Any, head: Any, queries: Span, keys: Span) -> tuple[PositionMask, Scoring]:
+            mask = PositionMask(queries.length, keys.length, pattern.causal, window if pattern.windowed else None)
+            return mask, Scoring(mods, Extra[len(lists) :], scale, b, head, mask.past if pattern.aligns_ends else 0)
+
+        def load_keys(block: GradientBlock, b: Any, kv_head: Any, keys: Span, first: Any) -> None:
+            load(K, block.k, b, keys.start + first, kv_head)
+            load(V, block.v, b, keys.start + first, kv_head)
+            if pattern.packed:
+                clear_from(block.k, keys.length - first)
+                clear_from(block.v, keys.length - first)
+
+        def load_queries(block: GradientBlock, b: Any, head: Any, queries: Span, first: Any) -> None:
+            load(Q, block.q, b, queries.start + first, head)
+            T.copy(Stats[b, head, queries.first_tile + first // bm, :, :], block.stats)
+            load(dOut, block.d_out, b, queries.start + first, head)
+            if pattern.packed:
+                clear_from(block.q, queries.length - first)
+                clear_from(block.d_out, queries.length - first)
 
         with T.Kernel(math.prod(q_grid), threads=256) as number:
             b, head, tile_id = T.index_to_coordinates(number, q_grid)
@@ -80,8 +103,8 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool, is_amd
                 # An inverse sum of 0 gives weights of 0 to a row that saw nothing, or is not this sequence's.
                 inv_sum = Norms[b, first + i, head, INV_SUM] if i < count else 0.0
                 row_max = 0.0 if inv_sum == 0 else Norms[b, first + i, head, ROW_MAX]
-                shifts[i] = row_max if T.abs(row_max * scale) > _LARGE else 0.0
-                Stats[b, head, tile_id, OFFSET, i] = (row_max - shifts[i]) * (scale * LOG2E) - T.log2(inv_sum)
+                shifts[i] = row_max if T.abs(row_max * softmax_scale) > _LARGE else 0.0
+                Stats[b, head, tile_id, OFFSET, i] = (row_max - shifts[i]) * (softmax_scale * LOG2E) - T.log2(inv_sum)
                 Stats[b, head, tile_id, SHIFT, i] = shifts[i]
                 Stats[b, head, tile_id, DELTA, i] = whole
                 if i < count:
@@ -89,84 +112,78 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, has_tma: bool, is_amd
             T.reduce_absmax(shifts, largest)
             for i in T.Parallel(bm):
                 Stats[b, head, tile_id, HAS_SHIFTS, i] = largest[0]
-            T.clear(dQSum[b, head, tile_id, :, :])
+            if not deterministic:
+                T.clear(dQSum[b, head, tile_id, :, :])
 
         with T.Kernel(math.prod(k_grid), threads=tiles.threads) as number:
             b, kv_head, tile_id = T.index_to_coordinates(number, k_grid)
-            k = T.alloc_shared((bn, width), dtype)
-            v = T.alloc_shared((bn, value_width), dtype)
-            q = T.alloc_shared((bm, width), dtype)
-            d_out = T.alloc_shared((bm, value_width), dtype)
-            stats = T.alloc_shared((4, bm), "float32")
-            scores = T.alloc_fragment((bn, bm), "float32")
-            d_scores = T.alloc_fragment((bn, bm), "float32")
-            weights = alloc_operand((bn, bm), dtype)
-            d_logits = alloc_operand((bn, bm), dtype)
-            d_logits_shared = T.alloc_shared((bn, bm), dtype) if by_rows else d_logits
+            block = GradientBlock(heads, tiles, softmax_scale)
             d_q = T.alloc_fragment((bm, width), "float32")
-            d_q_staged = T.alloc_shared((bm, width), "float32") if has_tma else d_q
             d_k = T.alloc_fragment((bn, width), "float32")
             d_v = T.alloc_fragment((bn, value_width), "float32")
 
+            def add_to_sum(head: Any, tile: Any) -> None:
+                if is_permuted:
+                    for i, j in T.Parallel(bm, width):
+                        T.atomic_add(dQSum[b, head, tile, *_permuted(i, j, width)], d_q[i, j])
+                elif has_tma:
+                    d_q_staged = T.alloc_shared((bm, width), "float32")
+                    T.copy(d_q, d_q_staged)
+                    T.atomic_add(dQSum[b, head, tile, :, :], d_q_staged)
+                else:
+                    T.atomic_add(dQSum[b, head, tile, :, :], d_q)
+
             sequence = k_packing.owner(tile_id)
             queries, keys = q_packing.seen_span(sequence), k_packing.span(sequence)
-            mask = PositionMask(queries.length, keys.length, pattern.causal, window if pattern.windowed else None)
             first = (tile_id - keys.first_tile) * bn
-            start, stop = mask.query_tiles(first, bn, bm)
-            gain = scale * LOG2E
-
-            load(K, k, b, keys.start + first, kv_head)
-            load(V, v, b, keys.start + first, kv_head)
-            if pattern.packed:
-                clear_from(k, keys.length - first)
-                clear_from(v, keys.length - first)
+            load_keys(block, b, kv_head, keys, first)
             T.clear(d_k)
             T.clear(d_v)
             for head in T.serial(kv_head * heads.group, (kv_head + 1) * heads.group):
-                for m in T.Pipelined(start, stop, num_stages=tiles.stages):
-                    load(Q, q, b, queries.start + m * bm, head)
-                    T.copy(Stats[b, head, queries.first_tile + m, :, :], stats)
-                    load(dOut, d_out, b, queries.start + m * bm, head)
-                    if pattern.packed:
-                        clear_from(q, queries.length - m * bm)
-                        clear_from(d_out, queries.length - m * bm)
-                    T.gemm(k, q, scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
-                    T.gemm(v, d_out, d_scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
-                    for j, i in T.Parallel(bn, bm):
-                        scores[j, i] = scores[j, i] if mask.sees(m * bm + i, first + j) else MASKED
-                    if stats[HAS_SHIFTS, 0] != 0:  # a huge score may round differently here, past the row's maximum
-                        for j, i in T.Parallel(bn, bm):
-                            scores[j, i] = at_most(scores[j, i] - stats[SHIFT, i], stats[OFFSET, i] / gain)
-                    for j, i in T.Parallel(bn, bm):
-                        scores[j, i] = T.exp2(T.fma(scores[j, i], gain, -stats[OFFSET, i]))
-                    T.copy(scores, weights)
-                    for j, i in T.Parallel(bn, bm):
-                        d_logits[j, i] = scores[j, i] * (d_scores[j, i] - stats[DELTA, i])
-                    if by_rows:
-                        T.copy(d_logits, d_logits_shared)
-                    T.gemm(weights, d_out, d_v, policy=BY_ROW)
-                    T.gemm(d_logits_shared, k, d_q, transpose_A=True, clear_accum=True)
-                    T.gemm(d_logits, q, d_k, policy=BY_ROW)
-                    if has_tma:
-                        T.copy(d_q, d_q_staged)
-                    if is_permuted:
-                        for i, j in T.Parallel(bm, width):
-                            T.atomic_add(dQSum[b, head, queries.first_tile + m, *_permuted(i, j, width)], d_q[i, j])
-                    else:
-                        T.atomic_add(dQSum[b, head, queries.first_tile + m, :, :], d_q_staged)
+                mask, scoring = masking(b, head, queries, keys)
+                walk = pattern.query_walk(Extra[:4], b, head, first, tiles, mask)
+                for step in T.Pipelined(walk.start, walk.stop, num_stages=tiles.stages):
+                    query = walk.position(step)
+                    load_queries(block, b, head, queries, query)
+                    block.differentiate(query, first, mask, scoring, walk.is_partial(step), adds_gradients=True)
+                    if not deterministic:
+                        block.share_d_logits()
+                    T.gemm(block.weights, block.d_out, d_v, policy=BY_ROW)
+                    if not deterministic:
+                        T.gemm(block.d_logits_shared, block.k, d_q, transpose_A=True, clear_accum=True)
+                    T.gemm(block.d_logits, block.q, d_k, policy=BY_ROW)
+                    if not deterministic:
+                        add_to_sum(head, queries.first_tile + query // bm)
 
             for j, feature in T.Parallel(bn, width):
                 d_k[j, feature] *= scale
-            T.copy(d_k, k)
-            T.copy(d_v, v)
-            store(k, dK, b, keys.start + first, kv_head, keys.length - first)
-            store(v, dV, b, keys.start + first, kv_head, keys.length - first)
+            T.copy(d_k, block.k)
+            T.copy(d_v, block.v)
+            store(block.k, dK, b, keys.start + first, kv_head, keys.length - first)
+            store(block.v, dV, b, keys.start + first, kv_head, keys.length - first)
 
-        with T.Kernel(math.prod(q_grid), threads=256) as number:
+        def recompute(d_q: Any, b: Any, head: Any, tile_id: Any) -> None:
+            block, sequence = GradientBlock(heads, tiles, softmax_scale), q_packing.owner(tile_id)
+            queries, keys = q_packing.span(sequence), k_packing.seen_span(sequence)
+            first = (tile_id - queries.first_tile) * bm
+            mask, scoring = masking(b, head, queries, keys)
+            walk = pattern.key_walk(Extra[4:8], b, head, first, tiles, mask)
+            load_queries(block, b, head, queries, first)
+            T.clear(d_q)
+            for step in T.Pipelined(walk.start, walk.stop, num_stages=tiles.stages):
+                key = walk.position(step)
+                load_keys(block, b, head // heads.group, keys, key)
+                block.differentiate(first, key, mask, scoring, walk.is_partial(step), adds_gradients=False)
+                block.share_d_logits()
+                T.gemm(block.d_logits_shared, block.k, d_q, transpose_A=True)
+
+        with T.Kernel(math.prod(q_grid), threads=tiles.threads if deterministic else 256) as number:
             b, head, tile_id = T.index_to_coordinates(number, q_grid)
             first, count = q_packing.positions(tile_id)
             d_q = T.alloc_fragment((bm, width), "float32")
-            if is_permuted:
+            if deterministic:
+                recompute(d_q, b, head, tile_id)
+            elif is_permuted:
                 for i, j in T.Parallel(bm, width):
                     d_q[i, j] = dQSum[b, head, tile_id, *_permuted(i, j, width)]
             else:

@@ -87,6 +87,12 @@ class AttentionBlock:
         T.gemm(self.q, self.k, self.scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
 
     @T.macro
+    def modify(self, change: Any) -> None:
+        """Each score becomes `change(score, row, column)`."""
+        for i, j in T.Parallel(*self.scores.shape):
+            self.scores[i, j] = change(self.scores[i, j], i, j)
+
+    @T.macro
     def mask(self, sees: Any) -> None:
         """`sees(row, column)` is a condition. Where it is linear, the compiler skips tiles that it cannot change."""
         for i, j in T.Parallel(*self.scores.shape):

@@ -20,6 +20,9 @@ class Decoding(NamedTuple):
     causal: bool
     block_size: int = 0  # if set, it visits only the listed blocks of keys, each of one or more tiles
     has_tile_max: bool = False  # it reports the largest score in each tile, and each row's softmax statistics
+    windowed: bool = False
+    capped: bool = False
+    fp8: str | None = None  # the cache's dtype, if that is not the queries'
 
 
 @pytile.jit(pass_configs=FAST_MATH)
@@ -32,8 +35,8 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
     @T.prim_func
     def decode_attention(
         Q: rows("q", (batch, tokens, heads.q_count, heads.dim), dtype),
-        K: rows("k", (outer, room, heads.kv_count, heads.dim), dtype),
-        V: rows("v", (outer, room, heads.kv_count, heads.value_dim), dtype),
+        K: rows("k", (outer, room, heads.kv_count, heads.dim), how.fp8 or dtype),
+        V: rows("v", (outer, room, heads.kv_count, heads.value_dim), how.fp8 or dtype),
         Lengths: elements("lengths", (bounds,), "int32"),
         Pages: elements("pages", (batch, pages), "int32"),
         Lists: elements("lists", (batch, heads.kv_count, 1, listed), "int32"),
@@ -43,14 +46,19 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
         Norms: T.Tensor((all_rows, 2), "float32"),
         scale: T.float32,
         count: T.int32,
+        window: T.int32,
+        softcap: T.float32,
+        v_scale: T.float32,
     ) -> None:
+        softmax_scale = 1.0 if how.capped else scale
         splits = Splits(count, Out, Lse, Norms if how.has_tile_max else None)
         row_tiles = T.ceildiv(tokens * group, bm)
         with T.Kernel(count * heads.kv_count * row_tiles * batch, threads=tiles.threads) as number:
             b, split, row_tile, kv_head = T.index_to_coordinates(number, (batch, count, row_tiles, heads.kv_count))
             cached = CachedSequence(how.layout, K, Lengths if how.has_lengths else None, Pages, b)
             real_rows = tokens * group - row_tile * bm
-            steps = Lists[b, kv_head, 0, 0] * parts if parts else T.ceildiv(cached.length, bn)
+            skipped = T.max(cached.length - (tokens - 1) - window, 0) // bn if how.windowed else 0
+            steps = Lists[b, kv_head, 0, 0] * parts if parts else T.ceildiv(cached.length, bn) - skipped
 
             def token(i: Any) -> Any:
                 return (row_tile * bm + i) // group
@@ -61,19 +69,36 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
             def row(i: Any) -> Any:
                 return (b * tokens + token(i)) * heads.q_count + head(i)
 
-            def seen(token: Any) -> Any:
-                return cached.length - (tokens - 1 - token) if how.causal else cached.length
+            def end(token: Any) -> Any:
+                """Of the keys that it sees."""
+                after = cached.length - (tokens - 1 - token)
+                return (
+                    after if how.causal else T.min(after - 1 + window, cached.length) if how.windowed else cached.length
+                )
 
-            block = AttentionBlock(heads, tiles, scale)
+            def is_in_window(token: Any, key: Any) -> Any:
+                return not how.windowed or key >= cached.length - (tokens - 1 - token) - window
+
+            def sees(token: Any, key: Any) -> Any:
+                return T.And(T.And(key < end(token), is_in_window(token, key)), cached.has_page(key))
+
+            block = AttentionBlock(heads, tiles, softmax_scale)
+            k = T.alloc_shared(block.k.shape, how.fp8) if how.fp8 else block.k
+            v = T.alloc_shared(block.v.shape, how.fp8) if how.fp8 else block.v
             for i, j in T.Parallel(*block.q.shape):
                 block.q[i, j] = Q[b, token(i), head(i), j]
             for step in T.Pipelined(*splits.share(split, steps), num_stages=tiles.stages):
-                n = Lists[b, kv_head, 0, 1 + step // parts] * parts + step % parts if parts else step
-                cached.load(K, block.k, n * bn, kv_head)
-                cached.load(V, block.v, n * bn, kv_head)
+                n = Lists[b, kv_head, 0, 1 + step // parts] * parts + step % parts if parts else skipped + step
+                cached.load(K, k, n * bn, kv_head)
+                cached.load(V, v, n * bn, kv_head)
+                if how.fp8:
+                    T.copy(k, block.k)
+                    T.copy(v, block.v)
                 block.qk_gemm()
-                if (n + 1) * bn > seen(0) or cached.may_lack_pages(n * bn, bn):
-                    block.mask(lambda i, j: T.And(n * bn + j < seen(token(i)), cached.has_page(n * bn + j)))
+                if how.capped:
+                    block.modify(lambda score, i, j: softcap * T.tanh(score * (scale / softcap)))
+                if (n + 1) * bn > end(0) or not is_in_window(tokens - 1, n * bn) or cached.may_lack_pages(n * bn, bn):
+                    block.mask(lambda i, j: sees(token(i), n * bn + j))
                 if how.has_tile_max:
                     tile_max = T.alloc_fragment((bm,), "float32")
                     T.reduce_max(block.scores, tile_max, dim=1)
@@ -84,7 +109,10 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
                 clear_from(block.v, cached.length - n * bn)
                 block.pv_gemm()
             block.softmax.end(block.acc)
+            if how.fp8:
+                for i, j in T.Parallel(*block.acc.shape):
+                    block.acc[i, j] *= v_scale
             splits.store(split, block.acc, block.softmax, real_rows, row)
-        splits.merge(scale)
+        splits.merge(softmax_scale)
 
     return decode_attention

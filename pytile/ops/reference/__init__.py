@@ -5,6 +5,7 @@ from pytile.ops.reference.attending import (
     block_sparse_attention,
     block_sparse_decode,
     decode_attention,
+    flex_attention,
     vertical_slash_attention,
 )
 from pytile.ops.reference.latent import mla_decode, sparse_mla
@@ -26,6 +27,7 @@ __all__ = [
     "cumsum",
     "decode_attention",
     "dequant_matmul",
+    "flex_attention",
     "grouped_matmul",
     "mamba_chunk_scan",
     "matmul",

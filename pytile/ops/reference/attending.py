@@ -1,5 +1,6 @@
 """The attention operators. Each builds the whole mask of who sees whom, and takes one softmax."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -18,20 +19,50 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     q_offsets: Tensor | None = None,
     k_offsets: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     queries, keys = q.shape[-3], k.shape[-3]
-    if q_offsets is None:
-        sees = _mask(queries, keys, causal, window, q.device)
-    else:
-        sees = q.new_zeros(queries, keys, dtype=torch.bool)
-        k_spans = pairwise((q_offsets if k_offsets is None else k_offsets).tolist())
-        for (q_start, q_end), (k_start, k_end) in zip(pairwise(q_offsets.tolist()), k_spans, strict=True):
-            sees[q_start:q_end, k_start:k_end] = _mask(q_end - q_start, k_end - k_start, causal, window, q.device)
-    out, lse, _ = _attend(q, k, v, sees, scale, sinks)
+    spans = [((0, queries), (0, keys))]
+    if q_offsets is not None:
+        bounds = (pairwise(it.tolist()) for it in (q_offsets, q_offsets if k_offsets is None else k_offsets))
+        spans = list(zip(*bounds, strict=True))
+    sees, behind = q.new_zeros(queries, keys, dtype=torch.bool), q.new_zeros(queries, keys, dtype=torch.int64)
+    for (q_start, q_end), (k_start, k_end) in spans:
+        sees[q_start:q_end, k_start:k_end] = _mask(q_end - q_start, k_end - k_start, causal, window, q.device)
+        behind[q_start:q_end, k_start:k_end] = _behind(q_end - q_start, k_end - k_start, q.device)
+    bias = 0 if alibi_slopes is None else -alibi_slopes.float()[:, None, None] * behind.abs()
+    out, lse, _ = _attend(q, k, v, sees, scale, sinks, lambda scores: _capped(scores, softcap) + bias)
     return (out, lse) if return_lse else out
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """It calls the functions once, on indices that broadcast, and reads no list of the block mask."""
+    shape = *query.shape[:3], key.shape[2]
+    places = torch.meshgrid(*(torch.arange(it, device=query.device) for it in shape), indexing="ij")
+    sees = query.new_ones(shape, dtype=torch.bool) & (True if block_mask is None else block_mask.mask_mod(*places))
+    q, k, v = (it.transpose(1, 2) for it in (query, key, value))
+    out, lse, _ = _attend(q, k, v, sees, scale, None, lambda it: it if score_mod is None else score_mod(it, *places))
+    if return_aux is None:
+        return (out.transpose(1, 2), lse.mT) if return_lse else out.transpose(1, 2)
+    from torch.nn.attention.flex_attention import AuxOutput
+
+    return out.transpose(1, 2), AuxOutput(lse=lse.mT if return_aux.lse else None)
 
 
 def decode_attention(
@@ -43,15 +74,20 @@ def decode_attention(
     page_table: Tensor | None = None,
     offsets: Tensor | None = None,
     causal: bool = True,
+    window: int | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
     splits: int | None = None,
     return_lse: bool = False,
     score_block_size: int | None = None,
 ) -> Any:
+    k, v = k.float() * k_scale, v.float() * v_scale
     if offsets is not None:
         lengths, positions = offsets.diff(), offsets[:-1, None] + torch.arange(len(k), device=q.device)
         k, v = (it[positions.clamp(max=len(it) - 1)] for it in (k, v))
-    out, lse, weights = _decode(q, k, v, lengths, page_table, causal, scale)
+    out, lse, weights = _decode(q, k, v, lengths, page_table, causal, scale, True, window, softcap)
     results = [out, lse] if return_lse else [out]
     if score_block_size:
         results.append(torch.stack([it.amax(-1) for it in torch.split(weights, score_block_size, -1)], -1))
@@ -111,8 +147,16 @@ def vertical_slash_attention(
     return _attend(q, k, v, sees.tril(), scale)[0]
 
 
+def _capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
+
+
+def _behind(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+
+
 def _mask(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
-    behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    behind = _behind(queries, keys, device)
     return (behind.abs() < (window or queries + keys)) & ((behind >= 0) | (not causal))
 
 
@@ -132,6 +176,8 @@ def _decode(
     causal: bool,
     scale: float | None,
     chosen: Tensor | bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, ...]:
     if page_table is not None:
         has_page = (page_table >= 0) & (page_table < len(k))
@@ -140,20 +186,27 @@ def _decode(
     tokens = q if q.ndim == 4 else q[:, None]
     room = k.shape[1]
     ends = torch.full((len(q),), room, device=q.device) if lengths is None else lengths.clamp(0, room)
-    later = torch.arange(tokens.shape[1] - 1, -1, -1, device=q.device)[:, None] * causal
-    sees = torch.arange(room, device=q.device) < ends[:, None, None, None] - later
-    return tuple(it if q.ndim == 4 else it[:, 0] for it in _attend(tokens, k, v, sees & chosen, scale))
+    behind = _behind(tokens.shape[1], room, q.device) - (room - ends[:, None, None, None])
+    sees = (behind[..., -1:, :] >= 0) & ((behind >= 0) | (not causal)) & (behind.abs() < (window or torch.inf))
+    results = _attend(tokens, k, v, sees & chosen, scale, None, lambda scores: _capped(scores, softcap))
+    return tuple(it if q.ndim == 4 else it[:, 0] for it in results)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sees: Tensor,
+    scale: float | None,
+    sinks: Tensor | None = None,
+    modify: Callable[[Tensor], Tensor] = torch.positive,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, log-sum-exp and weights, by query and then head. `sees` broadcasts to (heads, queries, keys)."""
     q, k, v = (it.float().repeat_interleave(q.shape[-2] // it.shape[-2], -2).transpose(-2, -3) for it in (q, k, v))
     # What takes no part may hold anything.
     q = q.where(sees.any(-1)[..., None], 0)
     k, v = (it.where(sees.any(-2)[..., None], 0) for it in (k, v))
-    logits = (q @ k.mT * (scale or q.shape[-1] ** -0.5)).where(sees, -torch.inf)
+    logits = modify(q @ k.mT * (scale or q.shape[-1] ** -0.5)).where(sees, -torch.inf)
     sink = logits.new_full((1,), -torch.inf) if sinks is None else sinks.float()[:, None, None]
     logits = torch.cat([logits, sink.expand(*logits.shape[:-1], 1)], -1)
     is_empty = logits.isneginf().all(-1, keepdim=True)

@@ -1,0 +1,105 @@
+"""Chooses the tiles of the attention kernels, and launches them, for `attention` and `flex_attention` alike."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pytile.ops.arguments import aligned_rows, has_aligned_rows, packed
+from pytile.ops.calls import Launch, planned
+from pytile.ops.entries.heads import heads_of, is_huge, is_large, is_small, large_tiles, scale_of, small_tiles
+from pytile.ops.hardware import sm_count
+from pytile.ops.kernels.attention import Pattern, forward
+from pytile.ops.kernels.attention_backward import backward
+from pytile.ops.kernels.attention_block import Heads, Tiles
+from pytile.ops.kernels.sequences import count_tiles
+from pytile.ops.kernels.tile_scheduler import plan_scheduler
+from pytile.runtime.devices import choose_target
+from pytile.targets import Target
+
+
+def plan_forward(
+    pattern: Pattern,
+    inputs: Sequence[Tensor],
+    has_sinks: bool,
+    has_statistics: bool,
+    q_offsets: Tensor | None,
+    window: int | None,
+    scale: float | None,
+) -> Launch:
+    """For `q`, `k` and `v` like these, of (batch, position, head, feature), that are not empty."""
+    q, k, v = inputs
+    heads, target = heads_of(q, v), choose_target()
+    tiles = _forward_tiles(heads, target, pattern.blocks)
+    rows, q_tiles = len(q) * heads.q_count, count_tiles(q_offsets, q.shape[1], tiles.queries)
+    is_uneven, may_persist = pattern.causal or bool(pattern.blocks), target.has_wgmma and not pattern.packed
+    settings = (
+        *_settings(q, k, window, scale),
+        *plan_scheduler(rows, q_tiles, is_uneven, sm_count(q.device), may_persist),
+    )
+    kernel, is_aligned = forward(heads, pattern, has_sinks, has_statistics, tiles), all(map(has_aligned_rows, inputs))
+
+    def launch(inputs: Sequence[Tensor], rest: Sequence[Tensor | None], extra: Sequence[Tensor]) -> None:
+        """`rest` is the output, the log-sum-exp, the statistics, the sinks, and the two offsets."""
+        kernel(*(inputs if is_aligned else map(aligned_rows, inputs)), *rest, *settings, *extra)
+
+    return launch
+
+
+def run_backward(
+    pattern: Pattern,
+    inputs: Sequence[Tensor],
+    statistics: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    offsets: Sequence[Tensor | None],
+    window: int | None,
+    scale: float | None,
+    extra: Sequence[Tensor],
+) -> None:
+    """The three groups are (q, k, v, d_out, out), (lse, norms, d_lse) and (d_q, d_k, d_v, delta)."""
+    (q, k, v, *_), (lse, norms, d_lse) = inputs, statistics
+    kernel = _backward_kernel(heads_of(q, v), pattern, is_deterministic())
+    settings = _settings(q, k, window, scale)
+    kernel(*map(aligned_rows, inputs), lse, packed(norms), d_lse, *gradients, *offsets, *settings, *extra)
+
+
+def is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()
+
+
+@planned
+def _backward_kernel(heads: Heads, pattern: Pattern, deterministic: bool) -> Launch:
+    target = choose_target()
+    tiles = _backward_tiles(heads, target, pattern.blocks, deterministic)
+    return backward(heads, pattern, tiles, deterministic, target.has_tma, target.is_amd)  # type: ignore[no-any-return]
+
+
+def _settings(q: Tensor, k: Tensor, window: int | None, scale: float | None) -> tuple[int, float]:
+    """A window is cut to the lengths, so that positions cannot overflow."""
+    return min(window or 0, max(q.shape[1], k.shape[1])), scale_of(q, scale)
+
+
+def _divide(tiles: Tiles, blocks: tuple[int, int] | None) -> bool:
+    return not blocks or not (blocks[0] % tiles.queries or blocks[1] % tiles.keys)
+
+
+def _forward_tiles(heads: Heads, target: Target, blocks: tuple[int, int] | None) -> Tiles:
+    # With small heads the softmax dominates, and a third warpgroup hides it.
+    choices = [Tiles(192, 128, 2, 384)] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
+    fitting = small_tiles(heads, target, *(it & -it for it in blocks or ()))
+    return next((it for it in choices if _divide(it, blocks)), fitting)
+
+
+def _backward_tiles(heads: Heads, target: Target, blocks: tuple[int, int] | None, deterministic: bool) -> Tiles:
+    if is_huge(heads):
+        tiles = Tiles(32, 32, 1, 256) if target.has_wgmma else Tiles(16, 16, 1, 128)
+    elif target.has_wgmma:
+        tiles = Tiles(64, 64, 1, 256) if is_large(heads) else Tiles(64, 128, 2, 256)
+    else:
+        tiles = Tiles(16, 32, 2, 128) if is_large(heads) else Tiles(32, 64, 2, 4 * target.warp_size)
+        tiles = tiles._replace(stages=1) if deterministic and target.shared_bytes <= 64 << 10 else tiles
+    if not blocks or _divide(tiles, blocks):
+        return tiles
+    queries, keys = math.gcd(tiles.queries, blocks[0], 32), math.gcd(tiles.keys, blocks[1], 64)
+    return Tiles(queries, keys, tiles.stages, 2 * target.warp_size if is_small(heads) and keys <= 32 else 128)

@@ -1,0 +1,130 @@
+"""Runs the functions on symbols, and records their calls of torch.
+
+That is cheap enough to do at each call, so a function that has come to capture other tensors or numbers is never stale.
+"""
+
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from pytile.errors import ArgumentError
+from pytile.ops.arguments import dtype_name
+from pytile.ops.mods.graph import INPUTS, Captured
+
+Function = Callable[..., Any]
+INPUT_DTYPES = (torch.float32, *[torch.int32] * 4)
+
+
+class Operand(NamedTuple):
+    kind: str  # "result", "tensor", "tuple" or the type of a constant, since 1 equals 1.0
+    value: Any  # the result's number, in which the inputs count first; the tensor's; the items; or the constant
+
+
+class Step(NamedTuple):
+    function: Function
+    arguments: tuple[Operand, ...]
+    keywords: tuple[tuple[str, Operand], ...]
+
+
+class Recording(NamedTuple):
+    steps: tuple[Step, ...]
+    tensors: tuple[Captured, ...]
+    score: Operand | None
+    mask: Operand | None
+
+
+def record(
+    score_mod: Function | None, mask_mod: Function | None, device: torch.device
+) -> tuple[Recording, list[Tensor]]:
+    """Also gives the tensors that they capture."""
+    recorder = _Recorder(device)
+    inputs = [_Symbol(recorder, number) for number in range(len(INPUTS))]
+    score = None if score_mod is None else recorder.operand(score_mod(*inputs))
+    mask = None if mask_mod is None else recorder.operand(mask_mod(*inputs[1:]))
+    tensors = [it if it.ndim or it.device == device else it.to(device) for it in recorder.tensors]
+    is_training = torch.is_grad_enabled()
+    kinds = (Captured(it.ndim, dtype_name(it), is_training and it.requires_grad) for it in tensors)
+    return Recording(tuple(recorder.steps), tuple(kinds), score, mask), tensors
+
+
+class _Recorder:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.steps: list[Step] = []
+        self.tensors: list[Tensor] = []
+
+    def call(self, function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> "_Symbol":
+        named = tuple((name, self.operand(it)) for name, it in keywords.items())
+        self.steps.append(Step(function, tuple(map(self.operand, arguments)), named))
+        return _Symbol(self, len(INPUTS) + len(self.steps) - 1)
+
+    def operand(self, value: Any) -> Operand:
+        if isinstance(value, _Symbol):
+            return Operand("result", value.number)
+        if isinstance(value, Tensor):
+            self.tensors += [] if any(it is value for it in self.tensors) else [value]
+            return Operand("tensor", next(at for at, it in enumerate(self.tensors) if it is value))
+        if isinstance(value, tuple | list):
+            return Operand("tuple", tuple(map(self.operand, value)))
+        if isinstance(value, slice) or value is Ellipsis:
+            raise ArgumentError(
+                "flex attention cannot translate a slice", "give a captured tensor an index for each axis"
+            )
+        return Operand(type(value).__name__, value)
+
+
+class _Symbol:
+    """Stands for a tensor with no axes."""
+
+    __array_ufunc__ = None  # so that NumPy's numbers leave their arithmetic with it to this class
+
+    def __init__(self, recorder: _Recorder, number: int) -> None:
+        self.recorder, self.number = recorder, number
+
+    @classmethod
+    def __torch_function__(cls, function: Function, _: Any, arguments: Any = (), keywords: Any = None) -> "_Symbol":
+        given = [*arguments, *(keywords or {}).values()]
+        items = (item for it in given for item in (it if isinstance(it, tuple | list) else [it]))
+        return next(it for it in items if isinstance(it, cls)).recorder.call(function, arguments, keywords or {})
+
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
+    @property
+    def dtype(self) -> Any:
+        return (
+            INPUT_DTYPES[self.number] if self.number < len(INPUTS) else self.recorder.call(getattr, (self, "dtype"), {})
+        )
+
+    def __getattr__(self, name: str) -> Function:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if not callable(getattr(Tensor, name, None)):
+            raise ArgumentError(f"flex attention cannot translate `.{name}` of a score or an index")
+        return lambda *arguments, **keywords: self._method(name, *arguments, **keywords)
+
+    def _method(self, name: str, /, *arguments: Any, **keywords: Any) -> "_Symbol":
+        return self.recorder.call(getattr(Tensor, name), (self, *arguments), keywords)
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError(
+            "flex attention cannot translate Python's `if`, `and`, `or`, `not`, `min` or `max` on a score or an index",
+            "use torch.where, `&`, `|`, `~`, torch.minimum and torch.maximum",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise ArgumentError(
+            "flex attention cannot make a Python number of a score or an index",
+            "use torch's functions in place of math's, and a tensor in place of a list",
+        )
+
+    __float__ = __int__ = __iter__ = __index__
+
+
+_TWO_SIDED = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+for _name in f"{_TWO_SIDED} r{_TWO_SIDED.replace(' ', ' r')} lt le gt ge eq ne neg pos abs invert getitem".split():
+    setattr(_Symbol, f"__{_name}__", partialmethod(_Symbol._method, f"__{_name}__"))
