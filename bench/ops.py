@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cases
 import torch
-from cases.case import EXAMPLES_VARIABLE, Case
+from cases.case import EXAMPLES_VARIABLE, SEED_VARIABLE, Case
 from checks import check_and_poison
 from isolation import WORKERS, Worker
 from report import TITLES, Report, Row, describe
@@ -22,7 +22,6 @@ from timing import Call, device_seconds, host_seconds
 
 PATIENCE = 40
 ROUNDS, REST_SECONDS, LEAD_CLOCKS = 5, 0.02, 8_000_000
-TIMED_ON_THE_HOST = ("decode_attention_1", "matmul_o_16")
 
 
 @cache
@@ -55,14 +54,15 @@ def measure(name: str) -> list[Row]:
     for who in entrants(name):
         try:
             call = getattr(case, who)(*tensors)
-            check_and_poison(call(), reference, case.tolerance)
+            if who != "library" or not case.library_is_a_copy:
+                check_and_poison(call(), reference, case.tolerance)
             calls[who] = call
         except Exception as fault:
             row.notes.append(f"{who}: {describe(fault)}")
     seconds = device_seconds(list(calls.values()), ROUNDS, REST_SECONDS, LEAD_CLOCKS)
     row.values = {who: case.work / time / 1e12 for who, time in zip(calls, seconds, strict=True)}
     row.failed = "pytile" not in calls
-    if name not in TIMED_ON_THE_HOST:
+    if not name.startswith("small_"):
         return [row]
     times = zip(calls, host_seconds(list(calls.values())), strict=True)
     return [row, Row("host", f"a call of {name}", "us", {who: time * 1e6 for who, time in times})]
@@ -73,7 +73,10 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", default=["*"], help="rows, or patterns such as 'matmul*'")
     parser.add_argument("--examples", type=Path, metavar="FOLDER", help="TileLang's examples/, with TileLang installed")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write the results")
+    parser.add_argument("--seed", help="adds the rows named drawn_*, whose shapes it chooses")
     arguments = parser.parse_args()
+    if arguments.seed:
+        os.environ[SEED_VARIABLE] = arguments.seed
     if unknown := [it for it in arguments.names if not fnmatch.filter(catalogue(), it)]:
         parser.error(f"{unknown[0]} matches none of {', '.join(catalogue())}")
     if not torch.cuda.device_count():
@@ -89,8 +92,8 @@ def main() -> bool:
     names = [name for name in catalogue() if any(fnmatch.fnmatch(name, it) for it in arguments.names)]
     WORKERS.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), WORKERS) as pool:
-        for who in ("tilelang", "pytile"):
-            for name in (it for it in names if who in entrants(it)):
+        for who in ("library", "tilelang", "pytile"):  # of the libraries, only torch's flex attention compiles
+            for name in (it for it in names if who in entrants(it) and (who != "library" or it.startswith("flex"))):
                 pool.submit(compile_by_calling, name, who)
 
     report = Report(f"{torch.cuda.get_device_name()}; torch {torch.__version__}", arguments.json)
@@ -107,7 +110,7 @@ def main() -> bool:
         rows = [row for row in report.rows if row.section == "ops" and catalogue()[row.name].group == group]
         if ratios := [ratio for row in rows if (ratio := row.ratio("library"))]:
             mean = statistics.geometric_mean(ratios)
-            print(f"Geometric mean of {len(ratios)} rows of {group}, pytile / {TITLES['library']}: {mean:.3f}")
+            print(f"{group}, pytile / {TITLES['library']}: geometric mean {mean:.3f}, worst {min(ratios):.3f}")
     return any(row.failed for row in report.rows)
 
 

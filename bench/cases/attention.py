@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import randn
 
 from cases.case import Case
+from pytile import cdiv
 from pytile.ops import attention, decode_attention, reference
 
 TOKENS, HEADS, DIM = 32768, 16, 128
@@ -43,19 +44,20 @@ def forward(length: int, causal: bool) -> Case:
     )
 
 
-def backward(length: int, causal: bool) -> Case:
-    def gradients(function: Callable[..., Tensor], d_out: Tensor, *qkv: Tensor) -> Callable[[], Any]:
-        leaves = [it.detach().requires_grad_() for it in qkv]
-        out = function(*leaves, causal=causal)
-        return partial(torch.autograd.grad, out, leaves, d_out.to(out.dtype), retain_graph=True)
+def gradients(function: Callable[..., Tensor], d_out: Tensor, *qkv: Tensor) -> Callable[[], Any]:
+    leaves = [it.detach().requires_grad_() for it in qkv]
+    out = function(*leaves)
+    return partial(torch.autograd.grad, out, leaves, d_out.to(out.dtype), retain_graph=True)
 
+
+def backward(length: int, causal: bool) -> Case:
     return Case(
         lambda: [randn(TOKENS // length, length, HEADS, DIM) for _ in range(4)],
-        lambda *tensors: gradients(in_float32, *(it.float() for it in tensors))(),
+        lambda *tensors: gradients(partial(in_float32, causal=causal), *(it.float() for it in tensors))(),
         2.5 * forward(length, causal).work,
         "TFLOP/s",
-        pytile=partial(gradients, attention),
-        library=partial(gradients, cudnn),
+        pytile=partial(gradients, partial(attention, causal=causal)),
+        library=partial(gradients, partial(cudnn, causal=causal)),
     )
 
 
@@ -72,9 +74,27 @@ def decode(batch: int, length: int = 8192, heads: int = 32, kv_heads: int = 8) -
     )
 
 
+def small(operator: Callable[..., Tensor], queries: int, heads: int) -> Case:
+    """For the host's time, against a bare call of SDPA. With one query or one head, both order their results alike."""
+
+    def library(*qkv: Tensor) -> Callable[[], Tensor]:
+        return partial(F.scaled_dot_product_attention, *(it.transpose(1, 2) for it in qkv), enable_gqa=True)
+
+    return Case(
+        lambda: [randn(1, queries, heads, DIM), *(randn(1, 512, cdiv(heads, 4), DIM) for _ in range(2))],
+        reference.attention,
+        4 * queries * 512 * heads * DIM,
+        "TFLOP/s",
+        pytile=lambda *qkv: partial(operator, *qkv),
+        library=library,
+    )
+
+
 SUFFIXES = {False: "", True: "_causal"}
 CASES = {
     **{f"attention_{n}k{name}": forward(n * 1024, causal) for n in (2, 8, 16) for causal, name in SUFFIXES.items()},
     **{f"attention_backward_8k{name}": backward(8192, causal) for causal, name in SUFFIXES.items()},
     **{f"decode_attention_{batch}": decode(batch) for batch in (1, 32)},
+    "small_attention": small(attention, 64, 1),
+    "small_decode_attention": small(decode_attention, 1, 32),
 }

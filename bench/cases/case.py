@@ -13,7 +13,7 @@ from workloads import Result
 
 # Given the inputs, it compiles and rearranges what it needs. Only the call that it returns is timed.
 Implementation = Callable[..., Callable[[], Result]]
-EXAMPLES_VARIABLE = "TILELANG_EXAMPLES"
+EXAMPLES_VARIABLE, SEED_VARIABLE = "TILELANG_EXAMPLES", "SHAPES_SEED"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Case:
     tilelang: Implementation | None = None
     tolerance: float = 6e-3  # on |result - reference| / |reference|
     group: str | None = None  # rows of one group also get a geometric mean
+    library_is_a_copy: bool = False  # which only shows the speed of memory, and is not checked
 
 
 def example(file: str) -> ModuleType:

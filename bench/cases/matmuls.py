@@ -1,5 +1,6 @@
 """GEMMs, against cuBLAS and torch's other kernels."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -78,6 +79,7 @@ def sparse(M: int, N: int, K: int) -> Case:
 
 CASES = {
     **{f"matmul_{name}_{M}": linear(M, *shape) for M in (16, 128, 1024, 8192) for name, shape in LAYER.items()},
+    "small_matmul": replace(linear(64, 256, 256), group=None),
     "scaled_matmul": scaled(8192, 8192, 8192),
     "grouped_matmul": grouped(8, 16384, 4096, 4096),
     "sparse_matmul": sparse(8192, 8192, 8192),

@@ -84,8 +84,12 @@ def has_aligned_rows(tensor: Tensor) -> bool:
 
 
 def aligned_rows(tensor: Tensor) -> Tensor:
-    """The tensor itself, or else a copy that has them."""
-    return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    """The tensor itself, or else a copy that has them, with padding between its rows if need be."""
+    if has_aligned_rows(tensor):
+        return tensor
+    *outer, length = tensor.shape
+    padded = tensor.new_empty(*outer, length + -length % (CHUNK_BYTES // tensor.element_size()))
+    return padded[..., :length].copy_(tensor)
 
 
 def packed(tensor: Tensor) -> Tensor:

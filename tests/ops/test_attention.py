@@ -5,7 +5,8 @@ import torch
 
 from pytile import ArgumentError, JITKernel, cdiv
 from pytile.ops import attention, reference
-from pytile.ops.kernels.tile_scheduler import plan_scheduler
+from pytile.ops.kernels.attention_block import Heads
+from pytile.ops.kernels.tile_scheduler import plan_backward, plan_scheduler
 
 from .comparison import assert_rounded, int32, randn
 
@@ -152,6 +153,13 @@ def test_a_soft_cap_and_alibi(device, is_packed):
     if is_packed:
         options |= {"q_offsets": int32([0, 40, 150]), "k_offsets": int32([0, 170, 200])}
     check_both_ways(inputs(150, 200, 2, 1, batch=() if is_packed else (1,)), **options, lse_tolerance=2e-3)
+
+
+@pytest.mark.parametrize(("sm_count", "plan"), [(1, (2, 4)), (8, (4, 8)), (132, (8, 16))])
+def test_the_backward_pass_splits_a_group_of_heads_to_fill_the_gpu(on_hopper, set_sm_count, sm_count, plan):
+    assert plan_backward(2, Heads(8, 2, 64, 64, "bfloat16"), 1, 300, True, sm_count) == plan
+    set_sm_count(sm_count)
+    check_both_ways(inputs(300, 100, 8, 2, batch=(2,)), causal=True)
 
 
 def test_heads_of_512(device):

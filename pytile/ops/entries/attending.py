@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pytile.math import cdiv
 from pytile.ops.arguments import aligned_rows, has_aligned_rows, packed
 from pytile.ops.calls import Launch, planned
 from pytile.ops.entries.heads import heads_of, is_huge, is_large, is_small, large_tiles, scale_of, small_tiles
@@ -14,7 +15,7 @@ from pytile.ops.kernels.attention import Pattern, forward
 from pytile.ops.kernels.attention_backward import backward
 from pytile.ops.kernels.attention_block import Heads, Tiles
 from pytile.ops.kernels.sequences import count_tiles
-from pytile.ops.kernels.tile_scheduler import plan_scheduler
+from pytile.ops.kernels.tile_scheduler import plan_backward, plan_scheduler
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
@@ -58,10 +59,9 @@ def run_backward(
     extra: Sequence[Tensor],
 ) -> None:
     """The three groups are (q, k, v, d_out, out), (lse, norms, d_lse) and (d_q, d_k, d_v, delta)."""
-    (q, k, v, *_), (lse, norms, d_lse) = inputs, statistics
-    kernel = _backward_kernel(heads_of(q, v), pattern, is_deterministic())
-    settings = _settings(q, k, window, scale)
-    kernel(*map(aligned_rows, inputs), lse, packed(norms), d_lse, *gradients, *offsets, *settings, *extra)
+    (q, k, v, *_), (lse, norms, d_lse), (d_q, d_k, d_v, delta) = inputs, statistics, gradients
+    start = _plan_backward(pattern, q, k, v, offsets[1], window, scale, is_deterministic())
+    start((*map(aligned_rows, inputs), lse, packed(norms), d_lse, d_q), d_k, d_v, (delta, *offsets), extra)
 
 
 def is_deterministic() -> bool:
@@ -69,10 +69,34 @@ def is_deterministic() -> bool:
 
 
 @planned
-def _backward_kernel(heads: Heads, pattern: Pattern, deterministic: bool) -> Launch:
-    target = choose_target()
+def _plan_backward(
+    pattern: Pattern,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_offsets: Tensor | None,
+    window: int | None,
+    scale: float | None,
+    deterministic: bool,
+) -> Launch:
+    heads, target = heads_of(q, v), choose_target()
     tiles = _backward_tiles(heads, target, pattern.blocks, deterministic)
-    return backward(heads, pattern, tiles, deterministic, target.has_tma, target.is_amd)  # type: ignore[no-any-return]
+    kernel = backward(heads, pattern, tiles, deterministic, target.has_tma, target.is_amd)
+    k_tiles, sequences = count_tiles(k_offsets, k.shape[1], tiles.keys), 1 if k_offsets is None else len(k_offsets) - 1
+    length, is_uneven = cdiv(q.shape[1], max(sequences, 1)), pattern.causal or bool(pattern.blocks)
+    parts, row_group = plan_backward(len(q), heads, k_tiles, length, is_uneven, sm_count(q.device))
+    settings = *_settings(q, k, window, scale), row_group
+
+    def start(
+        before: Sequence[Tensor], d_k: Tensor, d_v: Tensor, after: Sequence[Tensor | None], extra: Sequence[Tensor]
+    ) -> None:
+        is_split = parts > heads.kv_count
+        split = [it.new_empty(*it.shape[:2], parts, it.shape[3]) if is_split else it for it in (d_k, d_v)]
+        kernel(*before, *split, *after, *settings, *extra)
+        for whole, by_part in zip((d_k, d_v), split, strict=True) if is_split else ():
+            torch.sum(torch.unflatten(by_part, 2, (heads.kv_count, -1)), 3, out=whole)
+
+    return start
 
 
 def _settings(q: Tensor, k: Tensor, window: int | None, scale: float | None) -> tuple[int, float]:

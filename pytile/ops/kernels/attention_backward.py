@@ -29,8 +29,12 @@ def _permuted(i: Any, j: Any, width: int) -> tuple[Any, Any]:
 
 @pytile.jit(pass_configs=FAST_MATH)
 def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, has_tma: bool, is_amd: bool) -> Any:
-    """`Extra` is the lists of query blocks and of key blocks, if any, and the captured tensors and their gradients."""
-    batch, q_total, k_total, bounds = T.dynamic("batch, q_total, k_total, bounds")
+    """`Extra` is the lists of query blocks and of key blocks, if any, and the captured tensors and their gradients.
+
+    `dK` and `dV` have an axis of `parts` of the query heads, at least one for each head of keys. The caller adds those
+    up. The blocks of `row_group` parts take their tiles of keys in step, so that the longest start first.
+    """
+    batch, q_total, k_total, bounds, parts = T.dynamic("batch, q_total, k_total, bounds, parts")
     bm, bn, dtype, width, value_width = tiles.queries, tiles.keys, heads.dtype, heads.width, heads.value_width
     q_shape, out_shape = ((batch, q_total, heads.q_count, dim) for dim in (heads.dim, heads.value_dim))
     k_shape, v_shape = ((batch, k_total, heads.kv_count, dim) for dim in (heads.dim, heads.value_dim))
@@ -50,18 +54,19 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
         Norms: T.Tensor((*q_shape[:3], 2), "float32"),
         dLse: elements("d_lse", q_shape[:3], "float32"),
         dQ: rows("d_q", q_shape, dtype),
-        dK: rows("d_k", k_shape, dtype),
-        dV: rows("d_v", v_shape, dtype),
+        dK: rows("d_k", (batch, k_total, parts, heads.dim), dtype),
+        dV: rows("d_v", (batch, k_total, parts, heads.value_dim), dtype),
         Delta: elements("delta", q_shape[:3], "float32"),
         QOffsets: elements("q_offsets", (bounds,), "int32"),
         KOffsets: elements("k_offsets", (bounds,), "int32"),
         window: T.int32,
         scale: T.float32,
+        row_group: T.int32,
         *Extra: lists + captured_tensors(mods, with_gradients=True),
     ) -> None:
         q_packing = Packing(QOffsets if pattern.packed else None, q_total, bm)
         k_packing = Packing(KOffsets if pattern.packed else None, k_total, bn)
-        q_grid, k_grid = (batch, heads.q_count, q_packing.tile_count), (batch, heads.kv_count, k_packing.tile_count)
+        q_grid = batch, heads.q_count, q_packing.tile_count
         Stats = T.alloc_global((*q_grid, 4, bm), "float32")
         dQSum = None if deterministic else T.alloc_global((*q_grid, *sum_shape), "float32")
         softmax_scale = Scoring.softmax_scale(mods, scale)
@@ -115,8 +120,11 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
             if not deterministic:
                 T.clear(dQSum[b, head, tile_id, :, :])
 
-        with T.Kernel(math.prod(k_grid), threads=tiles.threads) as number:
-            b, kv_head, tile_id = T.index_to_coordinates(number, k_grid)
+        with T.Kernel(batch * parts * k_packing.tile_count, threads=tiles.threads) as number:
+            group, tile_id = divmod(number // T.max(row_group, 1), k_packing.tile_count)
+            b, part = divmod(group * T.max(row_group, 1) + number % T.max(row_group, 1), parts)
+            each = heads.q_count // parts
+            kv_head = part * each // heads.group
             block = GradientBlock(heads, tiles, softmax_scale)
             d_q = T.alloc_fragment((bm, width), "float32")
             d_k = T.alloc_fragment((bn, width), "float32")
@@ -139,7 +147,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
             load_keys(block, b, kv_head, keys, first)
             T.clear(d_k)
             T.clear(d_v)
-            for head in T.serial(kv_head * heads.group, (kv_head + 1) * heads.group):
+            for head in T.serial(part * each, (part + 1) * each):
                 mask, scoring = masking(b, head, queries, keys)
                 walk = pattern.query_walk(Extra[:4], b, head, first, tiles, mask)
                 for step in T.Pipelined(walk.start, walk.stop, num_stages=tiles.stages):
@@ -159,8 +167,8 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                 d_k[j, feature] *= scale
             T.copy(d_k, block.k)
             T.copy(d_v, block.v)
-            store(block.k, dK, b, keys.start + first, kv_head, keys.length - first)
-            store(block.v, dV, b, keys.start + first, kv_head, keys.length - first)
+            store(block.k, dK, b, keys.start + first, part, keys.length - first)
+            store(block.v, dV, b, keys.start + first, part, keys.length - first)
 
         def recompute(d_q: Any, b: Any, head: Any, tile_id: Any) -> None:
             block, sequence = GradientBlock(heads, tiles, softmax_scale), q_packing.owner(tile_id)

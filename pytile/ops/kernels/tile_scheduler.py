@@ -1,12 +1,16 @@
 """Attention's tile scheduler: which tiles of queries each block takes, and in what order."""
 
+import math
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.math import cdiv
+from pytile.ops.kernels.attention_block import Heads
 
 _MIN_UTILIZATION = 0.9  # of the SMs, for persistent blocks that take causal tiles two at a time
 _FEW_WAVES = 12
+_BLOCK_OVERHEAD, _SUM_OVERHEAD = 256, 256  # a backward block's start and end, and the sum of parts, as so many queries
+_STAYS_IN_L2 = 32 << 20  # bytes of queries and of their gradients
 
 
 class TileScheduler(NamedTuple):
@@ -43,3 +47,24 @@ def plan_scheduler(rows: int, tiles: int, causal: bool, sm_count: int, may_persi
         return TileScheduler(min(pairs, sm_count), 1, 1)
     # With few waves, the longest tiles must all start first. With many, a row's tiles must find its keys in L2.
     return TileScheduler(count, 0, rows if causal and count <= _FEW_WAVES * sm_count else 1)
+
+
+def plan_backward(batch: int, heads: Heads, tiles: int, length: int, is_uneven: bool, sm_count: int) -> tuple[int, int]:
+    """The backward kernel's `parts` and `row_group`, for so many tiles of keys and queries in a sequence."""
+
+    def duration(each: int) -> float:
+        """In queries that one block goes through. Uneven blocks take from all of a sequence's to nearly none."""
+        blocks, longest = batch * heads.q_count // each * tiles, each * length + _BLOCK_OVERHEAD
+        if not is_uneven:
+            return cdiv(blocks, sm_count) * longest
+        return max(blocks / sm_count * (longest + _BLOCK_OVERHEAD) / 2 + longest / 8, longest)
+
+    each = min(_divisors(heads.group), key=lambda it: duration(it) + _SUM_OVERHEAD * (it < heads.group))
+    rows = batch * heads.q_count // each
+    fitting = _STAYS_IN_L2 // (length * (6 * heads.dim + 2 * heads.value_dim)) if is_uneven else 1
+    return heads.q_count // each, max(it for it in _divisors(rows) if it <= max(fitting, 1))
+
+
+def _divisors(number: int) -> list[int]:
+    small = [it for it in range(1, math.isqrt(number) + 1) if number % it == 0]
+    return [number // it for it in small] + small[::-1]
