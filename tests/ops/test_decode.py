@@ -79,6 +79,17 @@ def test_a_page_that_does_not_exist_is_masked(device, page_size):
     check(q, k, v, int32([4 * page_size]), page_table=int32([[2, -1, 0, -1]]))
 
 
+@pytest.mark.parametrize("page_size", [None, 24])
+def test_a_key_mask(device, page_size):
+    q, (k, v), mask = randn(4, 2, 8, 64), padded(), (torch.rand(4, ROOM + 3) < 0.7)[:, 3:]
+    mask[0, :200] = mask[2] = False
+    k[~mask], mask[3, 191], k[3, 191] = torch.nan, True, 1
+    alone = reference.decode_attention(q[3:, 1], *(it[3:, :192][:, mask[3, :192]] for it in (k, v)))
+    k, v, table = paged(k, v, page_size) if page_size else (k, v, None)
+    check(q, k, v, int32(LENGTHS), page_table=table, key_mask=mask, splits=2)
+    assert_rounded(decode_attention(q, k, v, int32(LENGTHS), page_table=table, key_mask=mask)[3:, 1], alone)
+
+
 def test_a_packed_cache(device):
     k, v = randn(2, 400, 2, 64)
     k[390:] = v[390:] = torch.nan
@@ -119,6 +130,7 @@ def test_empty_inputs(on_hopper, batch, room):
         ({"lengths": int32([1])}, "lengths has batch = 1, but q has batch = 4"),
         ({"lengths": int32(LENGTHS), "offsets": int32([0])}, "offsets excludes"),
         ({"page_table": torch.zeros(4, 1)}, "page_table must be torch.int32"),
+        ({"key_mask": torch.ones(4, 9, dtype=torch.bool)}, "key_mask has positions = 9, but k has positions = 384"),
         ({"splits": 129}, "splits must be from 1 to 128"),
         ({"score_block_size": 48}, "power of two from 16 to 4096, but is 48"),
     ],

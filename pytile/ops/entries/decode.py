@@ -41,6 +41,7 @@ def decode_attention(
     *,
     page_table: Tensor | None = None,
     offsets: Tensor | None = None,
+    key_mask: Tensor | None = None,
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
@@ -56,9 +57,10 @@ def decode_attention(
     The cache is (batch, position, kv_heads, dim), or with `page_table` (pages, page_size, kv_heads, dim), or with
     `offsets` (position, kv_heads, dim). It already holds the new tokens, which stand last. With `score_block_size`, one
     more result gives the largest weight in each block of that many keys. An fp8 cache stands for `k * k_scale` and
-    `v * v_scale`. `window` and `softcap` are as in `attention`.
+    `v * v_scale`. `window` and `softcap` are as in `attention`. `key_mask`, (batch, position), hides keys where it is
+    False.
     """
-    others = lengths, page_table, offsets
+    others = lengths, page_table, offsets, key_mask
     options = causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size
     if is_direct(q, k, v, optional=others):
         out, lse, scores = in_value_parts(v, lambda it: _plan(q, k, it, *others, *options)(q, k, it, *others))
@@ -128,6 +130,7 @@ def _outputs(
     lengths: Tensor | None,
     page_table: Tensor | None,
     offsets: Tensor | None,
+    key_mask: Tensor | None,
     causal: bool,
     window: int | None,
     scale: float | None,
@@ -137,7 +140,11 @@ def _outputs(
     splits: int | None,
     score_block_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check(q, k, v, lengths, page_table, offsets, scale, splits, is_dense=True)
+    axes = _check(q, k, v, lengths, page_table, offsets, scale, splits, is_dense=True)
+    if key_mask is not None:
+        require(offsets is None, "offsets excludes key_mask")
+        axes.check("key_mask", key_mask, "batch positions", (torch.bool,))
+        require(axes["positions"] == _room(k, page_table), "key_mask must cover all the pages of a sequence")
     require(window is None or window > 0, "window must be at least 1")
     check_softcap(softcap)
     require(0 < k_scale < math.inf and math.isfinite(v_scale), "k_scale must be positive, and both scales finite")
@@ -158,6 +165,7 @@ def _decode(
     lengths: Tensor | None,
     page_table: Tensor | None,
     offsets: Tensor | None,
+    key_mask: Tensor | None,
     causal: bool,
     window: int | None,
     scale: float | None,
@@ -167,7 +175,7 @@ def _decode(
     splits: int | None,
     score_block_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tensors = q, k, v, lengths, page_table, offsets
+    tensors = q, k, v, lengths, page_table, offsets, key_mask
     out, lse, scores = _plan(*tensors, causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size)(
         *tensors
     )
@@ -177,34 +185,34 @@ def _decode(
 @planned
 def _plan(*arguments: Any) -> Launch:
     """Takes the operator's arguments. The launch takes the tensors, and gives scores only if they are asked for."""
-    q, k, v, lengths, page_table, offsets, causal, window, scale, softcap, k_scale, v_scale, splits, block_size = (
-        arguments
-    )
+    q, k, v, lengths, page_table, offsets, key_mask, *options = arguments
+    causal, window, scale, softcap, k_scale, v_scale, splits, block_size = options
     out_shape, lse_shape, scores_shape = (it.shape for it in _outputs(*arguments))
     if not (out_shape.numel() and k.numel()):
-        options = arguments[6:]
         return lambda *tensors: _attend_to_nothing(*_outputs(*tensors, *options))
     layout, keys, is_packed = _layout(k, page_table), _room(k, page_table), offsets is not None
     reach, scale = min(window or 0, keys + q.numel(), 2**30), scale_of(q, scale_of(q, scale) * k_scale)
     if is_packed:
         layout, keys, k, v = "packed", min(keys, 2 * cdiv(keys, len(q))), k[None], v[None]
     fp8, has_lengths = None if k.dtype == q.dtype else dtype_name(k), is_packed or lengths is not None
-    how = Decoding(layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8)
+    how = Decoding(
+        layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8, key_mask is not None
+    )
     tiles = _tiles(heads_of(q, v), choose_target(), block_size, bool(fp8))
     start = _plan_kernel(
         how, tiles, q, k, v, min(keys, window or keys), splits, scale, (reach, softcap or 0.0, v_scale)
     )
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, lengths: Any, page_table: Any, offsets: Any) -> Any:
+    def launch(q: Tensor, k: Tensor, v: Tensor, lengths: Any, page_table: Any, offsets: Any, key_mask: Any) -> Any:
         if is_packed:
             k, v, lengths = k[None], v[None], offsets
         out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         if not block_size:
-            start(q, k, v, lengths, page_table, None, out, lse, None, None)
+            start(q, k, v, lengths, page_table, key_mask, None, out, lse, None, None)
             return out, lse, None
         tile_max = lse.new_full((lse.numel(), scores_shape[-1] * block_size // tiles.keys), -torch.inf)
         norms = lse.new_empty(lse.numel(), 2)
-        start(q, k, v, lengths, page_table, None, out, lse, tile_max, norms)
+        start(q, k, v, lengths, page_table, key_mask, None, out, lse, tile_max, norms)
         row_max, inv_sum = norms.view(*lse_shape, 2, 1).unbind(-2)
         largest = tile_max.view(*scores_shape, -1).amax(-1)
         return out, lse, largest.sub_(row_max).mul_(1.0 if softcap else scale).exp_().mul_(inv_sum)
@@ -254,7 +262,7 @@ def _sparse_decode(
     tiles, keys = _tiles(heads_of(q, v), choose_target(), block_size), (lists.shape[-1] - 1) * block_size
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     start = _plan_kernel(how, tiles, q, k, v, keys, splits, scale_of(q, scale))
-    start(q, k, v, lengths, page_table, lists, out, lse, None, None)
+    start(q, k, v, lengths, page_table, None, lists, out, lse, None, None)
     return out
 
 
@@ -285,12 +293,12 @@ def _plan_kernel(
     is_aligned = all(map(has_aligned_rows, (q if has_tokens else q[:, None], k, v)))
 
     def start(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-        lengths, page_table, lists, out, lse, tile_max, norms = rest
+        lengths, page_table, key_mask, lists, out, lse, tile_max, norms = rest
         q = q if has_tokens else q.unsqueeze(1)
         if not is_aligned:
             q, k, v = map(aligned_rows, (q, k, v))
         outputs = out.view(rows, -1), lse.view(rows), tile_max, norms
-        kernel(q, k, v, lengths, page_table, lists, *outputs, scale, splits, *last_settings)
+        kernel(q, k, v, lengths, page_table, key_mask, lists, *outputs, scale, splits, *last_settings)
 
     return start
 

@@ -23,12 +23,13 @@ class Decoding(NamedTuple):
     windowed: bool = False
     capped: bool = False
     fp8: str | None = None  # the cache's dtype, if that is not the queries'
+    has_key_mask: bool = False
 
 
 @pytile.jit(pass_configs=FAST_MATH)
 def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
     batch, tokens, outer, room, all_rows = T.dynamic("batch, tokens, outer, room, all_rows")
-    bounds, pages, listed, blocks = T.dynamic("bounds, pages, listed, blocks")
+    bounds, pages, masked, listed, blocks = T.dynamic("bounds, pages, masked, listed, blocks")
     bm, bn, dtype, group = tiles.queries, tiles.keys, heads.dtype, heads.group
     parts = how.block_size // bn
 
@@ -39,6 +40,7 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
         V: rows("v", (outer, room, heads.kv_count, heads.value_dim), how.fp8 or dtype),
         Lengths: elements("lengths", (bounds,), "int32"),
         Pages: elements("pages", (batch, pages), "int32"),
+        KeyMask: elements("key_mask", (batch, masked), "bool"),
         Lists: elements("lists", (batch, heads.kv_count, 1, listed), "int32"),
         Out: T.Tensor((all_rows, heads.value_dim), dtype),
         Lse: elements("lse", (all_rows,), "float32"),
@@ -99,6 +101,8 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
                     block.modify(lambda score, i, j: softcap * T.tanh(score * (scale / softcap)))
                 if (n + 1) * bn > end(0) or not is_in_window(tokens - 1, n * bn) or cached.may_lack_pages(n * bn, bn):
                     block.mask(lambda i, j: sees(token(i), n * bn + j))
+                if how.has_key_mask:
+                    block.mask(lambda i, j: KeyMask[b, n * bn + j])
                 if how.has_tile_max:
                     tile_max = T.alloc_fragment((bm,), "float32")
                     T.reduce_max(block.scores, tile_max, dim=1)

@@ -73,6 +73,7 @@ def decode_attention(
     *,
     page_table: Tensor | None = None,
     offsets: Tensor | None = None,
+    key_mask: Tensor | None = None,
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
@@ -87,7 +88,8 @@ def decode_attention(
     if offsets is not None:
         lengths, positions = offsets.diff(), offsets[:-1, None] + torch.arange(len(k), device=q.device)
         k, v = (it[positions.clamp(max=len(it) - 1)] for it in (k, v))
-    out, lse, weights = _decode(q, k, v, lengths, page_table, causal, scale, True, window, softcap)
+    chosen = True if key_mask is None else key_mask[:, None, None]
+    out, lse, weights = _decode(q, k, v, lengths, page_table, causal, scale, chosen, window, softcap)
     results = [out, lse] if return_lse else [out]
     if score_block_size:
         results.append(torch.stack([it.amax(-1) for it in torch.split(weights, score_block_size, -1)], -1))
