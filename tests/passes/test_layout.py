@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
+import pytile
 import pytile.language as T
 from pytile import PerformanceWarning, passes
 from pytile.ir.arithmetic.evaluation import evaluate
@@ -197,6 +199,19 @@ def test_infer_layouts_gives_a_thread_as_many_short_rows_as_one_store_holds(dtyp
                     Y[i, part] = pair[part]
 
     assert only(Parallel, run_pass(passes.infer_layouts, main).after).layout.elements[1, 0] == run
+
+
+def test_infer_layouts_takes_a_copy_of_one_element_to_a_matrix():
+    @T.prim_func
+    def main(X: T.Tensor(4, "float32"), Y: T.Tensor((4, 1), "float32")):
+        with T.Kernel(4, threads=128) as row:
+            tile = T.alloc_shared(1, "float32")
+            T.copy(X[row : row + 1], tile)
+            T.copy(tile, Y[row, 0:1])
+
+    x, y = torch.randn(4), torch.full((4, 1), torch.nan)
+    pytile.compile(main, target="sm_80")(x, y)
+    assert torch.equal(y[:, 0], x)
 
 
 def test_infer_layouts_keeps_the_authors_layout():

@@ -114,7 +114,7 @@ class Site:
         inner = {var for stmt in statements(self.loop.body) if isinstance(stmt, For) for var in bound_by(stmt)}
         for use in (it for it in self.memory if it.writes and it.buffer.scope == "global" and len(it.indices) > 1):
             length, (*_, row, column) = use.buffer.shape[-1], use.plain_indices
-            if isinstance(length, Const) and variables(column) <= inner and self.loop.vars[-1] in variables(row):
+            if isinstance(length, Const) and variables(column) <= inner and variables(row) & set(self.loop.vars[-1:]):
                 size = static(length) * use.buffer.dtype.bytes
                 yield from [WIDEST_ACCESS // size] if static(length) > 1 and WIDEST_ACCESS % size == 0 else []
 
