@@ -13,6 +13,8 @@ TL_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.c
 // Its two halves. Each thread must wait before it arrives again.
 TL_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 TL_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// With no memory fence, so it publishes only the mbarriers that `barrier_init_fence` has.
+TL_INLINE void sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
 // One vectorized copy from this block's shared memory to the offset of `to` in another block's.
 template <int Count, class T> TL_INLINE void copy_to_block(T *to, const T *from, int block) {
@@ -28,6 +30,15 @@ TL_INLINE void cluster_fence() { asm volatile("fence.acq_rel.cluster;" ::: "memo
 TL_INLINE void barrier_arrive_in(u64 *barrier, int block) {
   asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
                ::"r"(shared_address(barrier)), "r"(block) : "memory");
+}
+// Copies one word to another block, as one arrival on its mbarrier. The phase also waits for the bytes, so no fence is needed.
+template <class T> TL_INLINE void send_to_block(T *to, const T *from, u64 *barrier, int block) {
+  u32 word;
+  move<sizeof word>(&word, from);
+  asm volatile("{.reg .b32 at, full; mapa.shared::cluster.u32 at, %0, %3; mapa.shared::cluster.u32 full, %2, %3;\n"
+               "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [full], 4;\n"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [at], %1, [full];}"
+               ::"r"(shared_address(to)), "r"(word), "r"(shared_address(barrier)), "r"(block) : "memory");
 }
 TL_INLINE void barrier_wait_in_cluster(u64 *barrier, int parity) { barrier_wait(barrier, parity); }
 

@@ -31,6 +31,7 @@ _OF_CALLS = {
     **dict.fromkeys(("sync_threads", "arrive_threads"), "barrier threads"),
     "barrier_init": "_ arrivals",
     "copy_to_block": "_ _ block",
+    "send_to_block": "_ _ _ block",
     "barrier_arrive_in": "_ block",
     "tma_multicast": "_ _ _ block_mask",
     "im2col_load": "_ _ _ channel x y image dx dy",

@@ -19,6 +19,7 @@ _CALLS = {
     "Reduce": "a reduction in registers and across lanes", "CumSum2D": "a scan", "CumMax2D": "a scan",
     "sync_block": "a barrier for the block", "sync_threads": "a named barrier", "sync_group": "a named barrier",
     "sync_cluster": "a barrier for the cluster", "sync_grid": "a barrier for the grid",
+    "sync_cluster_relaxed": "a barrier for the cluster", "send_to_block": "a store to a block of the cluster",
     "barrier_wait": "a wait on an mbarrier", "barrier_wait_in_cluster": "a wait on an mbarrier",
     "wgmma_await": "a wait for WGMMA", "cp_async_wait": "a wait for cp.async", "tma_store_wait": "a wait for TMA",
 }  # fmt: skip

@@ -32,6 +32,7 @@ class Intrinsic:
     shuffles: bool = False  # it gives another lane's operand
     prints: bool = False  # so it shows how many threads run it
     reaches_cluster: bool = False  # it writes to, or signals, another block's shared memory
+    is_awaited: bool = False  # that block waits for it, and so cannot have exited
     follows_layout: bool = False  # it stays within 16 aligned bytes of each pointer, so any swizzle suits it
     reduces: bool = False  # it folds a fragment, by shuffles if need be
     counts_stages: bool = False  # it only steps a thread's place in a pipeline
@@ -51,6 +52,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     **_each("copy copy_or_zero store_matrices", Intrinsic(("write", "read"))),
     **_each("prefetch_l1 prefetchu_l1 prefetch_l2", Intrinsic(("hint",))),
     "copy_to_block": Intrinsic(("write", "read"), reaches_cluster=True, follows_layout=True),
+    "send_to_block": Intrinsic(("write", "read", "signal"), reaches_cluster=True, is_awaited=True, follows_layout=True),
     "atomic_add_vector": Intrinsic(("update", "read")),
     "store_bits": Intrinsic(("write",)),
     "trade_pairs": Intrinsic(("overwrite", "read")),
@@ -82,7 +84,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     # Barriers and fences
     **_each("sync_block sync_threads sync_group", Intrinsic(("signal",), BARRIER)),
     **_each("arrive_threads arrive_group", Intrinsic(("signal",), RELEASE)),
-    **_each("sync_cluster sync_grid", Intrinsic(ordering=GRID_BARRIER)),
+    **_each("sync_cluster sync_cluster_relaxed sync_grid", Intrinsic(ordering=GRID_BARRIER)),
     "cluster_arrive": Intrinsic(ordering=Ordering(releases=True, crosses_blocks=True), needs="clusters"),
     "cluster_wait": Intrinsic(ordering=Ordering(acquires=True, crosses_blocks=True), needs="clusters"),
     "cluster_fence": Intrinsic(ordering=RELEASE),

@@ -26,6 +26,7 @@ from pytile.language.explicit.barriers import (
     ptx_fence_barrier_init, ptx_init_barrier_thread_count, tcgen05_mma_arrive,
 )
 from pytile.language.explicit.cluster_copies import copy_cluster
+from pytile.language.explicit.cluster_gather import cluster_all_gather
 from pytile.language.explicit.clusters import (
     block_rank_in_cluster, cluster_arrive, cluster_sync, cluster_wait, get_cluster_dims, get_cluster_extent,
     get_cluster_extents, get_cluster_id, get_cluster_ids, get_cluster_size, pdl_sync, pdl_trigger, sync_grid,
@@ -225,6 +226,6 @@ __all__ = [
     "warpgroup_commit_batch", "WSID", "WSSchedule", "WSRole", "WSPipeline", "WSScope", "WSOpRef", "WSSync",
     "annotate_ws_schedule", "annotate_ws_pipeline_depth", "ws_op", "WarpSpecialize", "wgmma_mma", "tcgen05_mma",
     "tcgen05_mma_blockscaled", "ptx_arrive_barrier", "ptx_arrive_cluster_barrier", "ptx_arrive_barrier_expect_tx",
-    "cluster_arrive_relaxed",
+    "cluster_arrive_relaxed", "cluster_all_gather",
 ]
 __all__ += _dtypes.VECTOR_NAMES

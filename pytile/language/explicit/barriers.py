@@ -32,21 +32,27 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Array:
         raise CompileError(
             f"a barrier cannot wait for {arrive_count} arrivals", f"give counts from 1 to {_MOST_PENDING:,}"
         )
+    return new_barriers(counts)
+
+
+def new_barriers(counts: Sequence[int], is_relaxed: bool = False) -> Array:
+    """If `is_relaxed`, the cluster barrier after the set-up publishes only that, and so needs no memory fence."""
     trace = current()
     buffer = Buffer("barrier", indices(len(counts)), UINT64, "barrier", location=trace.location)
     trace.require_kernel().buffers.add(buffer)
     trace.unnamed.add(buffer)
-    _initialise(
+    calls = (
         Invoke("barrier_init", (Address(buffer, indices(n)), Const(count)), location=trace.location)
         for n, count in enumerate(counts)
     )
+    _initialise(calls, is_relaxed)
     return Array(Region.whole(buffer))
 
 
 alloc_cluster_barrier = alloc_barrier  # any barrier of a cluster's block takes arrivals from the others
 
 
-def _initialise(calls: Iterable[Stmt]) -> None:
+def _initialise(calls: Iterable[Stmt], is_relaxed: bool) -> None:
     """One thread sets up all of a kernel's barriers, before any other thread of the cluster goes on."""
     prologue, location = current().require_kernel().prologue, current().location
     for at, stmt in enumerate(prologue):
@@ -56,7 +62,9 @@ def _initialise(calls: Iterable[Stmt]) -> None:
                 return
     prologue += (
         If(condition(thread_number() == 0), (*calls, Invoke("barrier_init_fence")), location=location),
-        Sync("cluster" if get_cluster_size() > 1 else "group", location=location),
+        Invoke("sync_cluster_relaxed", location=location)
+        if is_relaxed
+        else Sync("cluster" if get_cluster_size() > 1 else "group", location=location),
     )
 
 

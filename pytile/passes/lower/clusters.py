@@ -9,7 +9,7 @@ from pytile.passes.place import Setting
 
 
 def add_final_cluster_barrier(kernel: Kernel, setting: Setting) -> Kernel:
-    calls = (stmt for stmt in statements(kernel.body) if isinstance(stmt, Invoke))
-    if kernel.cluster == (1, 1, 1) or not any(call.intrinsic.reaches_cluster for call in calls):
+    calls = (stmt.intrinsic for stmt in statements(kernel.body) if isinstance(stmt, Invoke))
+    if kernel.cluster == (1, 1, 1) or not any(call.reaches_cluster and not call.is_awaited for call in calls):
         return kernel
     return replace(kernel, body=(*kernel.body, Invoke("sync_cluster")))
