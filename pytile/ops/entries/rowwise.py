@@ -1,33 +1,51 @@
 """The operators along the last axis. They take bfloat16, float16 or float32, and compute in float32."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pytile.math import next_power_of_2
-from pytile.ops.arguments import FLOATS, Axes, aligned_rows, dtype_name, packed, require
+from pytile.math import cdiv, next_power_of_2
+from pytile.ops.arguments import CHUNK_BYTES, FLOATS, Axes, dtype_name, has_aligned_rows, packed, require
+from pytile.ops.calls import Launch, is_direct, planned
 from pytile.ops.kernels import rowwise as kernels
-from pytile.ops.kernels.rowwise import RowTile
-from pytile.ops.matrices import over_leading_axes
+from pytile.ops.kernels.row_tiles import RowTile, piece_length
+from pytile.ops.matrices import as_matrix, over_leading_axes
+from pytile.runtime.devices import choose_target
 
 _NARROWEST = 64
-_SMALLEST_TILE = 2048
-_PER_THREAD = 32
-_PIECE = 8192
-_WIDEST_IN_REGISTERS = 32768
+_PER_THREAD = 32  # elements, in a tile whose width is a power of two
+_FEWEST_THREADS = 128
+_MOST_STAGED_THREADS = 256
+_FEWEST_STAGED_LANES = 8  # threads for each row, so that they store a cache line's worth at a time
+_WIDEST_IN_REGISTERS = 8192  # past this, shared memory keeps more rows on an SM
+_WIDEST_WITHOUT_CLUSTERS = 32768  # in registers, where the alternative is to read the row twice
+_PIECE_BYTES = 32768  # a longer row is shared by a cluster
+_MOST_PIECE_BYTES = 65536  # in the largest cluster. An SM must hold several, so that some load while others compute
+_LARGEST_CLUSTER = 8
+_TWO_KERNEL_WIDTH = 8192
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last axis. `weight` may have another dtype than `x`."""
+    if is_direct(x, optional=[weight]):
+        return _plan_rms_norm(x, weight, float(eps))(x, weight)  # type: ignore[no-any-return]
     return over_leading_axes("x", x, lambda rows: _rms_norm(rows, weight, eps))
 
 
 def softmax(x: Tensor) -> Tensor:
     """Along the last axis. As in torch, -inf gives 0, but a row of nothing else gives NaN."""
+    if is_direct(x):
+        return _plan_softmax(x)(x)  # type: ignore[no-any-return]
     return over_leading_axes("x", x, _softmax)
 
 
 def cumsum(x: Tensor) -> Tensor:
     """The sum of each element and those before it, along the last axis. It is the same in every run."""
+    if is_direct(x):
+        return _plan_cumsum(x)(x)  # type: ignore[no-any-return]
     return over_leading_axes("x", x, _cumsum)
 
 
@@ -39,36 +57,99 @@ def _outputs(x: Tensor, weight: Tensor | None = None, eps: float = 0.0) -> Tenso
     return x.new_empty(x.shape)
 
 
-def _tile(x: Tensor, widest: int) -> RowTile:
-    """One for each power of two up to `widest`, and one for all longer rows."""
-    if (width := max(next_power_of_2(x.shape[1]), _NARROWEST)) > widest:
-        return RowTile(1, _PIECE, _PIECE // _PER_THREAD, in_pieces=True)
-    return RowTile(max(_SMALLEST_TILE // width, 1), width, max(width // _PER_THREAD, 128), in_pieces=False)
-
-
 @torch.library.custom_op("pytile::rms_norm", mutates_args=())
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    out = _outputs(x, weight, eps)
-    if out.numel():
-        weight, weight_dtype = (None, None) if weight is None else (packed(weight), dtype_name(weight))
-        kernels.rms_norm(dtype_name(x), weight_dtype, _tile(x, _WIDEST_IN_REGISTERS))(aligned_rows(x), weight, out, eps)
-    return out
+    return _plan_rms_norm(x, weight, eps)(x, weight)  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("pytile::softmax", mutates_args=())
 def _softmax(x: Tensor) -> Tensor:
-    out = _outputs(x)
-    if out.numel():
-        kernels.softmax(dtype_name(x), _tile(x, _WIDEST_IN_REGISTERS))(aligned_rows(x), out)
-    return out
+    return _plan_softmax(x)(x)  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("pytile::cumsum", mutates_args=())
 def _cumsum(x: Tensor) -> Tensor:
-    out = _outputs(x)
-    if out.numel():
-        kernels.cumsum(dtype_name(x), _tile(x, _PIECE))(aligned_rows(x), out)  # a scan works in shared memory
-    return out
+    return _plan_cumsum(x)(x)  # type: ignore[no-any-return]
+
+
+@planned
+def _plan_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Launch:
+    _check(x, weight, eps)
+    weight_dtype = None if weight is None else dtype_name(weight)
+    launch = _plan(x, _choose_tile, lambda tile: kernels.rms_norm(dtype_name(x), weight_dtype, tile))
+    return lambda x, weight: launch(x, None if weight is None else packed(weight), eps)
+
+
+@planned
+def _plan_softmax(x: Tensor) -> Launch:
+    _check(x)
+    return _plan(x, _choose_tile, lambda tile: kernels.softmax(dtype_name(x), tile))
+
+
+@planned
+def _plan_cumsum(x: Tensor) -> Launch:
+    _check(x)
+    return _plan(x, _choose_scan_tile, lambda tile: kernels.cumsum(dtype_name(x), tile))
+
+
+def _check(x: Tensor, weight: Tensor | None = None, eps: float = 0.0) -> None:
+    require(x.ndim > 0, "x must have at least one axis")
+    _outputs(as_matrix(x), weight, eps)
+
+
+def _plan(x: Tensor, choose_tile: Callable[[Tensor], RowTile], make_kernel: Callable[[RowTile], Any]) -> Launch:
+    """The kernel takes the rows of x, those of the output, and then the launch's other arguments."""
+    if not x.numel():
+        return lambda x, *_: x.new_empty(x.shape)
+    rows, shape, is_matrix = as_matrix(x), x.shape, x.ndim == 2
+    (M, N), has_rows = rows.shape, rows.stride(1) == 1 and rows.stride(0) > 0
+    tile = choose_tile(rows if has_rows else rows.new_empty(rows.shape))
+    lead = rows.data_ptr() % CHUNK_BYTES // x.element_size()
+    kernel, is_copied = make_kernel(tile), not has_rows or (lead and not tile.skewed)
+
+    def launch(x: Tensor, *rest: Any) -> Tensor:
+        x, out = x if is_matrix else x.reshape(M, N), x.new_empty(shape)
+        if is_copied or (lead and x.storage_offset() < lead):
+            x = x.clone(memory_format=torch.contiguous_format)
+        elif lead:  # a kernel's tensors start on 16 bytes, so it gets more columns, and skips them
+            x = x.as_strided((M, lead + N), x.stride(), x.storage_offset() - lead)
+        kernel(x, out if is_matrix else out.view(M, N), *rest)
+        return out
+
+    return launch
+
+
+def _choose_tile(x: Tensor) -> RowTile:
+    length, size, has_clusters = x.shape[1], x.element_size(), choose_target().has_tma
+    vector = CHUNK_BYTES // size
+    is_aligned = has_aligned_rows(x) and length % vector == 0
+    if is_aligned and length <= (_WIDEST_IN_REGISTERS if has_clusters else _WIDEST_WITHOUT_CLUSTERS):
+        return _tile_for(length)
+    skewed = x.data_ptr() % CHUNK_BYTES != 0 or (x.stride(0) - length) % vector != 0
+    blocks = min(next_power_of_2(cdiv(length * size, _PIECE_BYTES)), _LARGEST_CLUSTER) if has_clusters else 1
+    piece = piece_length(length, blocks)
+    if piece * size > (_MOST_PIECE_BYTES if has_clusters else _PIECE_BYTES):
+        return _tile_for(_TWO_KERNEL_WIDTH)._replace(blocks=None, staged=not is_aligned, skewed=skewed)
+    tile = _tile_for(cdiv(piece if is_aligned else piece + vector - 1, _NARROWEST) * _NARROWEST)
+    rows, threads = min(tile.rows, _FEWEST_THREADS // _FEWEST_STAGED_LANES), min(tile.threads, _MOST_STAGED_THREADS)
+    return RowTile(rows, tile.width, threads, blocks, staged=True, skewed=skewed)
+
+
+def _choose_scan_tile(x: Tensor) -> RowTile:
+    """A scan works in shared memory, in float32, and on powers of two."""
+    if x.shape[1] > _TWO_KERNEL_WIDTH:
+        return _tile_for(_TWO_KERNEL_WIDTH)._replace(blocks=None)
+    return _tile_for(next_power_of_2(x.shape[1]))
+
+
+def _tile_for(length: int) -> RowTile:
+    """There are two widths for each doubling of the length, and four once a row takes a whole block."""
+    power = next_power_of_2(length := max(length, _NARROWEST))
+    lanes = power // _PER_THREAD  # the threads that share a row
+    step = power // (8 if lanes > _FEWEST_THREADS else 4)
+    width = cdiv(length, step) * step
+    lanes = math.gcd(lanes, width // (CHUNK_BYTES // 2))  # each takes whole vectors
+    return RowTile(max(_FEWEST_THREADS // lanes, 1), width, max(lanes, _FEWEST_THREADS))
 
 
 for _operator in (_rms_norm, _softmax, _cumsum):

@@ -1,176 +1,180 @@
-"""Kernels along the last axis. The number of rows and their length are read at the launch.
+"""Kernels along the last axis. `row_tiles` has how they hold rows.
 
-A block holds whole rows in registers, and reads them once. A row that is too long for that is cut into pieces: a first
-kernel summarises each piece, and the second starts from those summaries.
+Each piece of a long row is reduced to a summary, and is then finished from the summaries of all the row's pieces. The
+blocks of a cluster exchange theirs, so the row is read once. Otherwise a first kernel stores them, and it is read
+twice.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import pytile
 import pytile.language as T
 from pytile.ops.kernels.online_softmax import FAST_MATH, LOG2E, MASKED
+from pytile.ops.kernels.row_tiles import Piece, RowTile, cut, for_each_piece
 from pytile.ops.kernels.tensors import rows
 
+_Op = Literal["sum", "max"]
 
-class RowTile(NamedTuple):
-    rows: int
-    width: int
-    threads: int
-    in_pieces: bool  # then it has one row
-
-
-@T.macro
-def _for_each_tile(X: Any, tile: RowTile, body: Any) -> None:
-    """Launches a kernel that runs `body(first_row, piece)`."""
-    M, N = X.shape
-    pieces = T.ceildiv(N, tile.width) if tile.in_pieces else 1
-    with T.Kernel(T.ceildiv(M, tile.rows) * pieces, threads=tile.threads) as block:
-        body(block // pieces * tile.rows, block % pieces)
+# The maximum stays finite, so that a piece that is wholly masked sums to 0.
+_START: dict[_Op, Any] = {"sum": 0.0, "max": T.min_value("float32")}
+_COMBINE: dict[_Op, Any] = {"sum": lambda a, b: a + b, "max": T.max}
 
 
 @T.macro
-def _summaries(X: Any, tile: RowTile) -> Any:
-    """A number for each piece of each row."""
-    return T.alloc_global((X.shape[0], T.ceildiv(X.shape[1], tile.width)), "float32")
+def _reduce_rows(op: _Op, piece: Piece, term: Any) -> Any:
+    """The sum or maximum of `term(value, i)` over each row `i`."""
+    result = T.alloc_reducer(piece.tile.rows, "float32", op)
+    T.fill(result, _START[op])
 
+    def update(value: Any, i: Any) -> None:
+        result[i] = _COMBINE[op](result[i], term(value, i))
 
-@T.macro
-def _fold(reduce: Any, start: float, count: Any, tile: RowTile, term: Any) -> Any:
-    """A fragment of one element, into which `term(n)` is reduced for each n below `count`."""
-    terms = T.alloc_fragment((1, tile.threads), "float32")
-    result = T.alloc_fragment((1,), "float32")
-    T.fill(result, start)
-    for first in range(0, count, tile.threads):
-        for i, n in T.Parallel(*terms.shape):
-            terms[i, n] = term(first + n) if first + n < count else start
-        reduce(terms, result, clear=False)
+    piece.visit(update)
+    T.finalize_reducer(result)
     return result
 
 
 @T.macro
-def _load(X: Any, tile: RowTile, row: Any, piece: Any) -> Any:
-    x = T.alloc_fragment((tile.rows, tile.width), X.dtype)
-    T.copy(X[row, piece * tile.width], x)
-    return x
+def _reduce_pieces(op: _Op, count: Any, tile: RowTile, term: Any) -> Any:
+    """The same of `term(n)` for each n below `count`, as one row."""
+    result = T.alloc_fragment((1,), "float32")
+    T.fill(result, _START[op])
+    if tile.blocks:  # so few that each thread takes them all, with no barrier
+        for n in T.static_range(count):
+            result[0] = _COMBINE[op](result[0], term(n))
+    else:
+        terms = T.alloc_fragment((1, tile.threads), "float32")
+        for first in range(0, count, tile.threads):
+            for i, n in T.Parallel(*terms.shape):
+                terms[i, n] = term(first + n) if first + n < count else _START[op]
+            T.reduce(terms, result, op, 1, False)
+    return result
 
 
 @T.macro
-def _sum_rows(x: Any, term: Any) -> Any:
-    total = T.alloc_reducer(x.shape[0], "float32")
-    T.clear(total)
-    for i, j in T.Parallel(*x.shape):
-        total[i] += term(T.float32(x[i, j]))
-    T.finalize_reducer(total)
-    return total
+def _store_summaries(X: Any, Y: Any, tile: RowTile, padding: float, size: int, summarise: Any) -> Any:
+    """Launches a kernel that gives the `size` numbers of `summarise(piece)` for each row and piece."""
+    Summaries = T.alloc_global((Y.shape[0], cut(Y.shape[1], tile)[1], size), "float32")
+
+    def body(piece: Piece) -> None:
+        piece.load(padding)
+        for k, part in enumerate(summarise(piece)):
+            T.copy(part, Summaries[piece.row, piece.number, k])
+
+    for_each_piece(X, Y, tile, body)
+    return Summaries
 
 
 @T.macro
-def _sum_pieces(X: Any, tile: RowTile, term: Any) -> Any:
-    """Launches a kernel that gives the summaries: each is the sum of `term(x)` over a piece."""
-    Sums = _summaries(X, tile)
+def _gather_summaries(summary: Any) -> Any:
+    own = T.alloc_shared((len(summary),), "float32")
+    for k, part in enumerate(summary):
+        T.copy(part, own[k])
+    return T.cluster_all_gather(own)
 
-    def summarise(row: Any, piece: Any) -> None:
-        T.copy(_sum_rows(_load(X, tile, row, piece), term), Sums[row, piece])
 
-    _for_each_tile(X, tile, summarise)
-    return Sums
+@T.macro
+def _normalise(
+    X: Any, Y: Any, tile: RowTile, padding: float, size: int, summarise: Any, merge: Any, finish: Any
+) -> None:
+    """Launches the kernels that run `finish(piece, *summary)`, with the summary of whole rows.
+
+    That is `summarise(piece)`, or for a row in pieces `merge(summaries, count)`. Both give `size` fragments.
+    """
+    Summaries = None if tile.blocks else _store_summaries(X, Y, tile, padding, size, summarise)
+
+    def body(piece: Piece) -> None:
+        piece.load(padding)
+        if tile.blocks == 1:
+            summary = summarise(piece)
+        else:
+            summaries = _gather_summaries(summarise(piece)) if tile.blocks else Summaries[piece.row, :, :]
+            summary = merge(summaries, piece.count)
+        finish(piece, *summary)
+
+    for_each_piece(X, Y, tile, body)
 
 
 @pytile.jit
 def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
-    M, N = T.dynamic("M, N")
-
-    def square(x: Any) -> Any:
-        return x * x
+    M, N, L = T.dynamic("M, N, L")
 
     @T.prim_func
     def rms_norm(
-        X: rows("X", (M, N), dtype),
-        W: T.Tensor((N,), weight_dtype or dtype),
+        X: rows("X", (M, L if tile.skewed else N), dtype),
         Y: T.Tensor((M, N), dtype),
+        W: T.Tensor((N,), weight_dtype or dtype),
         eps: T.float32,
     ) -> None:
-        Squares = _sum_pieces(X, tile, square) if tile.in_pieces else None
+        def summarise(piece: Piece) -> list[Any]:
+            return [_reduce_rows("sum", piece, lambda value, _: value * value)]
 
-        def normalise(row: Any, piece: Any) -> None:
-            x = _load(X, tile, row, piece)
-            if tile.in_pieces:
-                total = _fold(T.reduce_sum, 0.0, Squares.shape[1], tile, lambda n: Squares[row, n])
-            else:
-                total = _sum_rows(x, square)
+        def merge(summaries: Any, count: Any) -> list[Any]:
+            return [_reduce_pieces("sum", count, tile, lambda n: summaries[n, 0])]
+
+        def finish(piece: Piece, squares: Any) -> None:
             gain = T.alloc_fragment((tile.rows,), "float32")
             for i in T.Parallel(tile.rows):
-                gain[i] = T.rsqrt(total[i] / N + eps)
-            for i, j in T.Parallel(*x.shape):
-                column = piece * tile.width + j
-                Y[row + i, column] = x[i, j] * gain[i] * (W[column] if weight_dtype else 1.0)
+                gain[i] = T.rsqrt(squares[i] / N + eps)
+            piece.store(lambda value, i, column: value * gain[i] * (W[column] if weight_dtype else 1.0))
 
-        _for_each_tile(X, tile, normalise)
+        _normalise(X, Y, tile, 0.0, 1, summarise, merge, finish)
 
     return rms_norm
 
 
 @pytile.jit(pass_configs=FAST_MATH)
 def softmax(dtype: str, tile: RowTile) -> Any:
-    M, N = T.dynamic("M, N")
+    M, N, L = T.dynamic("M, N, L")
+
+    def exp(x: Any) -> Any:
+        return T.exp2(x * LOG2E)
 
     @T.prim_func
-    def softmax(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
-        def exponentials(row: Any, piece: Any) -> tuple[Any, Any, Any]:
-            """Gives e ** (x - row_max), each row's maximum, and each row's sum."""
-            x = T.alloc_fragment((tile.rows, tile.width), "float32")
-            row_max = T.alloc_fragment((tile.rows,), "float32")
-            total = T.alloc_fragment((tile.rows,), "float32")
-            T.annotate_safe_value({X: MASKED})
-            T.copy(X[row, piece * tile.width], x)
-            T.fill(row_max, T.min_value("float32"))  # finite, so that a piece that is wholly masked sums to 0
-            T.reduce_max(x, row_max, clear=False)
-            for i, j in T.Parallel(*x.shape):
-                x[i, j] = T.exp2((x[i, j] - row_max[i]) * LOG2E)
-            T.reduce_sum(x, total)
-            return x, row_max, total
+    def softmax(X: rows("X", (M, L if tile.skewed else N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
+        def summarise(piece: Piece) -> list[Any]:
+            peak = _reduce_rows("max", piece, lambda value, _: value)
+            return [peak, _reduce_rows("sum", piece, lambda value, i: exp(value - peak[i]))]
 
-        def summarise(row: Any, piece: Any) -> None:
-            _, row_max, total = exponentials(row, piece)
-            T.copy(row_max, Peaks[row, piece])
-            T.copy(total, Totals[row, piece])
+        def merge(summaries: Any, count: Any) -> list[Any]:
+            peak = _reduce_pieces("max", count, tile, lambda n: summaries[n, 0])
+            return [
+                peak,
+                _reduce_pieces("sum", count, tile, lambda n: summaries[n, 1] * exp(summaries[n, 0] - peak[0])),
+            ]
 
-        def whole(row: Any, piece: Any) -> None:
-            x, _, total = exponentials(row, piece)
-            for i, j in T.Parallel(*x.shape):
-                Y[row + i, j] = x[i, j] / total[i]
+        def finish(piece: Piece, peak: Any, total: Any) -> None:
+            scale = T.alloc_fragment((tile.rows,), "float32")
+            for i in T.Parallel(tile.rows):
+                scale[i] = 1.0 / total[i]
+            piece.store(lambda value, i, _: exp(value - peak[i]) * scale[i])
 
-        def from_summaries(row: Any, piece: Any) -> None:
-            x, pieces = _load(X, tile, row, piece), Peaks.shape[1]
-            row_max = _fold(T.reduce_max, MASKED, pieces, tile, lambda n: Peaks[row, n])
-            total = _fold(T.reduce_sum, 0.0, pieces, tile, lambda n: Totals[row, n] * T.exp(Peaks[row, n] - row_max[0]))
-            for i, j in T.Parallel(*x.shape):
-                Y[row + i, piece * tile.width + j] = T.exp2((x[i, j] - row_max[i]) * LOG2E) / total[i]
-
-        if tile.in_pieces:
-            Peaks, Totals = _summaries(X, tile), _summaries(X, tile)
-            _for_each_tile(X, tile, summarise)
-        _for_each_tile(X, tile, from_summaries if tile.in_pieces else whole)
+        _normalise(X, Y, tile, MASKED, 2, summarise, merge, finish)
 
     return softmax
 
 
 @pytile.jit
 def cumsum(dtype: str, tile: RowTile) -> Any:
+    """It takes neither a staged tile nor a cluster."""
     M, N = T.dynamic("M, N")
 
     @T.prim_func
     def cumsum(X: rows("X", (M, N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
-        Sums = _sum_pieces(X, tile, lambda x: x) if tile.in_pieces else None
+        def summarise(piece: Piece) -> list[Any]:
+            return [_reduce_rows("sum", piece, lambda value, _: value)]
 
-        def scan(row: Any, piece: Any) -> None:
+        Sums = None if tile.blocks else _store_summaries(X, Y, tile, 0.0, 1, summarise)
+
+        def scan(piece: Piece) -> None:
+            row, start = piece.row, piece.start
             x = T.alloc_shared((tile.rows, tile.width), "float32")
-            T.copy(X[row, piece * tile.width], x)
-            before = _fold(T.reduce_sum, 0.0, piece, tile, lambda n: Sums[row, n]) if tile.in_pieces else None
+            T.copy(X[row, start], x)
+            before = None if tile.blocks else _reduce_pieces("sum", piece.number, tile, lambda n: Sums[row, n, 0])
             T.cumsum(x, dim=1)
             for i, j in T.Parallel(*x.shape):
-                Y[row + i, piece * tile.width + j] = x[i, j] + before[i] if tile.in_pieces else x[i, j]
+                Y[row + i, start + j] = x[i, j] if tile.blocks else x[i, j] + before[i]
 
-        _for_each_tile(X, tile, scan)
+        for_each_piece(X, Y, tile, scan)
 
     return cumsum

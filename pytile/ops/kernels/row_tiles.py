@@ -1,0 +1,151 @@
+"""How the kernels along the last axis cut rows into tiles, and move those. Sizes are read at the launch.
+
+A block takes whole rows, or one piece of a long row. It holds short, aligned rows in registers. Others are staged in
+shared memory, which holds more of them, is filled asynchronously, and can be indexed at run time.
+"""
+
+from typing import Any, NamedTuple
+
+import pytile.language as T
+
+_VECTOR_BYTES = 16
+_PIECE_STEP = 64  # elements: a row's pieces are all misaligned alike, and an aligned row's share no cache line
+
+
+class RowTile(NamedTuple):
+    rows: int
+    width: int
+    threads: int
+    blocks: int | None = 1  # that share a row, as a cluster. With None there are as many as it takes, and no cluster
+    staged: bool = False  # then `width` must leave room for a misaligned start
+    skewed: bool = False  # a row of the input and of the output may be misaligned by different amounts
+
+
+def piece_length(length: Any, blocks: int) -> Any:
+    """For a row that is shared evenly."""
+    return length if blocks == 1 else (length + blocks * _PIECE_STEP - 1) // (blocks * _PIECE_STEP) * _PIECE_STEP
+
+
+def cut(length: Any, tile: RowTile) -> tuple[Any, Any]:
+    """The length of a row's pieces, and their number."""
+    if tile.blocks:
+        return piece_length(length, tile.blocks), tile.blocks
+    longest = tile.width - _PIECE_STEP * tile.staged
+    return longest, T.ceildiv(length, longest)
+
+
+@T.macro
+def for_each_piece(X: Any, Y: Any, tile: RowTile, body: Any) -> None:
+    """Launches a kernel that runs `body(piece)`."""
+    M, N = Y.shape
+    with T.Kernel(T.ceildiv(M, tile.rows) * cut(N, tile)[1], threads=tile.threads, cluster_dims=tile.blocks) as block:
+        body((StagedPiece if tile.staged else Piece)(X, Y, tile, block))
+
+
+class Piece:
+    """A block's part of X, which becomes the same part of Y. Values come as float32, and `i` is a row of the tile."""
+
+    def __init__(self, X: Any, Y: Any, tile: RowTile, block: Any) -> None:
+        self.X, self.Y, self.tile = X, Y, tile
+        self.longest, self.count = cut(Y.shape[1], tile)
+        self.row, self.number = block // self.count * tile.rows, block % self.count
+        self.start = self.number * self.longest
+
+    @T.macro
+    def load(self, padding: float) -> None:
+        self.x = T.alloc_fragment((self.tile.rows, self.tile.width), self.X.dtype)
+        T.annotate_safe_value({self.X: padding})
+        T.copy(self.X[self.row, self.start], self.x)
+
+    @T.macro
+    def visit(self, body: Any) -> None:
+        """Runs `body(value, i)` in parallel for each element, and for some padding."""
+        for i, j in T.Parallel(*self.x.shape):
+            body(T.float32(self.x[i, j]), i)
+
+    @T.macro
+    def store(self, result: Any) -> None:
+        """Stores `result(value, i, column)` for each element."""
+        for i, j in T.Parallel(*self.x.shape):
+            self.Y[self.row + i, self.start + j] = result(T.float32(self.x[i, j]), i, self.start + j)
+
+
+class StagedPiece(Piece):
+    """Each row is seen from the aligned address before it, so it starts `lead` elements into the tile.
+
+    All but the partial vectors at its two ends then move as 16 bytes. Loops stop where the row does, in steps of one
+    vector for each thread. If X has more columns than Y, the first are skipped: that is how a misaligned X is passed.
+    """
+
+    def __init__(self, X: Any, Y: Any, tile: RowTile, block: Any) -> None:
+        super().__init__(X, Y, tile, block)
+        self.vector = _VECTOR_BYTES // X.dtype.bytes
+        self.step = tile.threads // tile.rows * self.vector
+        self.skipped = X.shape[1] - Y.shape[1]
+
+    @T.macro
+    def load(self, padding: float) -> None:
+        X, tile, vector, N = self.X, self.tile, self.vector, self.Y.shape[1]
+        self.x = x = T.alloc_shared((tile.rows, tile.width), X.dtype)
+        self.length = T.bind(T.clamp(N - self.start, 0, self.longest))
+        most_lead = vector - 1 if tile.skewed or N % vector != 0 else 0
+        self.steps: Any = T.bind(T.ceildiv(self.length + most_lead, self.step))
+        origin = self.skipped + self.start
+        for i, v in T.Parallel(tile.rows, tile.width // vector):
+            j, lead = v * vector, self._input_lead(i)
+            if 0 <= j - lead <= self.length - vector:
+                source = T.access_ptr(X[self.row + i, origin + j - lead], "r")
+                T.ptx_cp_async(T.access_ptr(x[i, j], "w"), source, vector)
+            elif j < self.steps * self.step:
+                for e in T.vectorized(vector):
+                    x[i, j + e] = padding
+        T.ptx_commit_group()
+
+        def load_element(i: Any, at: Any) -> None:
+            x[i, at + self._input_lead(i)] = X[self.row + i, origin + at]
+
+        self._visit_ends(self._input_lead, load_element)
+        T.ptx_wait_group(0)
+
+    @T.macro
+    def visit(self, body: Any) -> None:
+        for k in range(self.steps):
+            for i, j in T.Parallel(self.tile.rows, self.step):
+                body(T.float32(self.x[i, k * self.step + j]), i)
+
+    @T.macro
+    def store(self, result: Any) -> None:
+        Y, vector = self.Y, self.vector
+
+        def store_element(i: Any, at: Any) -> None:
+            value = T.float32(self.x[i, at + self._input_lead(i)])
+            Y[self.row + i, self.start + at] = result(value, i, self.start + at)
+
+        for k in T.serial(self.steps, independent=True):
+            for i, v in T.Parallel(self.tile.rows, self.step // vector):
+                at = k * self.step + v * vector - self._output_lead(i)
+                if 0 <= at <= self.length - vector:
+                    T.assume(0 <= self.start + at <= Y.shape[1] - vector)
+                    for e in T.vectorized(vector):
+                        store_element(i, at + e)
+        self._visit_ends(self._output_lead, store_element)
+
+    @T.macro
+    def _visit_ends(self, lead_of: Any, body: Any) -> None:
+        """Runs `body(i, at)` for the elements before the first whole vector, and after the last."""
+        vector = self.vector
+        for i, e in T.Parallel(self.tile.rows, 2 * vector):
+            head = -lead_of(i) % vector
+            tail = head + T.max(self.length - head, 0) // vector * vector
+            at = e if e < vector else tail + e - vector
+            if at < self.length and (e < head or e >= vector):
+                body(i, at)
+
+    def _output_lead(self, i: Any) -> Any:
+        return (self.row + i) % self.vector * (self.Y.shape[1] % self.vector) % self.vector
+
+    def _input_lead(self, i: Any) -> Any:
+        if not self.tile.skewed:
+            return self._output_lead(i)
+        pitch = T.int32(self.X.strides[0] % self.vector)
+        return ((self.row + i) % self.vector * pitch + self.skipped) % self.vector
