@@ -16,6 +16,7 @@ from pytile.ops.arguments import CHUNK_BYTES
 Launch = Callable[..., Any]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_OPTIONS = {type(None), bool, int, float}  # looking up a type costs less than `isinstance` of Tensor
 _MOST_PLANS = 4096  # a growing cache has new shapes at each token
 _LAUNCHES: dict[tuple[Any, ...], Launch] = {}
 
@@ -40,7 +41,8 @@ def planned(plan: Callable[..., Launch]) -> Callable[..., Launch]:
     """
 
     def cached(*arguments: Any) -> Launch:
-        key = plan, os.environ.get("PYTILE_TARGET"), *[_kind(it) if isinstance(it, Tensor) else it for it in arguments]
+        kinds = [it if type(it) in _OPTIONS else _kind(it) for it in arguments]
+        key = plan, os.environ.get("PYTILE_TARGET"), *kinds
         if (launch := _LAUNCHES.get(key)) is None:
             if len(_LAUNCHES) >= _MOST_PLANS:
                 forget_plans()
@@ -54,5 +56,13 @@ def forget_plans() -> None:
     _LAUNCHES.clear()
 
 
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % CHUNK_BYTES
+def allocator(given: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """The quickest way to make a contiguous output of this shape, from any tensor like the one given."""
+    sizes = tuple(shape)
+    if given.shape == sizes and given.stride() == given.new_empty(sizes, device="meta").stride():
+        return torch.empty_like
+    return lambda it: it.new_empty(sizes)
+
+
+def _kind(it: Any) -> Any:
+    return (it.shape, it.stride(), it.dtype, it.device, it.data_ptr() % CHUNK_BYTES) if isinstance(it, Tensor) else it

@@ -19,6 +19,8 @@ from pytile.ops.kernels.tile_scheduler import plan_backward, plan_scheduler
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
+_SHORT, _LONG = 800, 1024  # positions
+
 
 def plan_forward(
     pattern: Pattern,
@@ -32,7 +34,7 @@ def plan_forward(
     """For `q`, `k` and `v` like these, of (batch, position, head, feature), that are not empty."""
     q, k, v = inputs
     heads, target = heads_of(q, v), choose_target()
-    tiles = _forward_tiles(heads, target, pattern.blocks)
+    tiles = _forward_tiles(heads, target, pattern, k.shape[1])
     rows, q_tiles = len(q) * heads.q_count, count_tiles(q_offsets, q.shape[1], tiles.queries)
     is_uneven, may_persist = pattern.causal or bool(pattern.blocks), target.has_wgmma and not pattern.packed
     settings = (
@@ -80,10 +82,10 @@ def _plan_backward(
     deterministic: bool,
 ) -> Launch:
     heads, target = heads_of(q, v), choose_target()
-    tiles = _backward_tiles(heads, target, pattern.blocks, deterministic)
+    length = cdiv(q.shape[1], 1 if k_offsets is None else max(len(k_offsets) - 1, 1))
+    tiles = _backward_tiles(heads, target, pattern, length, deterministic)
     kernel = backward(heads, pattern, tiles, deterministic, target.has_tma, target.is_amd)
-    k_tiles, sequences = count_tiles(k_offsets, k.shape[1], tiles.keys), 1 if k_offsets is None else len(k_offsets) - 1
-    length, is_uneven = cdiv(q.shape[1], max(sequences, 1)), pattern.causal or bool(pattern.blocks)
+    k_tiles, is_uneven = count_tiles(k_offsets, k.shape[1], tiles.keys), pattern.causal or bool(pattern.blocks)
     parts, row_group = plan_backward(len(q), heads, k_tiles, length, is_uneven, sm_count(q.device))
     settings = *_settings(q, k, window, scale), row_group
 
@@ -108,16 +110,22 @@ def _divide(tiles: Tiles, blocks: tuple[int, int] | None) -> bool:
     return not blocks or not (blocks[0] % tiles.queries or blocks[1] % tiles.keys)
 
 
-def _forward_tiles(heads: Heads, target: Target, blocks: tuple[int, int] | None) -> Tiles:
+def _forward_tiles(heads: Heads, target: Target, pattern: Pattern, keys: int) -> Tiles:
+    # Large tiles waste much of a short diagonal, and no other block on the SM hides their prologue and epilogue.
+    if target.has_wgmma and pattern.causal and keys <= _SHORT and not is_huge(heads):
+        return Tiles(64, 64, 2, 128)
     # With small heads the softmax dominates, and a third warpgroup hides it.
     choices = [Tiles(192, 128, 2, 384)] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
-    fitting = small_tiles(heads, target, *(it & -it for it in blocks or ()))
-    return next((it for it in choices if _divide(it, blocks)), fitting)
+    fitting = small_tiles(heads, target, *(it & -it for it in pattern.blocks or ()))
+    return next((it for it in choices if _divide(it, pattern.blocks)), fitting)
 
 
-def _backward_tiles(heads: Heads, target: Target, blocks: tuple[int, int] | None, deterministic: bool) -> Tiles:
+def _backward_tiles(heads: Heads, target: Target, pattern: Pattern, length: int, deterministic: bool) -> Tiles:
+    blocks = pattern.blocks
     if is_huge(heads):
         tiles = Tiles(32, 32, 1, 256) if target.has_wgmma else Tiles(16, 16, 1, 128)
+    elif target.has_wgmma and is_small(heads) and length >= _LONG and not (pattern.mods or deterministic):
+        tiles = Tiles(128, 128, 2, 256)  # which leaves no registers for a score_mod
     elif target.has_wgmma:
         tiles = Tiles(64, 64, 1, 256) if is_large(heads) else Tiles(64, 128, 2, 256)
     else:

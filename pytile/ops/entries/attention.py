@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytile.ops.arguments import FLOATS, require
-from pytile.ops.calls import Launch, is_direct, planned
+from pytile.ops.calls import Launch, allocator, is_direct, planned
 from pytile.ops.entries.attending import plan_forward, run_backward
 from pytile.ops.entries.heads import HUGE_DIM, check_heads, check_softcap, in_value_parts
 from pytile.ops.kernels.attention import Pattern
@@ -105,10 +105,11 @@ def _plan(*arguments: Any) -> Launch:
     pattern = _pattern(alibi_slopes, q_offsets, causal, window, softcap)
     inputs = _batched(pattern, (q, k, v))
     start = plan_forward(pattern, inputs, sinks is not None, has_statistics, q_offsets, window, scale)
+    new_out = allocator(q, out_shape)
 
     def launch(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
         sinks, alibi_slopes, q_offsets, k_offsets = others
-        out, lse, norms = q.new_empty(out_shape), None, None
+        out, lse, norms = new_out(q), None, None
         if has_statistics:
             lse, norms = q.new_empty(lse_shape, dtype=torch.float32), q.new_empty(norms_shape, dtype=torch.float32)
         rest = sinks if sinks is None else sinks.float(), q_offsets, q_offsets if k_offsets is None else k_offsets

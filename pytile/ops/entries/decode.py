@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pytile.math import cdiv
 from pytile.ops.arguments import Axes, aligned_rows, dtype_name, has_aligned_rows, require
-from pytile.ops.calls import Launch, is_direct, planned
+from pytile.ops.calls import Launch, allocator, is_direct, planned
 from pytile.ops.entries.blocks import check_choice, list_chosen
 from pytile.ops.entries.heads import (
     HUGE_DIM,
@@ -63,7 +63,9 @@ def decode_attention(
     others = lengths, page_table, offsets, key_mask
     options = causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size
     if is_direct(q, k, v, optional=others):
-        out, lse, scores = in_value_parts(v, lambda it: _plan(q, k, it, *others, *options)(q, k, it, *others))
+        out, lse, scores = in_value_parts(
+            v, lambda it: _plan(q, k, it, *others, *options, return_lse)(q, k, it, *others)
+        )
     else:
         out, lse, scores = in_value_parts(v, lambda it: _decode(q, k, it, *others, *options))
     results = (out,) + ((lse,) if return_lse else ()) + (() if score_block_size is None else (scores,))
@@ -176,18 +178,17 @@ def _decode(
     score_block_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tensors = q, k, v, lengths, page_table, offsets, key_mask
-    out, lse, scores = _plan(*tensors, causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size)(
-        *tensors
-    )
+    options = causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size
+    out, lse, scores = _plan(*tensors, *options, True)(*tensors)
     return out, lse, lse.new_empty(*lse.shape, 0) if scores is None else scores
 
 
 @planned
 def _plan(*arguments: Any) -> Launch:
-    """Takes the operator's arguments. The launch takes the tensors, and gives scores only if they are asked for."""
-    q, k, v, lengths, page_table, offsets, key_mask, *options = arguments
+    """Takes the operator's arguments, and whether the LSE is wanted. The launch takes the tensors."""
+    q, k, v, lengths, page_table, offsets, key_mask, *options, has_lse = arguments
     causal, window, scale, softcap, k_scale, v_scale, splits, block_size = options
-    out_shape, lse_shape, scores_shape = (it.shape for it in _outputs(*arguments))
+    out_shape, lse_shape, scores_shape = (it.shape for it in _outputs(*arguments[:-1]))
     if not (out_shape.numel() and k.numel()):
         return lambda *tensors: _attend_to_nothing(*_outputs(*tensors, *options))
     layout, keys, is_packed = _layout(k, page_table), _room(k, page_table), offsets is not None
@@ -198,6 +199,7 @@ def _plan(*arguments: Any) -> Launch:
     how = Decoding(
         layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8, key_mask is not None
     )
+    how, new_out = how._replace(has_lse=bool(has_lse or block_size)), allocator(q, out_shape)
     tiles = _tiles(heads_of(q, v), choose_target(), block_size, bool(fp8))
     start = _plan_kernel(
         how, tiles, q, k, v, min(keys, window or keys), splits, scale, (reach, softcap or 0.0, v_scale)
@@ -206,7 +208,8 @@ def _plan(*arguments: Any) -> Launch:
     def launch(q: Tensor, k: Tensor, v: Tensor, lengths: Any, page_table: Any, offsets: Any, key_mask: Any) -> Any:
         if is_packed:
             k, v, lengths = k[None], v[None], offsets
-        out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
+        out = new_out(q)
+        lse: Any = q.new_empty(lse_shape, dtype=torch.float32) if how.has_lse else None
         if not block_size:
             start(q, k, v, lengths, page_table, key_mask, None, out, lse, None, None)
             return out, lse, None
@@ -260,9 +263,8 @@ def _sparse_decode(
     lists = list_chosen(blocks[:, :, None], block_size, _room(k, page_table), lengths)
     how = Decoding(_layout(k, page_table), lengths is not None, causal, block_size)
     tiles, keys = _tiles(heads_of(q, v), choose_target(), block_size), (lists.shape[-1] - 1) * block_size
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     start = _plan_kernel(how, tiles, q, k, v, keys, splits, scale_of(q, scale))
-    start(q, k, v, lengths, page_table, None, lists, out, lse, None, None)
+    start(q, k, v, lengths, page_table, None, lists, out, None, None, None)
     return out
 
 
@@ -294,10 +296,11 @@ def _plan_kernel(
 
     def start(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
         lengths, page_table, key_mask, lists, out, lse, tile_max, norms = rest
-        q = q if has_tokens else q.unsqueeze(1)
+        if not has_tokens:
+            q, out = q.unsqueeze(1), out.unsqueeze(1)
         if not is_aligned:
             q, k, v = map(aligned_rows, (q, k, v))
-        outputs = out.view(rows, -1), lse.view(rows), tile_max, norms
+        outputs = out, lse if lse is None else lse.view(rows), tile_max, norms
         kernel(q, k, v, lengths, page_table, key_mask, lists, *outputs, scale, splits, *last_settings)
 
     return start

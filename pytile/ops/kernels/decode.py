@@ -24,6 +24,7 @@ class Decoding(NamedTuple):
     capped: bool = False
     fp8: str | None = None  # the cache's dtype, if that is not the queries'
     has_key_mask: bool = False
+    has_lse: bool = False
 
 
 @pytile.jit(pass_configs=FAST_MATH)
@@ -42,7 +43,7 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
         Pages: elements("pages", (batch, pages), "int32"),
         KeyMask: elements("key_mask", (batch, masked), "bool"),
         Lists: elements("lists", (batch, heads.kv_count, 1, listed), "int32"),
-        Out: T.Tensor((all_rows, heads.value_dim), dtype),
+        Out: T.Tensor((batch, tokens, heads.q_count, heads.value_dim), dtype),
         Lse: elements("lse", (all_rows,), "float32"),
         TileMax: elements("tile_max", (all_rows, blocks), "float32"),
         Norms: T.Tensor((all_rows, 2), "float32"),
@@ -53,7 +54,8 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
         v_scale: T.float32,
     ) -> None:
         softmax_scale = 1.0 if how.capped else scale
-        splits = Splits(count, Out, Lse, Norms if how.has_tile_max else None)
+        Rows = T.view(Out, (batch * tokens * heads.q_count, heads.value_dim))
+        splits = Splits(count, Rows, Lse if how.has_lse else None, Norms if how.has_tile_max else None)
         row_tiles = T.ceildiv(tokens * group, bm)
         with T.Kernel(count * heads.kv_count * row_tiles * batch, threads=tiles.threads) as number:
             b, split, row_tile, kv_head = T.index_to_coordinates(number, (batch, count, row_tiles, heads.kv_count))

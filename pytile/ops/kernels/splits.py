@@ -22,10 +22,10 @@ def sum_of_part(max_gap: Any, inv_sum: Any, scale: Any) -> Any:
 
 
 class Splits:
-    """Make it before the kernel, and `merge` after. `Out` is (rows, dim), `Lse` is (rows,), and `count` may be dynamic.
+    """Make it before the kernel, and `merge` after. `Out` is (rows, dim), and `count` may be dynamic.
 
-    With one split the kernel writes the outputs itself, and nothing more is launched. If `Norms` is given, it is
-    (rows, 2), for `OnlineSoftmax.store_norm`.
+    With one split the kernel writes the outputs itself, and nothing more is launched. `Lse` is (rows,), and `Norms` is
+    (rows, 2), for `OnlineSoftmax.store_norm`. Either may be None.
     """
 
     @T.macro
@@ -72,7 +72,8 @@ class Splits:
         for i in T.Parallel(softmax.rows):
             if i < rows:
                 if self.count == 1:
-                    self.Lse[row_of(i)] = softmax.lse[i]
+                    if self.Lse is not None:
+                        self.Lse[row_of(i)] = softmax.lse[i]
                     if self.Norms is not None:
                         softmax.store_norm(self.Norms, (row_of(i),), i)
                 else:
@@ -109,7 +110,8 @@ class Splits:
                         acc[j] += shares[first + split] * self.Parts[row, first + split, j]
             T.copy(acc, self.Out[row, :])
             for _ in T.Parallel(1):
-                self.Lse[row] = row_max[0] * scale + T.log(total[0])
+                if self.Lse is not None:
+                    self.Lse[row] = row_max[0] * scale + T.log(total[0])
                 if self.Norms is not None:
                     self.Norms[row, ROW_MAX] = row_max[0]
                     self.Norms[row, INV_SUM] = 0.0 if total[0] == 0 else 1 / total[0]

@@ -51,18 +51,21 @@ def plan_scheduler(rows: int, tiles: int, causal: bool, sm_count: int, may_persi
 
 def plan_backward(batch: int, heads: Heads, tiles: int, length: int, is_uneven: bool, sm_count: int) -> tuple[int, int]:
     """The backward kernel's `parts` and `row_group`, for so many tiles of keys and queries in a sequence."""
+    fitting = _STAYS_IN_L2 // (length * (6 * heads.dim + 2 * heads.value_dim)) if is_uneven else 1
+
+    def row_group(each: int) -> int:
+        return max(it for it in _divisors(batch * heads.q_count // each) if it <= max(fitting, 1))
 
     def duration(each: int) -> float:
         """In queries that one block goes through. Uneven blocks take from all of a sequence's to nearly none."""
-        blocks, longest = batch * heads.q_count // each * tiles, each * length + _BLOCK_OVERHEAD
+        rows, longest = batch * heads.q_count // each, each * length + _BLOCK_OVERHEAD
         if not is_uneven:
-            return cdiv(blocks, sm_count) * longest
-        return max(blocks / sm_count * (longest + _BLOCK_OVERHEAD) / 2 + longest / 8, longest)
+            return cdiv(rows * tiles, sm_count) * longest
+        row = tiles / sm_count * (longest + _BLOCK_OVERHEAD) / 2
+        return max(rows * row + longest / 8, (rows - row_group(each)) * row + longest)  # the last group starts late
 
     each = min(_divisors(heads.group), key=lambda it: duration(it) + _SUM_OVERHEAD * (it < heads.group))
-    rows = batch * heads.q_count // each
-    fitting = _STAYS_IN_L2 // (length * (6 * heads.dim + 2 * heads.value_dim)) if is_uneven else 1
-    return heads.q_count // each, max(it for it in _divisors(rows) if it <= max(fitting, 1))
+    return heads.q_count // each, row_group(each)
 
 
 def _divisors(number: int) -> list[int]:
