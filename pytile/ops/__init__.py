@@ -15,7 +15,7 @@ from pytile.ops.entries.scaled_matmul import scaled_matmul
 from pytile.ops.entries.sparse_attention import block_sparse_attention, vertical_slash_attention
 from pytile.ops.entries.sparse_matmul import compress_sparse, sparse_matmul
 from pytile.ops.entries.sparse_mla import sparse_mla
-from pytile.ops.hugging_face import register_with_transformers
+from pytile.ops.huggingface import register_with_transformers
 from pytile.ops.registration import custom_op
 
 __all__ = [
