@@ -78,4 +78,4 @@ class Plan:
     tile_order: TileOrder | None = None
     persistent: bool = False  # the kernel is right with fewer blocks than its grid, so launch what fits
     epilogues: Mapping[Buffer, Epilogue] = field(default_factory=dict)  # by tensor
-    blocks: int = 0  # that an SM should have room for, if the kernel has gemms to overlap and blocks to spare
+    blocks: int = 0  # that an SM should have room for, if the grid has blocks to spare

@@ -209,6 +209,19 @@ def test_registers_are_limited_only_to_win_back_a_block(monkeypatch, registers, 
     assert has_limit(kernel._variant.settle(kernel.program, "sm_90a", [])[0].source) == is_limited
 
 
+@pytest.mark.parametrize(("blocks", "registers", "least"), [(264, 71, 2), (264, 64, 1), (132, 71, 1)])
+def test_a_kernel_with_no_gemm_wins_back_a_second_block(monkeypatch, blocks, registers, least):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 512))):
+        with T.Kernel(blocks, threads=512) as row:
+            T.clear(X[row, :])
+
+    kernel = pytile.compile(main, target="sm_90a")
+    binary = SimpleNamespace(usage={kernel.program.launches[0].symbol: Usage(registers, 0, 0, 0, ())})
+    monkeypatch.setattr(toolchains, "build_for_gpu", lambda *_: binary)
+    assert f"TL_KERNEL(512, {least})" in kernel._variant.settle(kernel.program, "sm_90a", [])[0].source
+
+
 def test_scaled_products_are_unrolled_and_scattered_by_wide_stores(small):
     f16, Rows = "float16", T.Tensor((128,), "int32")
 

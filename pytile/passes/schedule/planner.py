@@ -29,6 +29,7 @@ from pytile.passes.schedule.tile_order import UNGROUPED, Grid
 from pytile.passes.schedule.warp_specialization import against_specialization, laid_out_for
 from pytile.passes.tma import CLUSTER_SIZE, Obstacle, half_of, tensor_map
 from pytile.targets.matrices import WARP, WARPGROUP
+from pytile.targets.occupancy import resident_blocks
 
 _MOST_STAGES = 8  # more hide no more latency
 _MOST_PREFETCHED_BYTES = 256  # in the registers of each thread
@@ -394,8 +395,10 @@ class _Planner:
             elif load not in self._choices.by_producer:
                 manner = "into registers" if staging.loader == "registers" else "by cp.async"
                 remarks.applied(Optimization.PREFETCH, load.loop.location, f"the threads load ahead, {manner}")
-        blocks = self._best.blocks if contains(Gemm, self._kernel) and not self._grid.fits_one_wave else 0
-        plan = replace(self._best.plan, tile_order=order, blocks=blocks)
+        blocks = self._best.blocks
+        if not contains(Gemm, self._kernel):  # it is enough that a second block runs while the first waits
+            blocks = min(2, *resident_blocks(self._target, self._kernel.threads, self._best.shared_bytes).values())
+        plan = replace(self._best.plan, tile_order=order, blocks=0 if self._grid.fits_one_wave else blocks)
         return adopt(self._kernel, replace(self._best, plan=plan))
 
 
