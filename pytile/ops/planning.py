@@ -13,6 +13,7 @@ _L2_BYTES = 52
 _MEMORY_BYTES = 11.5
 _DECODED_WEIGHTS = 24
 _STORED_RESULTS = 32
+_STRADDLING = 1.5  # what more it costs to load rows that do not start at a sector
 # In clocks.
 _SECOND_KERNEL, _EACH_PART = 2200, 150
 # In a cluster of two with TMA multicast, the blocks also wait for each other. Only a large GEMM repays that.
@@ -63,10 +64,8 @@ def _clocks(problem: Problem, plan: Plan, sm_count: int) -> float:
     down, count, steps = _grid(problem, tiles)
     area = tiles.rows * tiles.columns
     decoding = tiles.columns / _DECODED_WEIGHTS if b_bits < a_bits else 0
-    step = tiles.depth * _overlapped(
-        area * a_bits / 16 / _MULTIPLY_ADDS + decoding,
-        (tiles.rows * a_bits + tiles.columns * b_bits) / 8 / _L2_BYTES,
-    )
+    loaded = (tiles.rows * a_bits + tiles.columns * b_bits) / 8 * (_STRADDLING if K * a_bits % 256 else 1)
+    step = tiles.depth * _overlapped(area * a_bits / 16 / _MULTIPLY_ADDS + decoding, loaded / _L2_BYTES)
     # Under stream-K the tiles of a column are at different steps, so each fetches B for itself.
     fetches = down if workers % count else 1
     memory = (M * a_bits + N * b_bits * fetches) * K / 8 / sm_count / _MEMORY_BYTES
