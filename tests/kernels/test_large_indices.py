@@ -117,6 +117,21 @@ def test_an_int32_variable_that_cannot_hold_an_index_stops_the_kernel():
         kernel(y, 512)
 
 
+def test_a_constant_past_int32_in_the_last_partial_vector(hopper):
+    n, pitch = T.dynamic("n", "int64"), 2**30
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), "int8"), Y: T.Tensor((2, 512), "int8")):
+        with T.Kernel(2, threads=128) as block:
+            for i in T.Parallel(512):
+                Y[block, i] = X[(block + 2) * pitch + i]
+
+    x, y = torch.empty(3 * pitch + 251, dtype=torch.int8), torch.ones(2, 512, dtype=torch.int8)
+    x[-251:], x[2 * pitch :][:512] = 7, 5
+    hopper.run(main, x, y)
+    assert y.tolist() == [[5] * 512, [7] * 251 + [0] * 261]
+
+
 def test_an_index_that_overflows_does_not_wrap_into_the_tensor(arch):
     @T.prim_func
     def main(X: T.Tensor((256, 64), "float16"), Tiles: T.Tensor((4,), "int32"), Y: T.Tensor((5, 64, 64), "float16")):

@@ -39,7 +39,12 @@ class Sum:
         return Sum(whole, self.constant // divisor), Sum(rest, self.constant % divisor)
 
     def build(self, dtype: DType, in_order: bool = False) -> Expr:
-        """Unless `in_order`, what is subtracted comes last. Its partial sums may overflow."""
+        """Unless `in_order`, what is subtracted comes last. Its partial sums may overflow.
+
+        It is an int64 if `dtype` cannot hold its constant or a coefficient.
+        """
+        if dtype != INT64 and max(map(abs, (self.constant, *self.terms.values()))) > dtype.largest:
+            return self.build(INT64, in_order)
 
         def constant(value: int) -> Expr:
             return cast(Const(value, INT64), dtype) if dtype != INT64 else Const(value, INT64)
