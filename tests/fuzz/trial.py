@@ -118,6 +118,9 @@ def _explained(error: Exception, program: Program, launched: Program) -> Outcome
     for mark, kind in _DEFINED_REFUSALS.items():
         if isinstance(error, CompileError) and mark in error.cause:
             return Outcome("refused", kind, str(error))
+    lost = re.search(r"the reducer `(\w+)` would be lost", error.cause)
+    if lost and f"finalize_reducer({lost[1]}" not in program.source:  # the generator struck that line out
+        return Outcome("refused", "a reducer that is never finalized", str(error))
     if isinstance(error, CompileError) and error.location:
         # With copies of the grid, lines keep only their distance from the end.
         from_end = len(launched.source.splitlines()) - error.location.line

@@ -222,6 +222,23 @@ def test_a_kernel_with_no_gemm_wins_back_a_second_block(monkeypatch, blocks, reg
     assert f"TL_KERNEL(512, {least})" in kernel._variant.settle(kernel.program, "sm_90a", [])[0].source
 
 
+def test_stages_that_cp_async_fills_are_aligned_for_a_tma_store(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((8, 14)), Y: T.Tensor((8, 16)), Z: T.Tensor((24, 20), "float16")):
+        with T.Kernel(1, threads=64):
+            tile, other = T.alloc_shared((4, 16), "float32"), T.alloc_shared((24, 20), "float16")
+            T.copy(Z, other)
+            for k in T.Pipelined(2, num_stages=3):
+                T.copy(X[k * 4, 0], tile)
+                T.copy(tile, Y[k * 4, 0])
+            for i, j in T.Parallel(24, 20):
+                Z[i, j] = other[23 - i, j]
+
+    hopper.run(main, x := whole(8, 14), y := poisoned(8, 16), whole(24, 20, dtype="float16"))
+    assert_equal(y, torch.nn.functional.pad(x, (0, 2)))
+    assert "tma_store" in hopper.source
+
+
 def test_scaled_products_are_unrolled_and_scattered_by_wide_stores(small):
     f16, Rows = "float16", T.Tensor((128,), "int32")
 

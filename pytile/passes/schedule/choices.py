@@ -100,6 +100,7 @@ class Model:
         in_place = [load for load in choices.loads if load not in added.stages]
         swizzles |= {it.own_tile: swizzles[it.tile] for it in in_place if it.tile in swizzles}
         by_tma = {*self._by_tma, *(added.stages[it] for it in choices.by_producer if it.tma)}
+        by_tma |= {stages for load, stages in added.stages.items() if load.tile in self._by_tma}
 
         def alignment(buffer: Buffer) -> int:
             if swizzle := swizzles.get(buffer):
