@@ -89,7 +89,7 @@ inline int encode_tensor_map(uintptr_t entry_point, Descriptor &descriptor, cons
                            const uint64_t *byte_strides, const int *lower, const int *upper, uint32_t channels,
                            uint32_t pixels, const uint32_t *steps, int interleave, int swizzle, int l2_promotion,
                            int fill);
-  constexpr int kNoInterleave = 0, kPromote256Bytes = 3, kFillZeros = 0;
+  constexpr int kNoInterleave = 0, kPromote128Bytes = 2, kPromote256Bytes = 3, kFillZeros = 0;
   if (const auto &mode = box.im2col) {
     const int lower[] = {mode->lower, mode->lower}, upper[] = {mode->upper, mode->upper};
     const uint32_t steps[] = {1, mode->stride, mode->stride, 1};
@@ -98,10 +98,12 @@ inline int encode_tensor_map(uintptr_t entry_point, Descriptor &descriptor, cons
         lower, upper, box.extents[0], box.extents[1], steps, kNoInterleave, box.swizzle, kPromote256Bytes, kFillZeros);
   }
   constexpr uint32_t steps[kMaxTmaRank] = {1, 1, 1, 1, 1};
+  // With rows that start inside a 32-byte sector, the larger promotion slows a GEMM by a tenth.
+  const int promotion = box.rank > 1 && tensor.byte_strides[1] % 32 ? kPromote128Bytes : kPromote256Bytes;
   return reinterpret_cast<Encode *>(entry_point)(&descriptor, box.data_type, box.rank, tensor.address,
                                                  tensor.extents.data(), tensor.byte_strides.data() + 1,
                                                  box.extents.data(), steps, kNoInterleave, box.swizzle,
-                                                 kPromote256Bytes, kFillZeros);
+                                                 promotion, kFillZeros);
 }
 
 }  // namespace tl_host

@@ -152,6 +152,11 @@ def test_a_tensor_map_of_a_fixed_shape_follows_its_address(driver):
     assert launched == [(len("narrow" if view is views[2] else "run"), view.data_ptr()) for view in views]
 
 
+def test_rows_that_start_inside_a_sector_take_the_smaller_l2_promotion(driver):
+    with_tensor_map()(driver.place(torch.zeros(1, 9, 72, dtype=torch.bfloat16)[..., :64]))
+    assert [call["modes"] for call in driver.calls("encode")] == [[0, 2, 2, 0, 0]]
+
+
 def test_a_tensor_map_is_encoded_once_for_each_address_and_shape(driver):
     kernel, rows = with_tensor_map(), torch.zeros(1, 9, 80, dtype=torch.bfloat16)
     a, shorter, later = (driver.place(view) for view in (rows[..., :64], rows[:, :5, :64], rows[..., 8:72]))
