@@ -9,13 +9,14 @@ from pytile.ops.kernels.tiling import Tiles
 
 # One SM's throughput in a clock cycle, while all SMs work. These are fitted to an H100.
 _MULTIPLY_ADDS = 2048  # of 16-bit operands
-_L2_BYTES = 52
-_MEMORY_BYTES = 11.5
+_L2_BYTES = 86
+_MEMORY_BYTES = 11.4
 _DECODED_WEIGHTS = 24
-_STORED_RESULTS = 32
-_STRADDLING = 1.5  # what more it costs to load rows that do not start at a sector
+_RESULTS_BY_TMA, _OTHER_RESULTS = 17, 9
+# What more a load costs: of A, whose lines many SMs read at once, and of rows that do not start at a sector.
+_CONTENTION, _STRADDLING = 1.8, 1.2
 # In clocks.
-_SECOND_KERNEL, _EACH_PART = 2200, 150
+_SECOND_KERNEL, _EACH_PART = 1700, 240
 # In a cluster of two with TMA multicast, the blocks also wait for each other. Only a large GEMM repays that.
 _MULTICAST_ROWS, _MULTICAST_WAVES = 16, 3
 
@@ -64,13 +65,16 @@ def _clocks(problem: Problem, plan: Plan, sm_count: int) -> float:
     down, count, steps = _grid(problem, tiles)
     area = tiles.rows * tiles.columns
     decoding = tiles.columns / _DECODED_WEIGHTS if b_bits < a_bits else 0
-    loaded = (tiles.rows * a_bits + tiles.columns * b_bits) / 8 * (_STRADDLING if K * a_bits % 256 else 1)
+    loaded = (tiles.rows * a_bits * _CONTENTION + tiles.columns * b_bits) / 8
+    loaded *= _STRADDLING if K * a_bits % 256 else 1
     step = tiles.depth * _overlapped(area * a_bits / 16 / _MULTIPLY_ADDS + decoding, loaded / _L2_BYTES)
     # Under stream-K the tiles of a column are at different steps, so each fetches B for itself.
     fetches = down if workers % count else 1
+    if not workers and down > 1 and down % 2 and count > sm_count:  # the odd row comes after all the clusters of two
+        fetches = 2
     memory = (M * a_bits + N * b_bits * fetches) * K / 8 / sm_count / _MEMORY_BYTES
-    blocks = workers or count
-    busy = cdiv(blocks, sm_count) * (cdiv(count * steps, blocks) * step + area / _STORED_RESULTS)
+    blocks, stored = workers or count, _OTHER_RESULTS if tiles.transposed or tiles.columns % 64 else _RESULTS_BY_TMA
+    busy = cdiv(blocks, sm_count) * (cdiv(count * steps, blocks) * step + cdiv(count, blocks) * area / stored)
     if not workers:
         return _overlapped(memory, busy)
     parts = workers + (count if workers % count else 0)
@@ -80,4 +84,4 @@ def _clocks(problem: Problem, plan: Plan, sm_count: int) -> float:
 
 def _overlapped(*times: float) -> float:
     """Work on different units takes a little longer than its longest part."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
+    return float(sum(time**3.4 for time in times) ** (1 / 3.4))

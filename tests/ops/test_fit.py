@@ -127,7 +127,7 @@ CALLS = {
     "mamba_chunk_scan": mamba,
 }
 MATMULS = {
-    "matmul": lambda: ops.matmul(half(LARGE, LARGE), half(LARGE, LARGE)),
+    "matmul": lambda: ops.matmul(half(LARGE, LARGE), half(LARGE, LARGE).T),
     "scaled_matmul": fp8,
     "nvfp4_matmul": fp4,
     "dequant_matmul": int4,

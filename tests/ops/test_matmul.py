@@ -3,6 +3,8 @@ import torch
 
 from pytile import ArgumentError
 from pytile.ops import matmul, reference
+from pytile.ops.entries.matmul import _HOPPER_TILES, _LINEAR_TILES, _WGMMA_TILES
+from pytile.ops.planning import Problem, choose_plan
 
 from .comparison import assert_rounded, randn
 
@@ -42,6 +44,18 @@ def test_large_tiles_with_ragged_edges(device, set_sm_count):
 def test_clusters_of_two(on_hopper, set_sm_count):
     set_sm_count(4)
     check(randn(2000, 136), randn(248, 136).T)
+
+
+@pytest.mark.parametrize("tiles", _HOPPER_TILES + _LINEAR_TILES, ids=lambda it: f"{it.rows}x{it.columns}")
+def test_each_of_hoppers_own_tiles(on_hopper, tiles, monkeypatch):
+    monkeypatch.setattr("pytile.ops.entries.matmul._menu", lambda *_, **__: (tiles,))
+    check(randn(200, 136), randn(264, 136).T, split_k=1 + tiles.transposed)
+
+
+@pytest.mark.parametrize(("M", "N", "K", "tile"), [(384, 16384, 3072, (192, 128)), (8192, 8192, 8192, (128, 256))])
+def test_a_wide_weight_is_fetched_once(M, N, K, tile):
+    tiles, workers = choose_plan(Problem(M, N, K), _WGMMA_TILES + _HOPPER_TILES, 132)
+    assert (tiles[:2], workers) == (tile, 0)
 
 
 def test_rows_that_are_not_aligned(device):

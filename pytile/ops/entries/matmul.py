@@ -13,6 +13,7 @@ from pytile.ops.kernels.tiling import Tiles
 from pytile.ops.matrices import as_matrix, is_by_columns, over_leading_axes
 from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
+from pytile.targets import Target
 
 _WGMMA_TILES = (
     Tiles(16, 64, 256, 5, 128, transposed=True),
@@ -21,6 +22,20 @@ _WGMMA_TILES = (
     Tiles(128, 128, 64, 6, 256),
     Tiles(128, 192, 64, 5, 256),
     Tiles(128, 256, 64, 4, 256),
+)
+# With more sizes, some tile nearly fills its last wave.
+_HOPPER_TILES = (
+    Tiles(64, 256, 64, 5, 256),
+    Tiles(192, 128, 64, 5, 384),
+)
+# These widths get the widest swizzle only where both operands are contiguous along K, as in a linear layer.
+_LINEAR_TILES = (
+    Tiles(64, 96, 64, 8, 128),
+    Tiles(128, 160, 64, 6, 256),
+    Tiles(128, 224, 64, 5, 256),
+    Tiles(192, 160, 64, 5, 384),
+    Tiles(96, 128, 64, 7, 256, transposed=True),
+    Tiles(160, 256, 64, 4, 256, transposed=True),
 )
 _PORTABLE_TILES = (Tiles(16, 64, 128, 4, 128), Tiles(64, 64, 64, 4, 128), Tiles(128, 128, 32, 4, 256))
 
@@ -63,8 +78,7 @@ def _plan(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
         return lambda a, _: a.new_zeros(shape)
     transpose_a, transpose_b = is_by_columns(rows), is_by_columns(b)
     is_aligned = all(has_aligned_rows(it.mT if is_by_columns(it) else it) for it in (rows, b))
-    target = choose_target()
-    menu = _WGMMA_TILES if target.has_wgmma or target.has_tensor_memory else _PORTABLE_TILES
+    menu = _menu(choose_target(), is_linear=transpose_b and not transpose_a)
     tiles, workers = choose_plan(problem, menu, sm_count(a.device), split_k, stream_k)
     kernel = kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)
 
@@ -77,6 +91,12 @@ def _plan(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
         return out
 
     return launch
+
+
+def _menu(target: Target, is_linear: bool) -> tuple[Tiles, ...]:
+    if target.has_wgmma:
+        return _WGMMA_TILES + _HOPPER_TILES + _LINEAR_TILES * is_linear
+    return _WGMMA_TILES if target.has_tensor_memory else _PORTABLE_TILES
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
