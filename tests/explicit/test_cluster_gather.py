@@ -52,7 +52,7 @@ def test_a_block_that_skips_it_is_reported():
                 T.copy(T.cluster_all_gather(own), Y[b, :, :])
 
     with pytest.raises(pytile.PytileError, match=r"deadlock|exited block"):
-        pytile.compile(main, [0], target="sm_90a")()
+        pytile.compile(main, target="sm_90a")(torch.empty(2, 2, 1))
 
 
 @pytest.mark.parametrize("allocate", [lambda: T.alloc_shared((4,), "float16"), lambda: T.alloc_local((4,), "float32")])

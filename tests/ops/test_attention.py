@@ -62,7 +62,8 @@ def test_causal_attention_in_groups(device, queries, keys):
     [(False, 4, 300, (4, 0, 1)), (True, 3, 500, (3, 1, 1)), (True, 1, 2100, (1, 1, 1)), (True, 4, 300, (9, 0, 3))],
     ids=["persistent", "in pairs", "a tile with no partner", "longest first"],
 )
-def test_each_kind_of_tile_schedule(on_hopper, set_sm_count, causal, sm_count, queries, scheduler):
+def test_each_kind_of_tile_schedule(on_hopper, set_sm_count, causal, sm_count, queries, scheduler, monkeypatch):
+    monkeypatch.setattr("pytile.ops.entries.attending._SHORT", 0)
     heads = 3 if sm_count > 1 else 1
     assert plan_scheduler(heads, cdiv(queries, 128), causal, sm_count, may_persist=True) == scheduler
     set_sm_count(sm_count)
@@ -93,6 +94,10 @@ def test_a_very_low_sink_has_a_gradient_where_a_row_sees_nothing(on_hopper):
 
 def test_a_window_on_both_sides(device):
     check_both_ways(inputs(400, 420, 1, 1, 32), window=50)
+
+
+def test_long_sequences_of_small_heads_take_larger_tiles(on_hopper):
+    check_both_ways(inputs(1030, 1030, 1, 1, batch=(1,)), causal=True)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (256, 256)])

@@ -84,7 +84,8 @@ def _plan_backward(
     heads, target = heads_of(q, v), choose_target()
     length = cdiv(q.shape[1], 1 if k_offsets is None else max(len(k_offsets) - 1, 1))
     tiles = _backward_tiles(heads, target, pattern, length, deterministic)
-    kernel = backward(heads, pattern, tiles, deterministic, target.has_tma, target.is_amd)
+    adds_by_tma = target.has_tma and not (target.has_wgmma and is_large(heads))  # a second stage is worth more
+    kernel = backward(heads, pattern, tiles, deterministic, adds_by_tma, target.is_amd)
     k_tiles, is_uneven = count_tiles(k_offsets, k.shape[1], tiles.keys), pattern.causal or bool(pattern.blocks)
     parts, row_group = plan_backward(len(q), heads, k_tiles, length, is_uneven, sm_count(q.device))
     settings = *_settings(q, k, window, scale), row_group
@@ -115,7 +116,8 @@ def _forward_tiles(heads: Heads, target: Target, pattern: Pattern, keys: int) ->
     if target.has_wgmma and pattern.causal and keys <= _SHORT and not is_huge(heads):
         return Tiles(64, 64, 2, 128)
     # With small heads the softmax dominates, and a third warpgroup hides it.
-    choices = [Tiles(192, 128, 2, 384)] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
+    widest = Tiles(192, 192 if pattern.causal and not (pattern.mods or pattern.windowed) else 128, 2, 384)
+    choices = [widest] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
     fitting = small_tiles(heads, target, *(it & -it for it in pattern.blocks or ()))
     return next((it for it in choices if _divide(it, pattern.blocks)), fitting)
 
@@ -127,7 +129,7 @@ def _backward_tiles(heads: Heads, target: Target, pattern: Pattern, length: int,
     elif target.has_wgmma and is_small(heads) and length >= _LONG and not (pattern.mods or deterministic):
         tiles = Tiles(128, 128, 2, 256)  # which leaves no registers for a score_mod
     elif target.has_wgmma:
-        tiles = Tiles(64, 64, 1, 256) if is_large(heads) else Tiles(64, 128, 2, 256)
+        tiles = Tiles(64, 64 if is_large(heads) else 128, 2, 256)
     else:
         tiles = Tiles(16, 32, 2, 128) if is_large(heads) else Tiles(32, 64, 2, 4 * target.warp_size)
         tiles = tiles._replace(stages=1) if deterministic and target.shared_bytes <= 64 << 10 else tiles

@@ -18,7 +18,8 @@ from pytile.runtime.devices import choose_target
 _NARROWEST = 64
 _PER_THREAD = 32  # elements, in a tile whose width is a power of two
 _FEWEST_THREADS = 128
-_MOST_STAGED_THREADS = 256
+_MOST_STAGED_THREADS = 256  # or twice that, in blocks so large that an SM holds only three
+_LARGE_PIECE_BYTES = 49152
 _FEWEST_STAGED_LANES = 8  # threads for each row, so that they store a cache line's worth at a time
 _WIDEST_IN_REGISTERS = 8192  # past this, shared memory keeps more rows on an SM
 _WIDEST_WITHOUT_CLUSTERS = 32768  # in registers, where the alternative is to read the row twice
@@ -131,7 +132,8 @@ def _choose_tile(x: Tensor) -> RowTile:
     if piece * size > (_MOST_PIECE_BYTES if has_clusters else _PIECE_BYTES):
         return _tile_for(_TWO_KERNEL_WIDTH)._replace(blocks=None, staged=not is_aligned, skewed=skewed)
     tile = _tile_for(cdiv(piece if is_aligned else piece + vector - 1, _NARROWEST) * _NARROWEST)
-    rows, threads = min(tile.rows, _FEWEST_THREADS // _FEWEST_STAGED_LANES), min(tile.threads, _MOST_STAGED_THREADS)
+    rows = min(tile.rows, _FEWEST_THREADS // _FEWEST_STAGED_LANES)
+    threads = min(tile.threads, _MOST_STAGED_THREADS * (2 if piece * size > _LARGE_PIECE_BYTES else 1))
     return RowTile(rows, tile.width, threads, blocks, staged=True, skewed=skewed)
 
 

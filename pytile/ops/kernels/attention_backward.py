@@ -28,7 +28,7 @@ def _permuted(i: Any, j: Any, width: int) -> tuple[Any, Any]:
 
 
 @pytile.jit(pass_configs=FAST_MATH)
-def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, has_tma: bool, is_amd: bool) -> Any:
+def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, adds_by_tma: bool, is_amd: bool) -> Any:
     """`Extra` is the lists of query blocks and of key blocks, if any, and the captured tensors and their gradients.
 
     `dK` and `dV` have an axis of `parts` of the query heads, at least one for each head of keys. The caller adds those
@@ -40,7 +40,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
     k_shape, v_shape = ((batch, k_total, heads.kv_count, dim) for dim in (heads.dim, heads.value_dim))
     mods, lists = parsed(pattern.mods), block_lists("queries") + block_lists("keys") if pattern.blocks else []
     # Without TMA, each lane adds its own elements to the sum, which coalesces only in the accumulator's order.
-    is_permuted = not (has_tma or is_amd)
+    is_permuted = not (adds_by_tma or is_amd)
     sum_shape = (bm * width // 32, 32) if is_permuted else (bm, width)
 
     @T.prim_func
@@ -134,7 +134,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                 if is_permuted:
                     for i, j in T.Parallel(bm, width):
                         T.atomic_add(dQSum[b, head, tile, *_permuted(i, j, width)], d_q[i, j])
-                elif has_tma:
+                elif adds_by_tma:
                     d_q_staged = T.alloc_shared((bm, width), "float32")
                     T.copy(d_q, d_q_staged)
                     T.atomic_add(dQSum[b, head, tile, :, :], d_q_staged)
