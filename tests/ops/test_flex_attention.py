@@ -146,6 +146,35 @@ def test_a_function_is_read_again_at_each_call(on_hopper, compilations):
         assert step != 1 or len(compilations) == before
 
 
+def gated_without_a_gradient(score, query, key):
+    with torch.no_grad():
+        gate = score.sigmoid()
+    return score * gate
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda _, score: score.round())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def test_no_grad_holds_for_captured_tensors(on_hopper):
+    bias = torch.randn(24, requires_grad=True)
+
+    def score_mod(score, b, h, query, key):
+        with torch.no_grad():
+            frozen = bias[query]
+        return score * frozen + bias[key]
+
+    check(inputs(20, 24, heads=1, dim=16), score_mod, learned=[bias], rival=reference.flex_attention)
+
+
+def test_lists_of_int64(on_hopper):
+    q, k, v = inputs(16, 32, heads=1, dim=16)
+    counts, indices = torch.tensor([[[1]]]), torch.tensor([[[[1, 0]]]])
+    out = flex_attention(q, k, v, block_mask=BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=16))
+    assert_rounded(out, reference.flex_attention(q, k[:, :, 16:], v[:, :, 16:]))
+
+
 TABLE = torch.tensor([3, -1, 0, 2, -4], dtype=torch.int8)
 FUNCTIONS = {
     "integers": lambda s, q, k: (
@@ -168,6 +197,18 @@ FUNCTIONS = {
     ),
     "constants": lambda s, q, k: (
         torch.add(s, q, alpha=0.1).masked_fill(k == 3, -math.inf) + torch.tensor(2.0) * (1 - s)
+    ),
+    "no_grad": gated_without_a_gradient,
+    "decimals": lambda s, q, k: torch.round((q - k) / 7, decimals=1) + torch.round(k * 3.1, decimals=-1) / 20,
+    "quotients of floats": lambda s, q, k: (
+        (k - 9.0) // 0.1 % 2 + (q - k).float() % 0.1 * 10 + (k - 9.0) % -2.5 + (k - 9.0) // -2.5 / 4
+    ),
+    "signs and distances": lambda s, q, k: (
+        torch.copysign(s.abs().log1p(), s) - torch.hypot(s, k / 9 + 1) + torch.fmax(s, q / 9) + (-1) ** (q - k)
+    ),
+    "dtypes of results": lambda s, q, k: (
+        torch.where(k <= q, s * s.new_tensor(0.5), torch.finfo((s * q).dtype).min)
+        + torch.tensor(2, dtype=(q + k).dtype)
     ),
     "the least float": lambda s, q, k: torch.where(k <= q, s, torch.finfo(s.dtype).min).to(s.dtype),
 }
@@ -193,6 +234,9 @@ def test_operations_and_their_derivatives(on_hopper, name):
         (lambda s, q: s + torch.ones(8, 8)[:, q], "a slice"),
         (lambda s, q: s + torch.ones(8)[q, q], "more indices"),
         (lambda s, q: s + torch.ones(8)[s], "must be int32 or int64"),
+        (lambda s, q: s + s.view(torch.int32), "`view` as another dtype"),
+        (lambda s, q: StraightThrough.apply(s), "torch.autograd.Function"),
+        (lambda s, q: s + torch.as_tensor(q), "`torch.as_tensor` of a score"),
         (lambda s, q: None, "single numbers"),
     ],
 )

@@ -92,6 +92,7 @@ def _blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[list[int] | None,
                 indices,
                 *((counts, indices[..., :0]) if full_counts is None else (full_counts, full_indices)),
             )
+    lists = [it.int() if it.dtype == torch.int64 else it for it in lists]  # as argsort and sum leave them
     return list(mask.BLOCK_SIZE), [
         it if it.ndim == 3 + at % 2 else it[(None,) * (3 + at % 2 - it.ndim)] for at, it in enumerate(lists)
     ]

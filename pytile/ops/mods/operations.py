@@ -20,8 +20,23 @@ def _divisor(value: Any) -> Any:
     return T.if_then_else(value == 0, 1, value)
 
 
+def _wraps(rest: Any, b: Any) -> Any:
+    return T.And(rest != 0, (rest < 0) != (b < 0))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    if not _is_float(a):
+        return a % _divisor(b)
+    rest = T.fmod(a, b)
+    return T.if_then_else(_wraps(rest, b), rest + b, rest)
+
+
 def _floor_divide(a: Any, b: Any) -> Any:
-    return T.floor(T.ieee_fdiv(a, b)) if _is_float(a) else a // _divisor(b)
+    """From the exact remainder, since a quotient may round up to a whole number: 1 // 0.1 is 9."""
+    if not _is_float(a):
+        return a // _divisor(b)
+    rest = T.fmod(a, b)
+    return T.if_then_else(b == 0, a / b, T.nearbyint(T.ieee_fdiv(a - rest, b)) - T.cast(_wraps(rest, b), a.dtype))
 
 
 def _trunc_divide(a: Any, b: Any) -> Any:
@@ -39,7 +54,9 @@ def power(base: Any, exponent: Any, known_base: Any, known_exponent: Any) -> Any
         product = reduce(operator.mul, [base] * abs(int(known_exponent)), T.cast(1, base.dtype))
         return product if known_exponent >= 0 else 1 / product
     if not _is_float(base):
-        require(known_base == 2, "flex attention cannot translate `pow` of integers to a power that varies")
+        require(known_base in (-1, 2), "flex attention cannot translate `pow` of integers to a power that varies")
+        if known_base == -1:
+            return 1 - 2 * (exponent & 1)
         return T.if_then_else(exponent < 0, 0, base << T.max(exponent, 0) >> 1)
     size = T.if_then_else(exponent == 0, 1.0, T.pow(T.abs(base), exponent))
     signed = T.if_then_else(
@@ -50,8 +67,8 @@ def power(base: Any, exponent: Any, known_base: Any, known_exponent: Any) -> Any
 
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _SAME_NAME = (
-    "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp exp2 expm1 floor isinf isnan log log10 log1p "
-    "log2 rsqrt sigmoid sin sinh sqrt tan tanh trunc"
+    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 expm1 floor hypot isinf isnan log "
+    "log10 log1p log2 rsqrt sigmoid sin sinh sqrt tan tanh trunc"
 )
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
@@ -68,10 +85,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda a: 1 / a,
     "floor_divide": _floor_divide,
     "trunc_divide": _trunc_divide,
-    "remainder": lambda a, b: a - _floor_divide(a, b) * b if _is_float(a) else a % _divisor(b),
+    "remainder": _remainder,
     "fmod": lambda a, b: T.fmod(a, b) if _is_float(a) else T.truncmod(a, _divisor(b)),
     "maximum": _extreme(T.max),
     "minimum": _extreme(T.min),
+    "fmax": T.max,
+    "fmin": T.min,
     "pow": power,
     "relu": lambda a: T.if_then_else(a < 0, 0, a),
     "round": lambda a: T.nearbyint(a) if _is_float(a) else a,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pytile.errors import ArgumentError
-from pytile.ops.arguments import dtype_name
+from pytile.ops.arguments import dtype_name, require
 from pytile.ops.mods.graph import INPUTS, Captured
 
 Function = Callable[..., Any]
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     function: Function
     arguments: tuple[Operand, ...]
     keywords: tuple[tuple[str, Operand], ...]
+    is_detached: bool  # by a torch.no_grad() inside the function
 
 
 class Recording(NamedTuple):
@@ -37,34 +38,52 @@ class Recording(NamedTuple):
 
 
 def record(
-    score_mod: Function | None, mask_mod: Function | None, device: torch.device
+    score_mod: Function | None, mask_mod: Function | None, device: torch.device, last_dtype: Function
 ) -> tuple[Recording, list[Tensor]]:
-    """Also gives the tensors that they capture."""
-    recorder = _Recorder(device)
+    """Also gives the tensors that they capture. `last_dtype` finds the dtype of a recording's last step."""
+    recorder = _Recorder(device, last_dtype)
     inputs = [_Symbol(recorder, number) for number in range(len(INPUTS))]
     score = None if score_mod is None else recorder.operand(score_mod(*inputs))
     mask = None if mask_mod is None else recorder.operand(mask_mod(*inputs[1:]))
     tensors = [it if it.ndim or it.device == device else it.to(device) for it in recorder.tensors]
-    is_training = torch.is_grad_enabled()
-    kinds = (Captured(it.ndim, dtype_name(it), is_training and it.requires_grad) for it in tensors)
-    return Recording(tuple(recorder.steps), tuple(kinds), score, mask), tensors
+    return Recording(tuple(recorder.steps), recorder.kinds(), score, mask), tensors
 
 
 class _Recorder:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, last_dtype: Function) -> None:
+        self.device, self._last_dtype = device, last_dtype
+        self._is_training, self._has_forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
 
+    def kinds(self) -> tuple[Captured, ...]:
+        return tuple(Captured(it.ndim, dtype_name(it), self._is_training and it.requires_grad) for it in self.tensors)
+
+    def dtype(self, number: int) -> Any:
+        if number < len(INPUTS):
+            return INPUT_DTYPES[number]
+        return self._last_dtype(Recording(tuple(self.steps[: number - len(INPUTS) + 1]), self.kinds(), None, None))
+
+    def _is_detached(self) -> bool:
+        return self._is_training and not torch.is_grad_enabled()
+
     def call(self, function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> "_Symbol":
+        is_detached = self._is_detached()
+        # A Function's `forward` turns off both modes of differentiation, and its `backward` would be lost.
+        require(
+            not is_detached or torch._C._is_fwd_grad_enabled() == self._has_forward_mode,
+            "flex attention cannot differentiate a torch.autograd.Function or inference mode inside its functions",
+            "use `.detach()`, as in `x + (f(x) - x).detach()`",
+        )
         named = tuple((name, self.operand(it)) for name, it in keywords.items())
-        self.steps.append(Step(function, tuple(map(self.operand, arguments)), named))
+        self.steps.append(Step(function, tuple(map(self.operand, arguments)), named, is_detached))
         return _Symbol(self, len(INPUTS) + len(self.steps) - 1)
 
     def operand(self, value: Any) -> Operand:
         if isinstance(value, _Symbol):
             return Operand("result", value.number)
         if isinstance(value, Tensor):
+            value = value.detach() if value.requires_grad and self._is_detached() else value
             self.tensors += [] if any(it is value for it in self.tensors) else [value]
             return Operand("tensor", next(at for at, it in enumerate(self.tensors) if it is value))
         if isinstance(value, tuple | list):
@@ -96,9 +115,11 @@ class _Symbol:
 
     @property
     def dtype(self) -> Any:
-        return (
-            INPUT_DTYPES[self.number] if self.number < len(INPUTS) else self.recorder.call(getattr, (self, "dtype"), {})
-        )
+        return self.recorder.dtype(self.number)
+
+    def new_tensor(self, data: Any, **keywords: Any) -> Tensor:
+        """It is captured, since a traced one would lose its values."""
+        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device, **keywords})
 
     def __getattr__(self, name: str) -> Function:
         if name.startswith("__"):
@@ -120,6 +141,12 @@ class _Symbol:
         raise ArgumentError(
             "flex attention cannot make a Python number of a score or an index",
             "use torch's functions in place of math's, and a tensor in place of a list",
+        )
+
+    def __len__(self) -> NoReturn:
+        raise ArgumentError(
+            "flex attention cannot translate `len`, `torch.tensor` or `torch.as_tensor` of a score or an index",
+            "it is a tensor already, and `.to` changes its dtype",
         )
 
     __float__ = __int__ = __iter__ = __index__

@@ -1,6 +1,6 @@
 """Turns a recording into a graph of scalar operations. `make_fx` finds its dtypes, derivatives and core operations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -28,8 +28,28 @@ _OWN_OPERANDS = {"where": 1, "isnan": 1, "isinf": 1}  # so many of the first kee
 
 def trace(score_mod: Function | None, mask_mod: Function | None, device: torch.device) -> tuple[str, list[Tensor]]:
     """The text of their `Mods`, and the tensors that they capture."""
-    recording, tensors = record(score_mod, mask_mod, device)
+    recording, tensors = record(score_mod, mask_mod, device, _last_dtype)
     return _translated(recording), tensors
+
+
+def _apart(function: Callable[[list[Tensor]], Any]) -> Any:
+    """Calls it on the functions' inputs, in a thread that has none of the caller's modes and hooks."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(
+            lambda: function([torch.empty((), dtype=it, device="meta") for it in INPUT_DTYPES])
+        ).result()
+
+
+@lru_cache(maxsize=256)
+def _last_dtype(recording: Recording) -> Any:
+    last = _apart(lambda inputs: _Replay(recording).steps(*inputs))
+    require(isinstance(last, Tensor), "flex attention cannot translate `.dtype` of anything but a single number")
+    return last.dtype
+
+
+def _rounded(value: Tensor, *, decimals: int) -> Tensor:
+    unit = 10.0 ** abs(decimals)
+    return (value * unit).round() / unit if decimals >= 0 else (value / unit).round() * unit
 
 
 @lru_cache(maxsize=256)
@@ -43,13 +63,8 @@ def _translated(recording: Recording) -> str:
 
     activations = [getattr(torch.ops.aten, it) for it in ("elu", "gelu", "hardtanh", "leaky_relu")]
     decompositions = {**core_aten_decompositions(), **get_decompositions(activations)}
-
-    def to_aten() -> fx.Graph:
-        inputs = (torch.empty((), dtype=it, device="meta") for it in INPUT_DTYPES)
-        return make_fx(lambda *it: replay.run(*it), decompositions)(*inputs).graph
-
-    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes and hooks
-        graph = thread.submit(to_aten).result()
+    decompositions[torch.ops.aten.round.decimals] = _rounded
+    graph = _apart(lambda inputs: make_fx(lambda *it: replay.run(*it), decompositions)(*inputs).graph)
     return _Translator(recording, replay.read, graph).mods.text
 
 
@@ -70,11 +85,17 @@ class _Replay:
         self._indices: list[tuple[Tensor, ...]] = []
         self.read: list[int] = []  # the tensor of each element
 
-    def run(self, score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
-        self._results += score.requires_grad_(), batch, head, query, key
-        for function, arguments, keywords in self._recording.steps:
+    def steps(self, *inputs: Tensor) -> Any:
+        """Gives the last one's result."""
+        self._results += inputs
+        for function, arguments, keywords, is_detached in self._recording.steps:
             values, named = tuple(map(self._value, arguments)), {name: self._value(it) for name, it in keywords}
-            self._results.append(self._call(function, values, named))
+            result = self._call(function, values, named)
+            self._results.append(result.detach() if is_detached and isinstance(result, Tensor) else result)
+        return self._results[-1]
+
+    def run(self, score: Tensor, *indices: Tensor) -> Any:
+        self.steps(score.requires_grad_(), *indices)
         new, mask = (it and self._tensor(self._value(it)) for it in (self._recording.score, self._recording.mask))
         require(mask is None or mask.dtype == torch.bool, "mask_mod must return a bool")
         leaves = [score, *(it for it in self._elements if it.requires_grad)]
@@ -183,6 +204,9 @@ class _Translator:
         if node in self._loads:
             tensor, indices = self._loads[node]
             return self._add("load", dtype, *map(self._of, indices), value=tensor)
+        require(
+            node.target is not torch.ops.aten.view.dtype, "flex attention cannot translate a `view` as another dtype"
+        )
         if op in _COPIES:
             return self._as(node.args[_COPIES[op]], dtype)
         if op == "to_copy":
@@ -192,6 +216,8 @@ class _Translator:
             return self._as(node.args[0], dtype)
         op = f"{mode}_divide" if (mode := node.kwargs.get("rounding_mode")) else op
         require(op in OPERATIONS or op == "clamp", refusal, "docs/ops.md lists the operations that it can")
+        for keyword in node.kwargs:
+            require(keyword in ("alpha", "rounding_mode"), f"{refusal} with `{keyword}`")
         if op == "clamp":
             return self._clamped(node, dtype)
         operands = list(self._operands(op, node, dtype))
