@@ -157,6 +157,11 @@ class StraightThrough(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: gradient)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, score: score)
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
 def test_no_grad_holds_for_captured_tensors(on_hopper):
     bias = torch.randn(24, requires_grad=True)
 
@@ -236,6 +241,7 @@ def test_operations_and_their_derivatives(on_hopper, name):
         (lambda s, q: s + torch.ones(8)[s], "must be int32 or int64"),
         (lambda s, q: s + s.view(torch.int32), "`view` as another dtype"),
         (lambda s, q: StraightThrough.apply(s), "torch.autograd.Function"),
+        (lambda s, q: Reversed.apply(s), "torch.autograd.Function"),
         (lambda s, q: s + torch.as_tensor(q), "`torch.as_tensor` of a score"),
         (lambda s, q: None, "single numbers"),
     ],

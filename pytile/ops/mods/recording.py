@@ -3,6 +3,7 @@
 That is cheap enough to do at each call, so a function that has come to capture other tensors or numbers is never stale.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partialmethod
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +17,7 @@ from pytile.ops.mods.graph import INPUTS, Captured
 
 Function = Callable[..., Any]
 INPUT_DTYPES = (torch.float32, *[torch.int32] * 4)
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Operand(NamedTuple):
@@ -52,12 +54,12 @@ def record(
 class _Recorder:
     def __init__(self, device: torch.device, last_dtype: Function) -> None:
         self.device, self._last_dtype = device, last_dtype
-        self._is_training, self._has_forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        self.is_training = torch.is_grad_enabled()
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []
 
     def kinds(self) -> tuple[Captured, ...]:
-        return tuple(Captured(it.ndim, dtype_name(it), self._is_training and it.requires_grad) for it in self.tensors)
+        return tuple(Captured(it.ndim, dtype_name(it), self.is_training and it.requires_grad) for it in self.tensors)
 
     def dtype(self, number: int) -> Any:
         if number < len(INPUTS):
@@ -65,18 +67,11 @@ class _Recorder:
         return self._last_dtype(Recording(tuple(self.steps[: number - len(INPUTS) + 1]), self.kinds(), None, None))
 
     def _is_detached(self) -> bool:
-        return self._is_training and not torch.is_grad_enabled()
+        return self.is_training and not torch.is_grad_enabled()
 
     def call(self, function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> "_Symbol":
-        is_detached = self._is_detached()
-        # A Function's `forward` turns off both modes of differentiation, and its `backward` would be lost.
-        require(
-            not is_detached or torch._C._is_fwd_grad_enabled() == self._has_forward_mode,
-            "flex attention cannot differentiate a torch.autograd.Function or inference mode inside its functions",
-            "use `.detach()`, as in `x + (f(x) - x).detach()`",
-        )
         named = tuple((name, self.operand(it)) for name, it in keywords.items())
-        self.steps.append(Step(function, tuple(map(self.operand, arguments)), named, is_detached))
+        self.steps.append(Step(function, tuple(map(self.operand, arguments)), named, self._is_detached()))
         return _Symbol(self, len(INPUTS) + len(self.steps) - 1)
 
     def operand(self, value: Any) -> Operand:
@@ -108,6 +103,16 @@ class _Symbol:
         given = [*arguments, *(keywords or {}).values()]
         items = (item for it in given for item in (it if isinstance(it, tuple | list) else [it]))
         return next(it for it in items if isinstance(it, cls)).recorder.call(function, arguments, keywords or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Torch asks this of a Function's arguments, even if it does no more. Its `backward` would be lost."""
+        require(
+            not self.recorder.is_training or sys._getframe(1).f_code is not _APPLY,
+            "flex attention cannot differentiate a torch.autograd.Function inside its functions",
+            "use `.detach()`, as in `x + (f(x) - x).detach()`",
+        )
+        return _Symbol
 
     @property
     def device(self) -> torch.device:
