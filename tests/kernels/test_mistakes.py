@@ -207,7 +207,7 @@ FUNCTIONS = [
     ("def main(\n    A: T.Tensor((4,), 'flaot'),  # here\n):\n    pass", "not a dtype", "float32"),
     ("def main(A: T.Tensor((8 / 2,))):  # here\n    pass", "must be an integer", "`//`"),
     ("def main(A: T.StridedTensor((4, 4), (1,))):  # here\n    pass", "2 axes but 1 strides", "one stride"),
-    ("def main(*A: T.int32):  # here\n    pass", r"\*args", "annotate each"),
+    ("def main(*A: T.int32):  # here\n    pass", "a list of annotations", "* count"),
     ("def main(A: T.Tensor(4)):  # here\n    pass", "launches no kernel", "T.Kernel"),
     ("def main(A: T.Tensor(4)):  # here\n    return A", "cannot return", "tensor parameter"),
     ("def main(A: T.Tensor(4)):\n    A[0] = 1  # here", "outside any kernel", "T.Kernel"),
