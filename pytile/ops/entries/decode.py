@@ -19,6 +19,7 @@ from pytile.ops.entries.heads import (
     check_splits,
     heads_of,
     in_value_parts,
+    is_large,
     scale_of,
     small_tiles,
 )
@@ -29,7 +30,8 @@ from pytile.ops.kernels.decode import Decoding, decode
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
-_RESIDENT = 2  # the resident blocks that an SM needs to saturate memory bandwidth
+_ONE_WARP = Tiles(16, 32, 3, 32)  # for few rows, most of a WGMMA's 64 would be padding
+_RESIDENT, _RESIDENT_WARPS = 2, 4  # the blocks that an SM needs to saturate memory bandwidth
 _THREE_LARGE_STAGES = 128 << 10  # bytes, with the queries
 
 
@@ -200,7 +202,10 @@ def _plan(*arguments: Any) -> Launch:
         layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8, key_mask is not None
     )
     how, new_out = how._replace(has_lse=bool(has_lse or block_size)), allocator(q, out_shape)
-    tiles = _tiles(heads_of(q, v), choose_target(), block_size, bool(fp8))
+    heads, target = heads_of(q, v), choose_target()
+    is_plain = target.has_wgmma and layout == "padded" and not (fp8 or block_size or is_large(heads))
+    has_few_rows = q.shape[1:-1].numel() <= _ONE_WARP.queries * heads.kv_count
+    tiles = _ONE_WARP if is_plain and has_few_rows else _tiles(heads, target, block_size, bool(fp8))
     start = _plan_kernel(
         how, tiles, q, k, v, min(keys, window or keys), splits, scale, (reach, softcap or 0.0, v_scale)
     )
@@ -290,7 +295,8 @@ def _plan_kernel(
     """`keys` is a guess at the longest sequence, since the host must not wait to read the lengths."""
     heads, rows, tokens = heads_of(q, v), q.shape[:-1].numel(), q.shape[1] if q.ndim == 4 else 1
     blocks = len(q) * heads.kv_count * cdiv(tokens * heads.group, tiles.queries)
-    splits = splits or count_splits(blocks, cdiv(keys, tiles.keys), _RESIDENT * sm_count(q.device))
+    resident = _RESIDENT_WARPS if tiles == _ONE_WARP else _RESIDENT
+    splits = splits or count_splits(blocks, cdiv(keys, tiles.keys), resident * sm_count(q.device))
     kernel, has_tokens = decode(heads, how, tiles), q.ndim == 4
     is_aligned = all(map(has_aligned_rows, (q if has_tokens else q[:, None], k, v)))
 
