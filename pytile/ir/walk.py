@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from pytile.ir.expressions import ONE, Address, Binary, Buffer, Const, Expr, Load, Var, View
+from pytile.ir.expressions import ONE, Address, Binary, Buffer, Const, Expr, Load, Select, Var, View
 from pytile.ir.statements import (
     Access,
     AllReduce,
@@ -139,6 +139,15 @@ def subexpressions(node: Expr | View | Stmt) -> list[Expr]:
 
 def loads(node: Expr | View | Stmt) -> list[Load]:
     return [expr for expr in subexpressions(node) if isinstance(expr, Load)]
+
+
+def certain_loads(expr: Expr) -> Iterator[Load]:
+    """Those that happen whenever it is evaluated: in no arm of a select, nor on the right of `and` or `or`."""
+    if isinstance(expr, Load):
+        yield expr
+    is_lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
+    for operand in operands(expr)[: 1 if is_lazy else None]:
+        yield from certain_loads(operand)
 
 
 def variables(node: Expr | View | Stmt) -> set[Var]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytile.ir.expressions import Binary, Const, Expr, Load, Scope, Select, Text, Var, all_of, as_index, cast
+from pytile.ir.expressions import Const, Load, Scope, Text, Var, all_of, as_index, cast
 from pytile.ir.statements import Block, For, If, Invoke, Let, Parallel, Stmt, Store
-from pytile.ir.walk import blocks, bound_by, loads, operands, statements, variables
+from pytile.ir.walk import blocks, bound_by, certain_loads, loads, operands, statements, variables
 from pytile.passes.place import Place
 
 _LONGEST_MASKED = 1024  # a run-time extent that may be longer is strip-mined
@@ -73,7 +73,7 @@ def _sides(loop: Parallel, var: Var, place: Place, scope: Scope) -> Iterator[tup
     inner = {var for stmt in statements(loop.body) for var in bound_by(stmt)}
     place = place.inside(loop)[0]
     for stmt in (it for it in loop.body if not blocks(it)):
-        elements = [it for operand in operands(stmt) for it in _certain_loads(operand)]
+        elements = [it for operand in operands(stmt) for it in certain_loads(operand)]
         for element in [*elements, *([Load(stmt.buffer, stmt.indices)] if isinstance(stmt, Store) else [])]:
             sides = element.buffer.static_shape if element.buffer.scope == scope else ()
             for index, side in zip(element.indices, sides, strict=False):
@@ -81,11 +81,3 @@ def _sides(loop: Parallel, var: Var, place: Place, scope: Scope) -> Iterator[tup
                 if variables(offset).isdisjoint({var, place.thread, *inner}) and not loads(offset):
                     yield side, element.buffer.name
         place = place.after(stmt)
-
-
-def _certain_loads(expr: Expr) -> Iterator[Load]:
-    if isinstance(expr, Load):
-        yield expr
-    is_lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
-    for operand in operands(expr)[: 1 if is_lazy else None]:
-        yield from _certain_loads(operand)

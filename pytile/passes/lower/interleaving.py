@@ -18,18 +18,25 @@ from pytile.ir.effects import accesses
 from pytile.ir.expressions import (
     ZERO,
     Address,
-    Binary,
     Buffer,
     Expr,
     Load,
-    Select,
     Var,
     all_of,
     indices,
     is_memory,
 )
 from pytile.ir.statements import Block, Declare, For, If, Invoke, Let, Stmt, Store
-from pytile.ir.walk import bound_by, loads, map_blocks, operands, statements, substitute, transform, variables
+from pytile.ir.walk import (
+    bound_by,
+    certain_loads,
+    loads,
+    map_blocks,
+    statements,
+    substitute,
+    transform,
+    variables,
+)
 from pytile.passes.alignment import WIDEST_ACCESS, alignment
 from pytile.passes.build import inside, unrolled
 from pytile.passes.lower.runs import Lanes
@@ -138,7 +145,7 @@ def _accesses(body: Block, group_of: _Grouping, place: Place) -> Iterator[_Acces
         return
     for position, stmt in enumerate(body):
         if isinstance(stmt, Let | Store):
-            nodes: list[Load | Store] = [*_sure_loads(stmt.value), *([stmt] if isinstance(stmt, Store) else [])]
+            nodes: list[Load | Store] = [*certain_loads(stmt.value), *([stmt] if isinstance(stmt, Store) else [])]
             for node in nodes:
                 is_candidate = counts[node.buffer.root] > 1 and _is_in_a_known_row(node, place.facts)
                 if is_candidate and (found := group_of(node, place.facts)):
@@ -154,14 +161,6 @@ def _is_in_a_known_row(node: Load | Store, facts: Facts) -> bool:
 def _is_paired(stmt: Stmt) -> bool:
     """Whether it may be what an earlier stride, or an inner block, has left."""
     return isinstance(stmt, Declare | For) or (isinstance(stmt, Invoke) and stmt.name == "copy" and not stmt.imported)
-
-
-def _sure_loads(expr: Expr) -> Iterator[Load]:
-    if isinstance(expr, Load):
-        yield expr
-    is_lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
-    for operand in operands(expr)[: 1 if is_lazy else None]:
-        yield from _sure_loads(operand)
 
 
 def _within_lane(stride: int, node: Load | Store, facts: Facts) -> tuple[_Group, int]:
