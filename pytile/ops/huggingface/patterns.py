@@ -1,4 +1,4 @@
-"""Recognizes a mask function by running them on symbols. Dynamo can follow that, but cannot read closures."""
+"""Recognizes a mask function by running it on symbols. Dynamo can follow that, but cannot read closures."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
