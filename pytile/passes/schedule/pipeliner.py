@@ -28,7 +28,7 @@ from pytile.passes.schedule.rotation import lost_binding, rotated, with_late_rel
 from pytile.targets.matrices import WARPGROUP
 
 _MOST_STATEMENTS = 96
-_UNROLLED = 4
+_UNROLLED = (8, 4)  # the first of which a loop has at least twice the iterations
 _MOST_WARPGROUPS = 2  # more than these keep the tensor cores busy among themselves
 _WORTHWHILE = 0.97  # of the cycles of a simpler schedule
 
@@ -66,7 +66,9 @@ class _Pipeliner:
         if best.delayed:
             return with_late_releases(loop, best.order, best.delayed)
         result = loop if best is written else replace(loop, body=_drained_at_scans(best.order))
-        result = replace(result, unroll=_UNROLLED) if _only_scales(loop, place) else result
+        factors = (it for it in _UNROLLED if place.facts.bounds(loop.extent).high >= 2 * it)
+        if _only_scales(loop, place) and (factor := next(factors, None)):
+            result = replace(result, unroll=factor)
         return None if result is loop else (result,)
 
     def _overlapped(self, loop: For, place: Place, graph: Graph, scheduler: Scheduler, written: Schedule) -> Schedule:
@@ -129,7 +131,7 @@ def _only_scales(loop: For, place: Place) -> bool:
         case [Gemm() as gemm, Parallel() as scaling] if is_fed and gemm.c.buffer in read(scaling):
             work = work_of((scaling,), place.target)
             is_short = not work.special and all(it.buffer.scope == "fragment" for it in accesses(scaling) if it.writes)
-            return is_short and place.options.overlap and place.facts.bounds(loop.extent).high >= 2 * _UNROLLED
+            return is_short and place.options.overlap
     return False
 
 
