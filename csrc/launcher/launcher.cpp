@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "calling.h"
+#include "layouts.h"
 #include "plan.h"
 
 namespace launcher {
@@ -137,6 +138,9 @@ PYBIND11_MODULE(_launcher, module) {
   py::class_<Launcher, std::shared_ptr<Launcher>>(module, "Launcher")
       .def(py::init<Signature, Plan, vector<py::object>, py::object, py::object, py::object, py::object>())
       .def_property_readonly("call", &as_function<Launcher>);
+  py::class_<Layouts, std::shared_ptr<Layouts>>(module, "Layouts")
+      .def(py::init<>())
+      .def_property_readonly("call", &as_function<Layouts>);
   module.def("call_directly", &call_directly);
 }
 

@@ -40,6 +40,8 @@ class Torch {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject *>(tensor_type_.ptr()));
   }
 
+  bool try_view(py::handle object, dlpack::Tensor &tensor) const { return reader_.view(object, tensor); }
+
   // Refuses a tensor whose memory does not hold its values.
   dlpack::Tensor view(py::handle object, const std::string &name) const {
     if (!is_tensor(object))

@@ -6,29 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import peek_interpreter_stack
 from torch.autograd import forward_ad
 
 from pytile.jit.graphs.tracers import is_tracing
-from pytile.ops.arguments import CHUNK_BYTES
+from pytile.runtime._launcher import Layouts
 
 Launch = Callable[..., Any]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_OPTIONS = {type(None), bool, int, float}  # looking up a type costs less than `isinstance` of Tensor
 _MOST_PLANS = 4096  # a growing cache has new shapes at each token
 _LAUNCHES: dict[tuple[Any, ...], Launch] = {}
+_layouts = Layouts().call
 
 
 def is_direct(*tensors: Any, optional: Sequence[Any] = ()) -> bool:
     """Whether these are plain tensors, or None if `optional`, and nothing traces, watches or differentiates a call."""
-    if torch.compiler.is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_tracing():
+    if torch.compiler.is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return False
+    if _is_torch_function_mode_enabled() and is_tracing():
         return False
     if forward_ad._current_level >= 0 or peek_interpreter_stack() is not None:
         return False
     has_gradients = torch.is_grad_enabled()
-    for it in (*tensors, *[it for it in optional if it is not None]) if optional else tensors:
+    for it in optional:
+        if it is not None:
+            tensors += (it,)
+    for it in tensors:
         if type(it) not in _PLAIN or (has_gradients and it.requires_grad) or it.is_meta or it.is_neg():
             return False
     return True
@@ -41,8 +46,7 @@ def planned(plan: Callable[..., Launch]) -> Callable[..., Launch]:
     """
 
     def cached(*arguments: Any) -> Launch:
-        kinds = [it if type(it) in _OPTIONS else _kind(it) for it in arguments]
-        key = plan, os.environ.get("PYTILE_TARGET"), *kinds
+        key = plan, os.environ.get("PYTILE_TARGET"), _layouts(arguments)
         if (launch := _LAUNCHES.get(key)) is None:
             if len(_LAUNCHES) >= _MOST_PLANS:
                 forget_plans()
@@ -62,7 +66,3 @@ def allocator(given: Tensor, shape: Sequence[int]) -> Callable[[Tensor], Tensor]
     if given.shape == sizes and given.stride() == given.new_empty(sizes, device="meta").stride():
         return torch.empty_like
     return lambda it: it.new_empty(sizes)
-
-
-def _kind(it: Any) -> Any:
-    return (it.shape, it.stride(), it.dtype, it.device, it.data_ptr() % CHUNK_BYTES) if isinstance(it, Tensor) else it

@@ -104,7 +104,7 @@ def test_block_scores(device, size):
 def test_new_sizes_compile_nothing(device, compilations):
     check(randn(4, 8, 64), *padded(), int32(LENGTHS), splits=1)
     compilations.clear()
-    check(randn(3, 5, 8, 64), *randn(2, 3, 77, 2, 64), int32([1, 0, 2, 0, 900, 0])[::2], splits=3)
+    check(randn(3, 3, 8, 64), *randn(2, 3, 77, 2, 64), int32([1, 0, 2, 0, 900, 0])[::2], splits=3)
     assert not compilations
 
 

@@ -66,6 +66,11 @@ def run_backward(
     start((*map(aligned_rows, inputs), lse, packed(norms), d_lse, d_q), d_k, d_v, (delta, *offsets), extra)
 
 
+def given_gradients(out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Autograd gives None for a result that was not used. That is nearly always the LSE, so no kernel fills zeros."""
+    return torch.zeros_like(out) if d_out is None else d_out, lse[:0] if d_lse is None else d_lse
+
+
 def is_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled()
 

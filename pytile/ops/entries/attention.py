@@ -8,8 +8,15 @@ from torch import Tensor
 
 from pytile.ops.arguments import FLOATS, require
 from pytile.ops.calls import Launch, allocator, is_direct, planned
-from pytile.ops.entries.attending import plan_forward, run_backward
-from pytile.ops.entries.heads import HUGE_DIM, check_heads, check_softcap, in_value_parts
+from pytile.ops.entries.attending import given_gradients, plan_forward, run_backward
+from pytile.ops.entries.heads import (
+    HUGE_DIM,
+    check_heads,
+    check_softcap,
+    in_value_parts,
+    needs_value_parts,
+    plan_in_value_parts,
+)
 from pytile.ops.kernels.attention import Pattern
 from pytile.ops.mods.common import capped_and_biased
 
@@ -38,7 +45,7 @@ def attention(
     """
     others, options = (sinks, alibi_slopes, q_offsets, k_offsets), (causal, window, scale, softcap)
     if is_direct(q, k, v, optional=others):
-        out, lse, _ = in_value_parts(v, lambda it: _plan(q, k, it, *others, *options, return_lse)(q, k, it, *others))
+        out, lse, _ = _plan(q, k, v, *others, *options, return_lse)(q, k, v, *others)
     else:
         is_learned = isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad and torch.is_grad_enabled()
         require(not is_learned, "alibi_slopes gets no gradient", "detach it, or add it in flex_attention's score_mod")
@@ -98,6 +105,8 @@ def _attention(
 def _plan(*arguments: Any) -> Launch:
     """Takes the operator's arguments, and whether the last two results are wanted. The launch takes the tensors."""
     q, k, v, sinks, alibi_slopes, q_offsets, _, causal, window, scale, softcap, has_statistics = arguments
+    if needs_value_parts(v):
+        return plan_in_value_parts(_plan, arguments[7:])
     out_shape, lse_shape, norms_shape = (it.shape for it in _outputs(*arguments[:-1]))
     if not (out_shape.numel() and k.numel()):
         options = arguments[7:-1]
@@ -148,7 +157,7 @@ def _attention_backward(
     """The last result is each row's `delta`: FlashAttention's D = rowsum(dO * O), less the gradient of the LSE."""
     d_q, d_k, d_v, delta = _gradients(q, k, v, out, lse)
     if not (out.numel() and k.numel()):
-        return d_q.zero_(), d_k.zero_(), d_v.zero_(), delta.copy_(-d_lse)
+        return d_q.zero_(), d_k.zero_(), d_v.zero_(), delta.copy_(-d_lse) if len(d_lse) else delta.zero_()
     pattern = _pattern(alibi_slopes, q_offsets, causal, window, softcap)
     groups = (q, k, v, d_out, out), (lse, norms, d_lse), (d_q, d_k, d_v, delta)
     inputs, statistics, gradients = (_batched(pattern, it) for it in groups)
@@ -159,13 +168,15 @@ def _attention_backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:7], *output)
     ctx.options = inputs[7:]
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     q, k, v, sinks, *others, out, lse, norms = ctx.saved_tensors
-    d_q, d_k, d_v, delta = _attention_backward(q, k, v, out, lse, norms, d_out, d_lse, *others, *ctx.options)
+    given = given_gradients(out, lse, d_out, d_lse)
+    d_q, d_k, d_v, delta = _attention_backward(q, k, v, out, lse, norms, *given, *others, *ctx.options)
     d_sinks = None
     if ctx.needs_input_grad[3]:
         weights = (sinks.float() - lse).clamp(max=0).exp().masked_fill(lse == -torch.inf, 0)

@@ -20,15 +20,16 @@ from pytile.ops.entries.heads import (
     heads_of,
     in_value_parts,
     is_large,
+    needs_value_parts,
+    plan_in_value_parts,
     scale_of,
     small_tiles,
 )
 from pytile.ops.hardware import count_splits, sm_count
-from pytile.ops.kernels.attention_block import Heads, Tiles
+from pytile.ops.kernels.attention_block import Tiles
 from pytile.ops.kernels.caches import Layout
 from pytile.ops.kernels.decode import Decoding, decode
 from pytile.runtime.devices import choose_target
-from pytile.targets import Target
 
 _ONE_WARP = Tiles(16, 32, 3, 32)  # for few rows, most of a WGMMA's 64 would be padding
 _RESIDENT, _RESIDENT_WARPS = 2, 4  # the blocks that an SM needs to saturate memory bandwidth
@@ -65,13 +66,12 @@ def decode_attention(
     others = lengths, page_table, offsets, key_mask
     options = causal, window, scale, softcap, k_scale, v_scale, splits, score_block_size
     if is_direct(q, k, v, optional=others):
-        out, lse, scores = in_value_parts(
-            v, lambda it: _plan(q, k, it, *others, *options, return_lse)(q, k, it, *others)
-        )
+        out, lse, scores = _plan(q, k, v, *others, *options, return_lse)(q, k, v, *others)
     else:
         out, lse, scores = in_value_parts(v, lambda it: _decode(q, k, it, *others, *options))
-    results = (out,) + ((lse,) if return_lse else ()) + (() if score_block_size is None else (scores,))
-    return results if len(results) > 1 else out
+    if score_block_size is None:
+        return (out, lse) if return_lse else out
+    return (out, lse, scores) if return_lse else (out, scores)
 
 
 def block_sparse_decode(
@@ -189,6 +189,8 @@ def _decode(
 def _plan(*arguments: Any) -> Launch:
     """Takes the operator's arguments, and whether the LSE is wanted. The launch takes the tensors."""
     q, k, v, lengths, page_table, offsets, key_mask, *options, has_lse = arguments
+    if needs_value_parts(v):
+        return plan_in_value_parts(_plan, (*options, has_lse))
     causal, window, scale, softcap, k_scale, v_scale, splits, block_size = options
     out_shape, lse_shape, scores_shape = (it.shape for it in _outputs(*arguments[:-1]))
     if not (out_shape.numel() and k.numel()):
@@ -202,10 +204,7 @@ def _plan(*arguments: Any) -> Launch:
         layout, has_lengths, causal, 0, bool(block_size), bool(window), bool(softcap), fp8, key_mask is not None
     )
     how, new_out = how._replace(has_lse=bool(has_lse or block_size)), allocator(q, out_shape)
-    heads, target = heads_of(q, v), choose_target()
-    is_plain = target.has_wgmma and layout == "padded" and not (fp8 or block_size or is_large(heads))
-    has_few_rows = q.shape[1:-1].numel() <= _ONE_WARP.queries * heads.kv_count
-    tiles = _ONE_WARP if is_plain and has_few_rows else _tiles(heads, target, block_size, bool(fp8))
+    tiles = _tiles(q, v, how, block_size)
     start = _plan_kernel(
         how, tiles, q, k, v, min(keys, window or keys), splits, scale, (reach, softcap or 0.0, v_scale)
     )
@@ -267,7 +266,7 @@ def _sparse_decode(
         return out.zero_()
     lists = list_chosen(blocks[:, :, None], block_size, _room(k, page_table), lengths)
     how = Decoding(_layout(k, page_table), lengths is not None, causal, block_size)
-    tiles, keys = _tiles(heads_of(q, v), choose_target(), block_size), (lists.shape[-1] - 1) * block_size
+    tiles, keys = _tiles(q, v, how, block_size), (lists.shape[-1] - 1) * block_size
     start = _plan_kernel(how, tiles, q, k, v, keys, splits, scale_of(q, scale))
     start(q, k, v, lengths, page_table, None, lists, out, None, None, None)
     return out
@@ -312,9 +311,13 @@ def _plan_kernel(
     return start
 
 
-def _tiles(heads: Heads, target: Target, block_size: int | None, is_fp8: bool = False) -> Tiles:
+def _tiles(q: Tensor, v: Tensor, how: Decoding, block_size: int | None) -> Tiles:
+    heads, target = heads_of(q, v), choose_target()
+    is_plain = target.has_wgmma and how.layout == "padded" and not (how.fp8 or block_size or is_large(heads))
+    if is_plain and q.shape[1:-1].numel() <= _ONE_WARP.queries * heads.kv_count:
+        return _ONE_WARP
     tiles = small_tiles(heads, target, keys=block_size or 64)
     has_room = target.shared_bytes >= _THREE_LARGE_STAGES
-    if is_fp8 and not has_room:  # its tiles are held twice
+    if how.fp8 and not has_room:  # its tiles are held twice
         return tiles._replace(stages=1)
     return tiles._replace(stages=3) if target.has_tma and has_room and tiles.keys < 64 else tiles

@@ -213,13 +213,15 @@ def _flex_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     query, key, value, lists, captured, *ctx.options = inputs
     ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(query, key, value, *output, *lists, *captured)
     ctx.list_count = len(lists)
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     query, key, value, out, lse, norms, *rest = ctx.saved_tensors
     lists, captured = rest[: ctx.list_count], rest[ctx.list_count :]
+    d_out, d_lse = attending.given_gradients(out, lse, d_out, d_lse)
     inputs, statistics = [query, key, value, d_out, out], [lse, norms, d_lse]
     d_query, d_key, d_value, *sums = _flex_backward(inputs, statistics, lists, captured, *ctx.options)
     kinds = zip(captured, parsed(ctx.options[0]).tensors, strict=True)

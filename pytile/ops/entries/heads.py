@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pytile.errors import ArgumentError
 from pytile.ops.arguments import CHUNK_BYTES, HALVES, Axes, check_scale, dtype_name
+from pytile.ops.calls import Launch
 from pytile.ops.kernels.attention_block import Heads, Tiles
 from pytile.ops.kernels.splits import MAX_SPLITS
 from pytile.targets import Target
@@ -47,9 +48,23 @@ def check_heads(
     return axes
 
 
+def needs_value_parts(v: Any) -> bool:
+    """An accumulator for values of a huge size would not fit."""
+    return isinstance(v, Tensor) and v.ndim > 0 and LARGEST_DIM < v.shape[-1] <= HUGE_DIM
+
+
+def plan_in_value_parts(plan: Callable[..., Launch], options: Sequence[Any]) -> Launch:
+    """For a plan that takes its launch's tensors, starting with q, k and v, and then these options."""
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+        return in_value_parts(v, lambda it: plan(q, k, it, *others, *options)(q, k, it, *others))
+
+    return launch
+
+
 def in_value_parts(v: Tensor, attend: Callable[[Tensor], Sequence[Any]]) -> Sequence[Any]:
-    """`attend(v)`, whose first result is the output. An accumulator for values of a huge size would not fit."""
-    if not (isinstance(v, Tensor) and v.ndim and LARGEST_DIM < v.shape[-1] <= HUGE_DIM):
+    """`attend(v)`, whose first result is the output."""
+    if not needs_value_parts(v):
         return attend(v)
     (first, *others), (second, *_) = attend(v[..., :LARGEST_DIM]), attend(v[..., LARGEST_DIM:])
     return torch.cat([first, second], -1), *others

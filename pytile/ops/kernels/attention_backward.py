@@ -32,7 +32,8 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
     """`Extra` is the lists of query blocks and of key blocks, if any, and the captured tensors and their gradients.
 
     `dK` and `dV` have an axis of `parts` of the query heads, at least one for each head of keys. The caller adds those
-    up. The blocks of `row_group` parts take their tiles of keys in step, so that the longest start first.
+    up. The blocks of `row_group` parts take their tiles of keys in step, so that the longest start first. An empty
+    `dLse` stands for zeros.
     """
     batch, q_total, k_total, bounds, parts = T.dynamic("batch, q_total, k_total, bounds, parts")
     bm, bn, dtype, width, value_width = tiles.queries, tiles.keys, heads.dtype, heads.width, heads.value_width
@@ -52,7 +53,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
         Out: rows("out", out_shape, dtype),
         Lse: elements("lse", q_shape[:3], "float32"),
         Norms: T.Tensor((*q_shape[:3], 2), "float32"),
-        dLse: elements("d_lse", q_shape[:3], "float32"),
+        dLse: elements("d_lse", T.dynamic("d_lse_batch, d_lse_total, d_lse_heads"), "float32"),
         dQ: rows("d_q", q_shape, dtype),
         dK: rows("d_k", (batch, k_total, parts, heads.dim), dtype),
         dV: rows("d_v", (batch, k_total, parts, heads.value_dim), dtype),

@@ -7,6 +7,7 @@ from pytile.ops.kernels.online_softmax import INITIAL_MAX, INV_SUM, MASKED, ROW_
 from pytile.runtime.devices import choose_target
 
 MAX_SPLITS = 128
+_SECTOR = 8  # elements
 _AT_ONCE = 16  # parts whose loads are in flight together
 
 
@@ -32,10 +33,9 @@ class Splits:
     def __init__(self, count: Any, Out: Any, Lse: Any, Norms: Any = None) -> None:
         rows, dim = Out.shape
         merged_rows = rows * T.min(count - 1, 1)
-        Parts = T.alloc_global((merged_rows, count, dim), "float32")
-        PartNorms = T.alloc_global((merged_rows, MAX_SPLITS, 2), "float32")
+        Workspace = T.alloc_global((merged_rows, count, _SECTOR + dim), "float32")  # a second costs the host 2 us
         self.count, self.Out, self.Lse, self.Norms = count, Out, Lse, Norms
-        self.Parts, self.PartNorms = Parts, PartNorms
+        self.PartNorms, self.Parts = Workspace[:, :, :2], Workspace[:, :, _SECTOR:]
 
     def share(self, split: Any, steps: Any) -> tuple[Any, Any]:
         """The range of steps that one split takes. It may be empty."""

@@ -9,8 +9,10 @@ from pytile.ops.kernels.attention_block import Heads
 
 _MIN_UTILIZATION = 0.9  # of the SMs, for persistent blocks that take causal tiles two at a time
 _FEW_WAVES = 12
-_BLOCK_OVERHEAD, _SUM_OVERHEAD = 256, 256  # a backward block's start and end, and the sum of parts, as so many queries
-_STAYS_IN_L2 = 32 << 20  # bytes of queries and of their gradients
+# As so many queries: a backward block's start and end, summing its part of dK and dV, and launching those sums.
+_BLOCK_OVERHEAD, _PART_OVERHEAD, _SUM_OVERHEAD = 128, 112, 200
+_STAYS_IN_L2 = 36 << 20  # bytes of queries and of their gradients
+_MISSING_L2 = 1.3  # times as long
 
 
 class TileScheduler(NamedTuple):
@@ -51,17 +53,21 @@ def plan_scheduler(rows: int, tiles: int, causal: bool, sm_count: int, may_persi
 
 def plan_backward(batch: int, heads: Heads, tiles: int, length: int, is_uneven: bool, sm_count: int) -> tuple[int, int]:
     """The backward kernel's `parts` and `row_group`, for so many tiles of keys and queries in a sequence."""
-    fitting = _STAYS_IN_L2 // (length * (6 * heads.dim + 2 * heads.value_dim)) if is_uneven else 1
+    fitting = _STAYS_IN_L2 / (length * (6 * heads.dim + 2 * heads.value_dim))  # heads
 
     def row_group(each: int) -> int:
-        return max(it for it in _divisors(batch * heads.q_count // each) if it <= max(fitting, 1))
+        most = max(fitting / each, 1) if is_uneven else 1
+        return max(it for it in _divisors(batch * heads.q_count // each) if it <= most)
 
     def duration(each: int) -> float:
         """In queries that one block goes through. Uneven blocks take from all of a sequence's to nearly none."""
-        rows, longest = batch * heads.q_count // each, each * length + _BLOCK_OVERHEAD
+        overhead = _BLOCK_OVERHEAD + _PART_OVERHEAD * (each < heads.group)
+        rows, longest = batch * heads.q_count // each, each * length + overhead
         if not is_uneven:
             return cdiv(rows * tiles, sm_count) * longest
-        row = tiles / sm_count * (longest + _BLOCK_OVERHEAD) / 2
+        row = tiles / sm_count * (longest + overhead) / 2
+        # Uneven blocks reach each head at different times, so all the heads of the rows in flight are in use.
+        row *= _MISSING_L2 if each > 1 and min(rows, sm_count / tiles) * each > fitting else 1
         return max(rows * row + longest / 8, (rows - row_group(each)) * row + longest)  # the last group starts late
 
     each = min(_divisors(heads.group), key=lambda it: duration(it) + _SUM_OVERHEAD * (it < heads.group))
