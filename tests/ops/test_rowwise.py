@@ -54,6 +54,12 @@ def test_short_rows_with_every_misalignment(device, launches):
             assert launches[-1][0] == x.untyped_storage().data_ptr()
 
 
+@pytest.mark.parametrize(("name", "length"), [("softmax", 1), ("softmax", 63), ("rms_norm", 83), ("rms_norm", 95)])
+def test_short_contiguous_rows_move_as_one_run(device, name, length):
+    check(name, x := among_nans(101, length, 8, length))
+    assert rowwise._choose_tile(x).lanes
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_vocabulary_of_odd_length(device, name):
     check(name, randn(3, 50257, dtype=torch.float32))
@@ -93,7 +99,7 @@ def test_tiles_hold_their_rows_with_little_padding(on_hopper):
     tiles = set()
     for length in [*range(64, 9000), *range(9000, 262145, 61), 262143, 262144]:
         tiles.add(tile := rowwise._choose_tile(torch.empty(2, length, dtype=torch.bfloat16, device="meta")))
-        needed = piece_length(length, tile.blocks) + (7 if length % 8 else 0)
+        needed = piece_length(length, tile.blocks) + (7 if length % 8 and not tile.lanes else 0)
         assert needed <= tile.width < max(needed * (1.25 if needed > 4096 else 1.5), needed + 64)
         assert tile.rows * tile.width % (tile.threads * 8) == 0
     assert len(tiles) < 80

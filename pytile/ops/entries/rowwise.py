@@ -21,6 +21,7 @@ _FEWEST_THREADS = 128
 _MOST_STAGED_THREADS = 256  # or twice that, in blocks so large that an SM holds only three
 _LARGE_PIECE_BYTES = 49152
 _FEWEST_STAGED_LANES = 8  # threads for each row, so that they store a cache line's worth at a time
+_WIDEST_FLAT, _FLAT_ELEMENTS = 96, 3072  # of unaligned rows that move as one run
 _WIDEST_IN_REGISTERS = 8192  # past this, shared memory keeps more rows on an SM
 _WIDEST_WITHOUT_CLUSTERS = 32768  # in registers, where the alternative is to read the row twice
 _PIECE_BYTES = 32768  # a longer row is shared by a cluster
@@ -126,6 +127,9 @@ def _choose_tile(x: Tensor) -> RowTile:
     is_aligned = has_aligned_rows(x) and length % vector == 0
     if is_aligned and length <= (_WIDEST_IN_REGISTERS if has_clusters else _WIDEST_WITHOUT_CLUSTERS):
         return _tile_for(length)
+    if length <= _WIDEST_FLAT and x.is_contiguous() and x.data_ptr() % CHUNK_BYTES == 0:
+        width = cdiv(length, 32) * 32
+        return RowTile(_FLAT_ELEMENTS // width, width, _FEWEST_THREADS, lanes=min(width // 4, 16))
     skewed = x.data_ptr() % CHUNK_BYTES != 0 or (x.stride(0) - length) % vector != 0
     blocks = min(next_power_of_2(cdiv(length * size, _PIECE_BYTES)), _LARGEST_CLUSTER) if has_clusters else 1
     piece = piece_length(length, blocks)

@@ -7,6 +7,7 @@ shared memory, which holds more of them, is filled asynchronously, and can be in
 from typing import Any, NamedTuple
 
 import pytile.language as T
+from pytile.ops.kernels.tensors import rows
 
 _VECTOR_BYTES = 16
 _PIECE_STEP = 64  # elements: a row's pieces are all misaligned alike, and an aligned row's share no cache line
@@ -19,6 +20,12 @@ class RowTile(NamedTuple):
     blocks: int | None = 1  # that share a row, as a cluster. With None there are as many as it takes, and no cluster
     staged: bool = False  # then `width` must leave room for a misaligned start
     skewed: bool = False  # a row of the input and of the output may be misaligned by different amounts
+    lanes: int = 0  # if set, the rows move as one contiguous run, and so many threads then share each
+
+
+def input_for(tile: RowTile, M: Any, N: Any, dtype: str) -> Any:
+    """The annotation of the input, whose output is (M, N)."""
+    return T.Tensor((M, N), dtype) if tile.lanes else rows("X", (M, T.dynamic("L") if tile.skewed else N), dtype)
 
 
 def piece_length(length: Any, blocks: int) -> Any:
@@ -39,7 +46,7 @@ def for_each_piece(X: Any, Y: Any, tile: RowTile, body: Any) -> None:
     """Launches a kernel that runs `body(piece)`."""
     M, N = Y.shape
     with T.Kernel(T.ceildiv(M, tile.rows) * cut(N, tile)[1], threads=tile.threads, cluster_dims=tile.blocks) as block:
-        body((StagedPiece if tile.staged else Piece)(X, Y, tile, block))
+        body((StagedPiece if tile.staged else FlatPiece if tile.lanes else Piece)(X, Y, tile, block))
 
 
 class Piece:
@@ -68,6 +75,41 @@ class Piece:
         """Stores `result(value, i, column)` for each element."""
         for i, j in T.Parallel(*self.x.shape):
             self.Y[self.row + i, self.start + j] = result(T.float32(self.x[i, j]), i, self.start + j)
+
+
+class FlatPiece(Piece):
+    """Short rows that are not aligned have few whole vectors, so they move as one run, through shared memory."""
+
+    @T.macro
+    def load(self, padding: float) -> None:
+        tile, N = self.tile, self.Y.shape[1]
+        self.run = run = T.alloc_shared((tile.rows * tile.width,), self.X.dtype)
+        self.x = T.alloc_fragment((tile.rows, tile.width), self.X.dtype)
+        T.annotate_layout({self.x: T.Fragment(self.x.shape, forward_fn=self._place)})
+        source = T.view(self.X, (self.Y.shape[0] * N,))
+        in_flight = T.alloc_fragment(run.shape, self.X.dtype)
+        for at in T.Parallel(*run.shape):
+            in_flight[at] = source[self.row * N + at] if at < tile.rows * N else 0
+        T.copy(in_flight, run)
+        for i, j in T.Parallel(*self.x.shape):
+            self.x[i, j] = run[i * N + j] if j < N else padding
+
+    @T.macro
+    def store(self, result: Any) -> None:
+        M, N = self.Y.shape
+        target = T.view(self.Y, (M * N,))
+        for i, j in T.Parallel(*self.x.shape):
+            if j < N:
+                self.run[i * N + j] = result(T.float32(self.x[i, j]), i, j)
+        for at in T.Parallel(*self.run.shape):
+            if at < self.tile.rows * N:
+                target[self.row * N + at] = self.run[at]
+
+    def _place(self, i: Any, j: Any) -> tuple[Any, Any]:
+        """Neighbouring threads take neighbouring elements, which avoids bank conflicts. A thread keeps its columns."""
+        lanes = self.tile.lanes
+        at_once = self.tile.threads // lanes
+        return i % at_once * lanes + j % lanes, i // at_once * (self.tile.width // lanes) + j // lanes
 
 
 class StagedPiece(Piece):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pytile
 import pytile.language as T
 from pytile.ops.kernels.online_softmax import FAST_MATH, LOG2E, MASKED
-from pytile.ops.kernels.row_tiles import Piece, RowTile, cut, for_each_piece
+from pytile.ops.kernels.row_tiles import Piece, RowTile, cut, for_each_piece, input_for
 from pytile.ops.kernels.tensors import rows
 
 _Op = Literal["sum", "max"]
@@ -97,11 +97,11 @@ def _normalise(
 
 @pytile.jit
 def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
-    M, N, L = T.dynamic("M, N, L")
+    M, N = T.dynamic("M, N")
 
     @T.prim_func
     def rms_norm(
-        X: rows("X", (M, L if tile.skewed else N), dtype),
+        X: input_for(tile, M, N, dtype),
         Y: T.Tensor((M, N), dtype),
         W: T.Tensor((N,), weight_dtype or dtype),
         eps: T.float32,
@@ -125,13 +125,13 @@ def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
 
 @pytile.jit(pass_configs=FAST_MATH)
 def softmax(dtype: str, tile: RowTile) -> Any:
-    M, N, L = T.dynamic("M, N, L")
+    M, N = T.dynamic("M, N")
 
     def exp(x: Any) -> Any:
         return T.exp2(x * LOG2E)
 
     @T.prim_func
-    def softmax(X: rows("X", (M, L if tile.skewed else N), dtype), Y: T.Tensor((M, N), dtype)) -> None:
+    def softmax(X: input_for(tile, M, N, dtype), Y: T.Tensor((M, N), dtype)) -> None:
         def summarise(piece: Piece) -> list[Any]:
             peak = _reduce_rows("max", piece, lambda value, _: value)
             return [peak, _reduce_rows("sum", piece, lambda value, i: exp(value - peak[i]))]
