@@ -84,12 +84,14 @@ def has_aligned_rows(tensor: Tensor) -> bool:
 
 
 def aligned_rows(tensor: Tensor) -> Tensor:
-    """The tensor itself, or else a copy that has them, with padding between its rows if need be."""
+    """The tensor itself, or else a view or a copy that has them, with padding between its rows if need be."""
     if has_aligned_rows(tensor):
         return tensor
     *outer, length = tensor.shape
-    padded = tensor.new_empty(*outer, length + -length % (CHUNK_BYTES // tensor.element_size()))
-    return padded[..., :length].copy_(tensor)
+    pitch = length + -length % (CHUNK_BYTES // tensor.element_size())
+    if tensor.numel() == length > 0 and has_aligned_rows(tensor.squeeze() if length > 1 else tensor):  # a single row
+        return tensor.as_strided(tensor.shape, (*(pitch for _ in outer), 1))
+    return tensor.new_empty(*outer, pitch)[..., :length].copy_(tensor)
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -12,13 +12,14 @@ _MULTIPLY_ADDS = 2048  # of 16-bit operands
 _L2_BYTES = 86
 _MEMORY_BYTES = 11.4
 _DECODED_WEIGHTS = 24
-_RESULTS_BY_TMA, _OTHER_RESULTS = 17, 9
+_RESULTS_BY_TMA, _OTHER_RESULTS, _TRANSPOSED_RESULTS = 17, 13, 6
 # What more a load costs: of A, whose lines many SMs read at once, and of rows that do not start at a sector.
-_CONTENTION, _STRADDLING = 1.8, 1.2
+_CONTENTION, _STRADDLING = 1.8, 1.8
 # In clocks.
 _SECOND_KERNEL, _EACH_PART = 1700, 240
-# In a cluster of two with TMA multicast, the blocks also wait for each other. Only a large GEMM repays that.
-_MULTICAST_ROWS, _MULTICAST_WAVES = 16, 3
+# In a cluster of two with TMA multicast, the blocks also wait for each other. Only a large GEMM repays that, or
+# one whose rows straddle sectors, which even repays padding an odd count of rows of tiles.
+_MULTICAST_ROWS, _MULTICAST_WAVES, _PADDED_ROWS = 16, 3, 7
 
 
 class Problem(NamedTuple):
@@ -27,6 +28,10 @@ class Problem(NamedTuple):
     K: int
     a_bits: int = 16
     b_bits: int = 16
+
+    @property
+    def straddles(self) -> bool:
+        return bool(self.K * self.a_bits % 256 or self.N % 16)
 
 
 class Plan(NamedTuple):
@@ -48,6 +53,7 @@ def choose_plan(
         else:
             choices = [0, room // count * count, room]
         multicast = down >= _MULTICAST_ROWS and down % 2 == 0 and count > _MULTICAST_WAVES * sm_count
+        multicast |= problem.straddles and count > sm_count and (down % 2 == 0 or down >= _PADDED_ROWS)
         for workers in choices:
             yield Plan(tiles, min(workers, count * steps)) if workers else Plan(tiles._replace(multicast=multicast), 0)
 
@@ -66,14 +72,13 @@ def _clocks(problem: Problem, plan: Plan, sm_count: int) -> float:
     area = tiles.rows * tiles.columns
     decoding = tiles.columns / _DECODED_WEIGHTS if b_bits < a_bits else 0
     loaded = (tiles.rows * a_bits * _CONTENTION + tiles.columns * b_bits) / 8
-    loaded *= _STRADDLING if K * a_bits % 256 else 1
+    loaded *= _STRADDLING if problem.straddles else 1
     step = tiles.depth * _overlapped(area * a_bits / 16 / _MULTIPLY_ADDS + decoding, loaded / _L2_BYTES)
     # Under stream-K the tiles of a column are at different steps, so each fetches B for itself.
     fetches = down if workers % count else 1
-    if not workers and down > 1 and down % 2 and count > sm_count:  # the odd row comes after all the clusters of two
-        fetches = 2
     memory = (M * a_bits + N * b_bits * fetches) * K / 8 / sm_count / _MEMORY_BYTES
-    blocks, stored = workers or count, _OTHER_RESULTS if tiles.transposed or tiles.columns % 64 else _RESULTS_BY_TMA
+    stored = _TRANSPOSED_RESULTS if tiles.transposed else _OTHER_RESULTS if tiles.columns % 64 else _RESULTS_BY_TMA
+    blocks = workers or count
     busy = cdiv(blocks, sm_count) * (cdiv(count * steps, blocks) * step + cdiv(count, blocks) * area / stored)
     if not workers:
         return _overlapped(memory, busy)

@@ -3,7 +3,8 @@ import torch
 
 from pytile import ArgumentError
 from pytile.ops import matmul, reference
-from pytile.ops.entries.matmul import _HOPPER_TILES, _LINEAR_TILES, _WGMMA_TILES
+from pytile.ops.arguments import aligned_rows, has_aligned_rows
+from pytile.ops.entries.matmul import _HOPPER_TILES, _LINEAR_TILES, _ONE_WAVE_TILES, _WGMMA_TILES
 from pytile.ops.planning import Problem, choose_plan
 
 from .comparison import assert_rounded, randn
@@ -46,16 +47,33 @@ def test_clusters_of_two(on_hopper, set_sm_count):
     check(randn(2000, 136), randn(248, 136).T)
 
 
-@pytest.mark.parametrize("tiles", _HOPPER_TILES + _LINEAR_TILES, ids=lambda it: f"{it.rows}x{it.columns}")
+@pytest.mark.parametrize(
+    "tiles", _HOPPER_TILES + _ONE_WAVE_TILES + _LINEAR_TILES, ids=lambda it: f"{it.rows}x{it.columns}"
+)
 def test_each_of_hoppers_own_tiles(on_hopper, tiles, monkeypatch):
     monkeypatch.setattr("pytile.ops.entries.matmul._menu", lambda *_, **__: (tiles,))
     check(randn(200, 136), randn(264, 136).T, split_k=1 + tiles.transposed)
 
 
-@pytest.mark.parametrize(("M", "N", "K", "tile"), [(384, 16384, 3072, (192, 128)), (8192, 8192, 8192, (128, 256))])
-def test_a_wide_weight_is_fetched_once(M, N, K, tile):
+@pytest.mark.parametrize(
+    ("M", "N", "K", "multicast"), [(384, 16384, 3072, False), (8192, 8192, 8192, True), (1100, 5000, 7000, True)]
+)
+def test_only_large_or_unaligned_matmuls_multicast(M, N, K, multicast):
     tiles, workers = choose_plan(Problem(M, N, K), _WGMMA_TILES + _HOPPER_TILES, 132)
-    assert (tiles[:2], workers) == (tile, 0)
+    assert (tiles.multicast, workers) == (multicast, 0)
+
+
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_the_last_tiles_move_back_inside_the_matrices(on_hopper, monkeypatch, split_k, by_columns):
+    monkeypatch.setattr("pytile.ops.entries.matmul._menu", lambda *_: _WGMMA_TILES[2:3])
+    check(randn(200, 72).T if by_columns else randn(67, 200), randn(200, 136), split_k=split_k)
+
+
+def test_a_single_row_is_not_copied_for_its_stride():
+    row = randn(64, 1).T
+    assert has_aligned_rows(view := aligned_rows(row))
+    assert view.data_ptr() == row.data_ptr() and torch.equal(view, row)
 
 
 def test_rows_that_are_not_aligned(device):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytile.math import cdiv
 from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, has_aligned_rows, require
 from pytile.ops.calls import Launch, is_direct, planned
 from pytile.ops.hardware import sm_count
@@ -13,7 +14,6 @@ from pytile.ops.kernels.tiling import Tiles
 from pytile.ops.matrices import as_matrix, is_by_columns, over_leading_axes
 from pytile.ops.planning import Problem, choose_plan
 from pytile.runtime.devices import choose_target
-from pytile.targets import Target
 
 _WGMMA_TILES = (
     Tiles(16, 64, 256, 5, 128, transposed=True),
@@ -24,18 +24,21 @@ _WGMMA_TILES = (
     Tiles(128, 256, 64, 4, 256),
 )
 # With more sizes, some tile nearly fills its last wave.
-_HOPPER_TILES = (
+_HOPPER_TILES = (Tiles(192, 128, 64, 5, 384), Tiles(256, 128, 64, 4, 256))
+# These are slow to go from one tile to the next. Transposed ones need an A that is contiguous along K.
+_ONE_WAVE_TILES = (
     Tiles(64, 256, 64, 5, 256),
-    Tiles(192, 128, 64, 5, 384),
+    Tiles(96, 128, 64, 7, 256, transposed=True),
+    Tiles(96, 256, 64, 5, 256, transposed=True),
+    Tiles(144, 256, 64, 4, 256, transposed=True),
+    Tiles(160, 256, 64, 4, 256, transposed=True),
 )
-# These widths get the widest swizzle only where both operands are contiguous along K, as in a linear layer.
+# These widths get the widest swizzle only if B is contiguous along K, as a linear layer's weight is.
 _LINEAR_TILES = (
     Tiles(64, 96, 64, 8, 128),
     Tiles(128, 160, 64, 6, 256),
     Tiles(128, 224, 64, 5, 256),
     Tiles(192, 160, 64, 5, 384),
-    Tiles(96, 128, 64, 7, 256, transposed=True),
-    Tiles(160, 256, 64, 4, 256, transposed=True),
 )
 _PORTABLE_TILES = (Tiles(16, 64, 128, 4, 128), Tiles(64, 64, 64, 4, 128), Tiles(128, 128, 32, 4, 256))
 
@@ -78,8 +81,8 @@ def _plan(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
         return lambda a, _: a.new_zeros(shape)
     transpose_a, transpose_b = is_by_columns(rows), is_by_columns(b)
     is_aligned = all(has_aligned_rows(it.mT if is_by_columns(it) else it) for it in (rows, b))
-    menu = _menu(choose_target(), is_linear=transpose_b and not transpose_a)
-    tiles, workers = choose_plan(problem, menu, sm_count(a.device), split_k, stream_k)
+    sms = sm_count(a.device)
+    tiles, workers = choose_plan(problem, _menu(problem, sms, transpose_a, transpose_b), sms, split_k, stream_k)
     kernel = kernels.matmul(dtype_name(a), transpose_a, transpose_b, tiles, workers > 0)
 
     def launch(a: Tensor, b: Tensor) -> Tensor:
@@ -93,10 +96,12 @@ def _plan(a: Tensor, b: Tensor, split_k: int | None, stream_k: bool) -> Launch:
     return launch
 
 
-def _menu(target: Target, is_linear: bool) -> tuple[Tiles, ...]:
-    if target.has_wgmma:
-        return _WGMMA_TILES + _HOPPER_TILES + _LINEAR_TILES * is_linear
-    return _WGMMA_TILES if target.has_tensor_memory else _PORTABLE_TILES
+def _menu(problem: Problem, sms: int, transpose_a: bool, transpose_b: bool) -> tuple[Tiles, ...]:
+    if not (target := choose_target()).has_wgmma:
+        return _WGMMA_TILES if target.has_tensor_memory else _PORTABLE_TILES
+    fitting = (it for it in _ONE_WAVE_TILES if cdiv(problem.M, it.rows) * cdiv(problem.N, it.columns) <= sms)
+    usable = (it for it in fitting if not (it.transposed and transpose_a))
+    return *_WGMMA_TILES, *_HOPPER_TILES, *usable, *_LINEAR_TILES * transpose_b
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -34,6 +34,6 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
                 else:
                     T.gemm(a, b, acc, transpose_a, transpose_b)
 
-        cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate)
+        cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate, may_overlap=True)
 
     return matmul

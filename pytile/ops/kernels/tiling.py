@@ -4,12 +4,15 @@ A kernel gives a macro `accumulate(acc, row, column, first, last)`. It adds the 
 tile whose corner is at `row` and `column`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import pytile.language as T
+from pytile import PassConfigKey
 from pytile.ops.kernels.splits import wait_for_previous_kernel
 
 _MERGED = 1024  # elements that one block adds up
+_CORNER_STEPS = 8, 64  # rows and columns, which keep loads on 16 bytes and stores on whole cache lines
 
 
 class Tiles(NamedTuple):
@@ -18,7 +21,7 @@ class Tiles(NamedTuple):
     depth: int  # of one step along K
     stages: int
     threads: int
-    multicast: bool = False  # pads the rows of tiles to an even count, so that the compiler can form clusters of two
+    multicast: bool = False  # allows clusters of two, and pads the rows of tiles to an even count for them
     transposed: bool = False  # the accumulator is (columns, rows)
     resident: int = 1  # the resident blocks that an SM needs to stay busy
 
@@ -28,22 +31,34 @@ class Tiles(NamedTuple):
 
 
 @T.macro
-def cover(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: Any) -> None:
-    """Launches the kernels that fill `C`. If `workers` is None, no tile is split."""
+def cover(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: Any, may_overlap: bool = False) -> None:
+    """Launches the kernels that fill `C`. If `workers` is None, no tile is split.
+
+    TMA is slow to load a box that lies mostly outside its tensor. With `may_overlap`, the last tiles are moved back
+    inside, so `accumulate` must take any corner that is a multiple of 8.
+    """
+
+    def start(number: Any, axis: int) -> Any:
+        size, step = tiles[axis], math.gcd(tiles[axis], _CORNER_STEPS[axis])
+        last = T.max(T.ceildiv(C.shape[axis], step) - size // step, 0)
+        return T.min(number * (size // step), last) * step if may_overlap else number * size
+
     if workers is None:
-        _whole_tiles(C, tiles, steps, accumulate)
+        _whole_tiles(C, tiles, steps, start, accumulate)
     else:
-        _equal_shares(C, tiles, steps, workers, accumulate)
+        _equal_shares(C, tiles, steps, workers, start, accumulate)
 
 
 @T.macro
-def _whole_tiles(C: Any, tiles: Tiles, steps: Any, accumulate: Any) -> None:
+def _whole_tiles(C: Any, tiles: Tiles, steps: Any, start: Any, accumulate: Any) -> None:
+    """Where two tiles overlap, both store the same values."""
     M, N = C.shape
+    T.annotate_pass_configs({PassConfigKey.PYTILE_DISABLE_MULTICAST: not tiles.multicast})
     cluster_size = 2 if tiles.multicast else 1
     down = T.ceildiv(M, cluster_size * tiles.rows) * cluster_size
     with T.Kernel(T.ceildiv(N, tiles.columns), down, threads=tiles.threads) as (x, y):
         T.use_swizzle(8)  # which also lifts the grid's limit on y
-        row, column = y * tiles.rows, x * tiles.columns
+        row, column = start(y, 0), start(x, 1)
         acc = T.alloc_fragment(tiles.acc_shape, "float32")
         T.clear(acc)
         accumulate(acc, row, column, 0, steps)
@@ -56,7 +71,7 @@ def _whole_tiles(C: Any, tiles: Tiles, steps: Any, accumulate: Any) -> None:
 
 
 @T.macro
-def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: Any) -> None:
+def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, start: Any, accumulate: Any) -> None:
     """The steps of all the tiles are laid end to end, and each worker takes an equal run, of at least one step.
 
     A worker for each SM is stream-K, and a whole number of them for each tile is split-K. A second kernel
@@ -69,9 +84,9 @@ def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: An
     Parts = T.alloc_global((workers + count, tiles.rows, tiles.columns), "float32")
 
     def corner(tile: Any) -> tuple[Any, Any]:
-        return tile % down * tiles.rows, tile // down * tiles.columns
+        return start(tile % down, 0), tile // down * tiles.columns
 
-    def start(worker: Any) -> Any:
+    def first_step(worker: Any) -> Any:
         return T.int32(T.int64(worker) * (count * steps) // workers)
 
     def owner(step: Any) -> Any:
@@ -79,7 +94,7 @@ def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: An
 
     with T.Kernel(workers, threads=tiles.threads) as worker:
         acc = T.alloc_fragment(tiles.acc_shape, "float32")
-        first, last = start(worker), start(worker + 1)
+        first, last = first_step(worker), first_step(worker + 1)
         for tile in range(first // steps, T.ceildiv(last, steps)):
             row, column = corner(tile)
             T.clear(acc)
@@ -96,7 +111,9 @@ def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, accumulate: An
         for worker in T.unroll(first, last + 1, unroll_factor=4):
             for i, j in T.Parallel(height, tiles.columns):
                 total[i, j] += Parts[worker + tile, y * height + i, j]
-        T.copy(total, C[row + y * height, column])
+        for i, j in T.Parallel(height, tiles.columns):
+            if row + y * height + i >= tile % down * tiles.rows:  # the tile above may have rounded otherwise
+                C[row + y * height + i, column + j] = total[i, j]
 
 
 @T.macro
