@@ -49,6 +49,10 @@ def for_each_piece(X: Any, Y: Any, tile: RowTile, body: Any) -> None:
         body((StagedPiece if tile.staged else FlatPiece if tile.lanes else Piece)(X, Y, tile, block))
 
 
+def _weighted(value: Any, W: Any, column: Any) -> Any:
+    return value if W is None else value * W[column]
+
+
 class Piece:
     """A block's part of X, which becomes the same part of Y. Values come as float32, and `i` is a row of the tile."""
 
@@ -71,10 +75,10 @@ class Piece:
             body(T.float32(self.x[i, j]), i)
 
     @T.macro
-    def store(self, result: Any) -> None:
-        """Stores `result(value, i, column)` for each element."""
+    def store(self, result: Any, W: Any = None) -> None:
+        """Stores `result(value, i)` for each element, times its column's weight if there are any."""
         for i, j in T.Parallel(*self.x.shape):
-            self.Y[self.row + i, self.start + j] = result(T.float32(self.x[i, j]), i, self.start + j)
+            self.Y[self.row + i, self.start + j] = _weighted(result(T.float32(self.x[i, j]), i), W, self.start + j)
 
 
 class FlatPiece(Piece):
@@ -95,12 +99,12 @@ class FlatPiece(Piece):
             self.x[i, j] = run[i * N + j] if j < N else padding
 
     @T.macro
-    def store(self, result: Any) -> None:
+    def store(self, result: Any, W: Any = None) -> None:
         M, N = self.Y.shape
         target = T.view(self.Y, (M * N,))
         for i, j in T.Parallel(*self.x.shape):
             if j < N:
-                self.run[i * N + j] = result(T.float32(self.x[i, j]), i, j)
+                self.run[i * N + j] = _weighted(result(T.float32(self.x[i, j]), i), W, j)
         for at in T.Parallel(*self.run.shape):
             if at < self.tile.rows * N:
                 target[self.row * N + at] = self.run[at]
@@ -156,21 +160,36 @@ class StagedPiece(Piece):
                 body(T.float32(self.x[i, k * self.step + j]), i)
 
     @T.macro
-    def store(self, result: Any) -> None:
+    def store(self, result: Any, W: Any = None) -> None:
         Y, vector = self.Y, self.vector
 
-        def store_element(i: Any, at: Any) -> None:
+        def store_element(i: Any, at: Any, weights: Any, column: Any) -> None:
             value = T.float32(self.x[i, at + self._input_lead(i)])
-            Y[self.row + i, self.start + at] = result(value, i, self.start + at)
+            Y[self.row + i, self.start + at] = _weighted(result(value, i), weights, column)
 
         for k in T.serial(self.steps, independent=True):
             for i, v in T.Parallel(self.tile.rows, self.step // vector):
                 at = k * self.step + v * vector - self._output_lead(i)
                 if 0 <= at <= self.length - vector:
                     T.assume(0 <= self.start + at <= Y.shape[1] - vector)
+                    weights = None if W is None else self._vector_of(W, self.start + at, -self._output_lead(i) % vector)
                     for e in T.vectorized(vector):
-                        store_element(i, at + e)
-        self._visit_ends(self._output_lead, store_element)
+                        store_element(i, at + e, weights, e)
+        self._visit_ends(self._output_lead, lambda i, at: store_element(i, at, W, self.start + at))
+
+    @T.macro
+    def _vector_of(self, W: Any, first: Any, shift: Any) -> Any:
+        """`first` is `shift` past the start of a vector. Two aligned loads and a barrel shift beat a load for each."""
+        vector = self.vector
+        held = T.alloc_local((2 * vector,), W.dtype)
+        for half in T.static_range(2):
+            for e in T.vectorized(vector):
+                held[half * vector + e] = W[(first // vector + half) * vector + e]
+        for bit in T.static_range(vector.bit_length() - 2, -1, -1):
+            if shift & (1 << bit):
+                for e in T.unroll(vector + (1 << bit) - 1):
+                    held[e] = held[e + (1 << bit)]
+        return held
 
     @T.macro
     def _visit_ends(self, lead_of: Any, body: Any) -> None:

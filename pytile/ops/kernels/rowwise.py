@@ -116,7 +116,7 @@ def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
             gain = T.alloc_fragment((tile.rows,), "float32")
             for i in T.Parallel(tile.rows):
                 gain[i] = T.rsqrt(squares[i] / N + eps)
-            piece.store(lambda value, i, column: value * gain[i] * (W[column] if weight_dtype else 1.0))
+            piece.store(lambda value, i: value * gain[i], W if weight_dtype else None)
 
         _normalise(X, Y, tile, 0.0, 1, summarise, merge, finish)
 
@@ -147,7 +147,7 @@ def softmax(dtype: str, tile: RowTile) -> Any:
             scale = T.alloc_fragment((tile.rows,), "float32")
             for i in T.Parallel(tile.rows):
                 scale[i] = 1.0 / total[i]
-            piece.store(lambda value, i, _: exp(value - peak[i]) * scale[i])
+            piece.store(lambda value, i: exp(value - peak[i]) * scale[i])
 
         _normalise(X, Y, tile, MASKED, 2, summarise, merge, finish)
 
