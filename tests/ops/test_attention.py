@@ -63,7 +63,7 @@ def test_causal_attention_in_groups(device, queries, keys):
     ids=["persistent", "in pairs", "a tile with no partner", "longest first"],
 )
 def test_each_kind_of_tile_schedule(on_hopper, set_sm_count, causal, sm_count, queries, scheduler, monkeypatch):
-    monkeypatch.setattr("pytile.ops.entries.attending._SHORT", 0)
+    monkeypatch.setattr("pytile.ops.entries.attending._is_short", lambda *_: False)
     heads = 3 if sm_count > 1 else 1
     assert plan_scheduler(heads, cdiv(queries, 128), causal, sm_count, may_persist=True) == scheduler
     set_sm_count(sm_count)
@@ -96,7 +96,19 @@ def test_a_window_on_both_sides(device):
     check_both_ways(inputs(400, 420, 1, 1, 32), window=50)
 
 
-def test_long_sequences_of_small_heads_take_larger_tiles(on_hopper):
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_result_that_is_not_used_has_no_gradient(on_hopper, used):
+    tensors = inputs(70, 100)
+
+    def gradient(function, convert):
+        q, k, v = (convert(it).detach().requires_grad_() for it in tensors)
+        return torch.autograd.grad(function(q, k, v, return_lse=True)[used].sum(), k)[0]
+
+    assert_rounded(gradient(attention, lambda it: it), gradient(reference.attention, torch.Tensor.float), roundings=10)
+
+
+def test_long_sequences_of_small_heads_take_larger_tiles(on_hopper, monkeypatch):
+    monkeypatch.setattr("pytile.ops.entries.attending._is_short", lambda *_: False)
     check_both_ways(inputs(1030, 1030, 1, 1, batch=(1,)), causal=True)
 
 

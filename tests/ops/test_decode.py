@@ -101,10 +101,16 @@ def test_block_scores(device, size):
     check(randn(4, 8, 64), *padded(), int32(LENGTHS), splits=2, score_block_size=size)
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_many_sequences_take_blocks_of_one_warp(on_hopper, set_sm_count, dim):
+    set_sm_count(1)
+    check(randn(4, 2, 8, dim), *padded(dim), int32(LENGTHS), splits=2)
+
+
 def test_new_sizes_compile_nothing(device, compilations):
     check(randn(4, 8, 64), *padded(), int32(LENGTHS), splits=1)
     compilations.clear()
-    check(randn(3, 3, 8, 64), *randn(2, 3, 77, 2, 64), int32([1, 0, 2, 0, 900, 0])[::2], splits=3)
+    check(randn(3, 9, 8, 64), *randn(2, 3, 77, 2, 64), int32([1, 0, 2, 0, 900, 0])[::2], splits=3)
     assert not compilations
 
 

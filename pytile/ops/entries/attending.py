@@ -19,7 +19,7 @@ from pytile.ops.kernels.tile_scheduler import plan_backward, plan_scheduler
 from pytile.runtime.devices import choose_target
 from pytile.targets import Target
 
-_SHORT, _LONG = 800, 1024  # positions
+_LONG = 1024  # queries
 
 
 def plan_forward(
@@ -36,10 +36,12 @@ def plan_forward(
     heads, target = heads_of(q, v), choose_target()
     tiles = _forward_tiles(heads, target, pattern, k.shape[1])
     rows, q_tiles = len(q) * heads.q_count, count_tiles(q_offsets, q.shape[1], tiles.queries)
-    is_uneven, may_persist = pattern.causal or bool(pattern.blocks), target.has_wgmma and not pattern.packed
+    is_uneven, resident = pattern.causal or bool(pattern.blocks), _resident_blocks(heads, target, tiles)
+    # The registers of a score_mod may leave room for fewer blocks than that.
+    may_persist = target.has_wgmma and not pattern.packed and not (pattern.mods and resident > 1)
     settings = (
         *_settings(q, k, window, scale),
-        *plan_scheduler(rows, q_tiles, is_uneven, sm_count(q.device), may_persist),
+        *plan_scheduler(rows, q_tiles, is_uneven, resident * sm_count(q.device), may_persist),
     )
     kernel, is_aligned = forward(heads, pattern, has_sinks, has_statistics, tiles), all(map(has_aligned_rows, inputs))
 
@@ -116,15 +118,29 @@ def _divide(tiles: Tiles, blocks: tuple[int, int] | None) -> bool:
     return not blocks or not (blocks[0] % tiles.queries or blocks[1] % tiles.keys)
 
 
+def _is_short(heads: Heads, keys: int) -> bool:
+    """Large tiles waste much of a short diagonal, and no other block on the SM hides their prologue and epilogue."""
+    return keys <= (3072 if is_small(heads) else 384 if is_large(heads) else 800)
+
+
 def _forward_tiles(heads: Heads, target: Target, pattern: Pattern, keys: int) -> Tiles:
-    # Large tiles waste much of a short diagonal, and no other block on the SM hides their prologue and epilogue.
-    if target.has_wgmma and pattern.causal and keys <= _SHORT and not is_huge(heads):
-        return Tiles(64, 64, 2, 128)
+    if target.has_wgmma and _is_short(heads, keys) and not (is_huge(heads) or pattern.blocks):
+        if pattern.causal:
+            return Tiles(64, 64, 2, 128)
+        if is_small(heads):
+            return Tiles(64, 128, 2, 128)
     # With small heads the softmax dominates, and a third warpgroup hides it.
     widest = Tiles(192, 192 if pattern.causal and not (pattern.mods or pattern.windowed) else 128, 2, 384)
     choices = [widest] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
     fitting = small_tiles(heads, target, *(it & -it for it in pattern.blocks or ()))
     return next((it for it in choices if _divide(it, pattern.blocks)), fitting)
+
+
+def _resident_blocks(heads: Heads, target: Target, tiles: Tiles) -> int:
+    """How many blocks of the forward kernel an SM is known to hold."""
+    if not target.has_wgmma or tiles.threads > 128 or is_large(heads):
+        return 1
+    return 3 if is_small(heads) and tiles.keys <= 64 else 2
 
 
 def _backward_tiles(heads: Heads, target: Target, pattern: Pattern, length: int, deterministic: bool) -> Tiles:

@@ -19,6 +19,7 @@ from pytile.ops.entries.heads import (
     check_splits,
     heads_of,
     in_value_parts,
+    is_huge,
     is_large,
     needs_value_parts,
     plan_in_value_parts,
@@ -26,12 +27,13 @@ from pytile.ops.entries.heads import (
     small_tiles,
 )
 from pytile.ops.hardware import count_splits, sm_count
-from pytile.ops.kernels.attention_block import Tiles
+from pytile.ops.kernels.attention_block import Heads, Tiles
 from pytile.ops.kernels.caches import Layout
 from pytile.ops.kernels.decode import Decoding, decode
 from pytile.runtime.devices import choose_target
+from pytile.targets import Target
 
-_ONE_WARP = Tiles(16, 32, 3, 32)  # for few rows, most of a WGMMA's 64 would be padding
+_WARP_ROWS = 16
 _RESIDENT, _RESIDENT_WARPS = 2, 4  # the blocks that an SM needs to saturate memory bandwidth
 _THREE_LARGE_STAGES = 128 << 10  # bytes, with the queries
 
@@ -294,7 +296,7 @@ def _plan_kernel(
     """`keys` is a guess at the longest sequence, since the host must not wait to read the lengths."""
     heads, rows, tokens = heads_of(q, v), q.shape[:-1].numel(), q.shape[1] if q.ndim == 4 else 1
     blocks = len(q) * heads.kv_count * cdiv(tokens * heads.group, tiles.queries)
-    resident = _RESIDENT_WARPS if tiles == _ONE_WARP else _RESIDENT
+    resident = _resident_blocks(heads, choose_target(), tiles)
     splits = splits or count_splits(blocks, cdiv(keys, tiles.keys), resident * sm_count(q.device))
     kernel, has_tokens = decode(heads, how, tiles), q.ndim == 4
     is_aligned = all(map(has_aligned_rows, (q if has_tokens else q[:, None], k, v)))
@@ -311,12 +313,20 @@ def _plan_kernel(
     return start
 
 
+def _resident_blocks(heads: Heads, target: Target, tiles: Tiles) -> int:
+    if not target.has_wgmma or is_huge(heads):
+        return _RESIDENT
+    return _RESIDENT_WARPS if tiles.queries == _WARP_ROWS else 1 if is_large(heads) else _RESIDENT
+
+
 def _tiles(q: Tensor, v: Tensor, how: Decoding, block_size: int | None) -> Tiles:
     heads, target = heads_of(q, v), choose_target()
-    is_plain = target.has_wgmma and how.layout == "padded" and not (how.fp8 or block_size or is_large(heads))
-    if is_plain and q.shape[1:-1].numel() <= _ONE_WARP.queries * heads.kv_count:
-        return _ONE_WARP
     tiles = small_tiles(heads, target, keys=block_size or 64)
+    # Where blocks of a warpgroup would take several waves, those of one warp hide each other's start and end.
+    is_plain = target.has_wgmma and how.layout == "padded" and not (how.fp8 or block_size or is_huge(heads))
+    is_crowded = len(q) * heads.kv_count > _resident_blocks(heads, target, tiles) * sm_count(q.device)
+    if is_plain and is_crowded and q.shape[1:-1].numel() <= _WARP_ROWS * heads.kv_count:
+        return Tiles(_WARP_ROWS, tiles.keys // 2, 3, target.warp_size)
     has_room = target.shared_bytes >= _THREE_LARGE_STAGES
     if how.fp8 and not has_room:  # its tiles are held twice
         return tiles._replace(stages=1)
