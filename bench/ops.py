@@ -21,6 +21,7 @@ from report import TITLES, Report, Row, describe
 from timing import Call, device_seconds, host_seconds
 
 PATIENCE = 40
+COMPILED = ("flex", "training")  # the rows whose library uses torch.compile
 ROUNDS, REST_SECONDS, LEAD_CLOCKS = 5, 0.02, 8_000_000
 
 
@@ -92,8 +93,8 @@ def main() -> bool:
     names = [name for name in catalogue() if any(fnmatch.fnmatch(name, it) for it in arguments.names)]
     WORKERS.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), WORKERS) as pool:
-        for who in ("library", "tilelang", "pytile"):  # of the libraries, only torch's flex attention compiles
-            for name in (it for it in names if who in entrants(it) and (who != "library" or it.startswith("flex"))):
+        for who in ("library", "tilelang", "pytile"):  
+            for name in (it for it in names if who in entrants(it) and (who != "library" or it.startswith(COMPILED))):
                 pool.submit(compile_by_calling, name, who)
 
     report = Report(f"{torch.cuda.get_device_name()}; torch {torch.__version__}", arguments.json)

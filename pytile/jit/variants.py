@@ -33,6 +33,8 @@ _DEMANDING = (
     Optimization.OVERLAP,
     Optimization.LATE_WAITS,
 )
+# The switches to try against spills, each with the optimization that it needs. It may be the producer that spills.
+_REMEDIES = ((Optimization.WARP_SPECIALIZATION, "lean_producer"), *((it, it.name.lower()) for it in _DEMANDING))
 
 
 @dataclass(frozen=True)
@@ -144,14 +146,12 @@ class Variant:
         cause = (
             "ptxas serialized WGMMA with it" if _losses(binary)[0] else "the device compiler spilled registers with it"
         )
-        given_up: list[Optimization] = []
-        for optimization in _DEMANDING:
+        for optimization, switch in _REMEDIES:
             if any(_losses(binary)) and self._can_give_up(optimization, program):
-                simpler = self._without([*given_up, optimization], cause)
+                simpler = self._without((*program.given_up, switch), cause)
                 rival = toolchains.build_for_gpu(simpler.source_for(flags), architecture, flags)
                 if _losses(rival) < _losses(binary):
                     program, binary = simpler, rival
-                    given_up.append(optimization)
         return program, binary
 
     def _with_planned_blocks(
@@ -179,14 +179,13 @@ class Variant:
         is_applied = any(it.is_applied and it.optimization == optimization for it in remarks)
         return is_applied and (not self.target.has_cp_async or optimization != Optimization.PREFETCH)
 
-    def _without(self, given_up: Sequence[Optimization], cause: str) -> Program:
-        switches = tuple(it.name.lower() for it in given_up)
+    def _without(self, switches: tuple[str, ...], cause: str) -> Program:
         program, _ = self.compile(*switches)
 
         def explained(remark: Remark) -> Remark:
             return (
                 replace(remark, reason=cause)
-                if remark.optimization in given_up and remark.reason == SWITCHED_OFF
+                if Optimization(remark.optimization).name.lower() in switches and remark.reason == SWITCHED_OFF
                 else remark
             )
 

@@ -99,3 +99,9 @@ def packed(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % CHUNK_BYTES == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_plain_rows(tensor: Tensor) -> Tensor:
+    """For a kernel whose output has rows like these. If those cannot be aligned, padding these would gain nothing."""
+    is_odd = tensor.shape[-1] * tensor.element_size() % CHUNK_BYTES
+    return packed(tensor) if is_odd else aligned_rows(tensor)

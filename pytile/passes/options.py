@@ -41,6 +41,7 @@ class Options:
     padding: bool = True  # copy a gemm's operands to workspaces with aligned rows
     dependent_launch: bool = True  # launch each of a function's kernels while the one before it ends
     free_registers: bool = True  # the device compiler may take so many that an SM holds fewer blocks than planned
+    lean_producer: bool = True  # a producer keeps few registers, even if the consumers have some to spare
     small_sizes: bool = True  # a launch may check that its sizes let indices stay in 32 bits
     wide_integers: bool = False  # int32 arithmetic on data, too, takes 64 bits where it may overflow
     aligned: bool = True  # tensors start on 16 bytes; without this, only on their element size

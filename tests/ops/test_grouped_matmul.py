@@ -4,7 +4,7 @@ import torch
 from pytile import ArgumentError
 from pytile.ops import grouped_matmul, reference
 
-from .comparison import assert_rounded, int32, randn
+from .comparison import assert_both_ways, assert_rounded, int32, randn
 
 
 def check(*tensors):
@@ -40,3 +40,9 @@ def test_empty(on_hopper):
 def test_refusals(offsets, message):
     with pytest.raises(ArgumentError, match=message):
         grouped_matmul(randn(4, 8), randn(2, 8, 8), offsets)
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_gradients_with_an_empty_group_and_rows_of_none(device, by_columns):
+    b = randn(3, 24, 40).mT if by_columns else randn(3, 40, 24)
+    assert_both_ways("grouped_matmul", randn(150, 40), b, int32([3, 80, 80, 141]))

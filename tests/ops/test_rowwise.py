@@ -4,7 +4,7 @@ import torch
 from pytile import ArgumentError, ops
 from pytile.jit.kernel import JITKernel
 from pytile.ops import reference
-from pytile.ops.entries import rowwise
+from pytile.ops.entries import row_plans
 from pytile.ops.kernels.row_tiles import piece_length
 
 from .comparison import assert_rounded, randn
@@ -57,7 +57,7 @@ def test_short_rows_with_every_misalignment(device, launches):
 @pytest.mark.parametrize(("name", "length"), [("softmax", 1), ("softmax", 63), ("rms_norm", 83), ("rms_norm", 95)])
 def test_short_contiguous_rows_move_as_one_run(device, name, length):
     check(name, x := among_nans(101, length, 8, length))
-    assert rowwise._choose_tile(x).lanes
+    assert row_plans.choose_tile(x).lanes
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -98,7 +98,7 @@ def test_a_storage_that_is_misaligned_itself(on_hopper):
 def test_tiles_hold_their_rows_with_little_padding(on_hopper):
     tiles = set()
     for length in [*range(64, 9000), *range(9000, 262145, 61), 262143, 262144]:
-        tiles.add(tile := rowwise._choose_tile(torch.empty(2, length, dtype=torch.bfloat16, device="meta")))
+        tiles.add(tile := row_plans.choose_tile(torch.empty(2, length, dtype=torch.bfloat16, device="meta")))
         needed = piece_length(length, tile.blocks) + (7 if length % 8 and not tile.lanes else 0)
         assert needed <= tile.width < max(needed * (1.25 if needed > 4096 else 1.5), needed + 64)
         assert tile.rows * tile.width % (tile.threads * 8) == 0

@@ -1,12 +1,16 @@
 """Grouped GEMM, for a mixture of experts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from pytile.math import cdiv
 from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, require
+from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import grouped_matmul as kernels
 from pytile.ops.kernels.tiling import Tiles
-from pytile.ops.matrices import as_stored
+from pytile.ops.matrices import as_stored, is_by_columns
 from pytile.runtime.devices import choose_target
 
 # For short groups, and for long ones.
@@ -19,7 +23,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 
     `a` has the shape (M, K) and `b` (groups, K, N), stored by rows or by columns, in bfloat16 or float16. `offsets` is
     int32, has `groups + 1` items and must not fall. Only the device reads it. A group may be empty, and the rows of no
-    group give zeros.
+    group give zeros. It has a gradient.
     """
     return _grouped_matmul(a, b, offsets)  # type: ignore[no-any-return]
 
@@ -49,4 +53,42 @@ def _grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
+def _weight_gradient_output(a: Tensor, b: Tensor, spans: Tensor, *_: Any) -> Tensor:
+    return a.new_empty(spans.shape[0], a.shape[1], b.shape[1])
+
+
+@torch.library.custom_op("pytile::grouped_weight_gradient", mutates_args=())
+def weight_gradient(
+    a: Tensor, b: Tensor, spans: Tensor, assignments: Tensor | None = None, a_top_k: int = 0, b_top_k: int = 0
+) -> Tensor:
+    """`a[start:end].T @ b[start:end]` for each row of `spans`. An operand with a `top_k` is gathered."""
+    out = _weight_gradient_output(a, b, spans)
+    if not (a.numel() and b.numel() and out.numel()):
+        return out.zero_()
+    target, workers = choose_target(), 2**30
+    tiles = _PORTABLE_TILES[1]
+    if target.has_wgmma:  # the gathered operand gets the narrower tile
+        tiles, workers = Tiles(256, 128, 64, 4, 256) if b_top_k else _WGMMA_TILES[1], sm_count(a.device)
+    workers = min(workers, len(out) * cdiv(a.shape[1], tiles.rows) * cdiv(b.shape[1], tiles.columns))
+    kernel = kernels.weight_gradient(dtype_name(a), (a_top_k, b_top_k), tiles)
+    kernel(aligned_rows(a), aligned_rows(b), spans, assignments, out, workers)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, offsets = ctx.saved_tensors
+    d_a = _grouped_matmul(d_out, b.mT, offsets) if ctx.needs_input_grad[0] else None
+    if not ctx.needs_input_grad[1]:
+        return d_a, None, None
+    spans = torch.stack([offsets[:-1], offsets[1:]], 1)
+    # Stored as `b` is, or autograd would copy it into that order.
+    return d_a, weight_gradient(d_out, a, spans).mT if is_by_columns(b) else weight_gradient(a, d_out, spans), None
+
+
 _grouped_matmul.register_fake(_outputs)
+weight_gradient.register_fake(_weight_gradient_output)
+_grouped_matmul.register_autograd(_differentiate, setup_context=_save)

@@ -104,17 +104,17 @@ def _menu(problem: Problem, sms: int, transpose_a: bool, transpose_b: bool) -> t
     return *_WGMMA_TILES, *_HOPPER_TILES, *usable, *_LINEAR_TILES * transpose_b
 
 
+def matmul_like(tensor: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """A gradient, stored as its tensor is. Otherwise autograd would copy it into that order."""
+    return matmul(right.T, left.T).T if tensor.stride(1) != 1 else matmul(left, right)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
-
-    def matmul_like(tensor: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """Stored as the tensor is, or autograd would copy it into that order."""
-        return matmul(right.T, left.T).T if tensor.stride(1) != 1 else matmul(left, right)
-
     grad_a = matmul_like(a, grad, b.T) if ctx.needs_input_grad[0] else None
     grad_b = matmul_like(b, a.T, grad) if ctx.needs_input_grad[1] else None
     return grad_a, grad_b, None, None

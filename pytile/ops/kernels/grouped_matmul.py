@@ -1,9 +1,12 @@
 """Grouped GEMM: each group of A's rows has its own B, as tokens have their expert in a mixture of experts."""
 
+import math
 from typing import Any
 
 import pytile
 import pytile.language as T
+from pytile.ops.kernels.attention_block import clear_from
+from pytile.ops.kernels.routing import load_tokens
 from pytile.ops.kernels.sequences import Packing
 from pytile.ops.kernels.tensors import elements, rows
 from pytile.ops.kernels.tiling import Tiles
@@ -51,3 +54,45 @@ def grouped_matmul(dtype: str, transpose_b: bool, tiles: Tiles) -> Any:
                 T.copy(staged, C[row : row + height, column : column + tiles.columns])
 
     return grouped_matmul
+
+
+@pytile.jit
+def weight_gradient(dtype: str, top_k: tuple[int, int], tiles: Tiles) -> Any:
+    """`C[g] = A[rows].T @ B[rows]`, for the rows from `Spans[g, 0]` up to `Spans[g, 1]`.
+
+    An operand with a `top_k` is gathered, as `routing.sort` laid out its rows. Those past a group's end are then zeros.
+    """
+    a_rows, b_rows, M, N, groups, assigned = T.dynamic("a_rows, b_rows, M, N, groups, assigned")
+
+    @T.prim_func
+    def grouped_weight_gradient(
+        A: rows("A", (a_rows, M), dtype),
+        B: rows("B", (b_rows, N), dtype),
+        Spans: elements("Spans", (groups, 2), "int32"),
+        Assignments: T.Tensor((assigned,), "int32"),
+        C: T.Tensor((groups, M, N), dtype),
+        workers: T.int32,
+    ) -> None:
+        grid, total = (
+            (groups, T.ceildiv(M, tiles.rows), T.ceildiv(N, tiles.columns)),
+            assigned if any(top_k) else a_rows,
+        )
+        with T.Kernel(workers, threads=tiles.threads) as worker:
+            a = T.alloc_shared((tiles.depth, tiles.rows), dtype)
+            b = T.alloc_shared((tiles.depth, tiles.columns), dtype)
+            acc = T.alloc_fragment((tiles.rows, tiles.columns), "float32")
+            for turn in T.serial(T.ceildiv(math.prod(grid) - worker, workers), independent=True):
+                group, y, x = (T.max(it, 0) for it in T.index_to_coordinates(turn * workers + worker, grid))
+                start = T.clamp(Spans[group, 0], 0, total)
+                length = T.clamp(Spans[group, 1], start, total) - start
+                T.clear(acc)
+                for k in T.Pipelined(T.ceildiv(length, tiles.depth), num_stages=tiles.stages):
+                    load_tokens(A, Assignments, top_k[0], start + k * tiles.depth, y * tiles.rows, a)
+                    load_tokens(B, Assignments, top_k[1], start + k * tiles.depth, x * tiles.columns, b)
+                    if not any(top_k):
+                        clear_from(a, length - k * tiles.depth)
+                        clear_from(b, length - k * tiles.depth)
+                    T.gemm(a, b, acc, transpose_A=True)
+                T.copy(acc, C[group, y * tiles.rows, x * tiles.columns])
+
+    return grouped_weight_gradient

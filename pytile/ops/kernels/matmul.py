@@ -37,3 +37,30 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
         cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate, may_overlap=True)
 
     return matmul
+
+
+@pytile.jit
+def outer_products(dtype: str, adds: bool, tiles: Tiles) -> Any:
+    """Stores `A.T @ B` in float32, or `adds` it, as for a weight's gradient over several chunks of tokens."""
+    M, N, K = T.dynamic("M, N, K")
+
+    @T.prim_func
+    def outer_products(
+        A: rows("A", (K, M), dtype), B: rows("B", (K, N), dtype), C: T.Tensor((M, N), "float32")
+    ) -> None:
+        with T.Kernel(T.ceildiv(N, tiles.columns), T.ceildiv(M, tiles.rows), threads=tiles.threads) as (x, y):
+            T.use_swizzle(8)  # which also lifts the grid's limit on y
+            a = T.alloc_shared((tiles.depth, tiles.rows), dtype)
+            b = T.alloc_shared((tiles.depth, tiles.columns), dtype)
+            acc = T.alloc_fragment((tiles.rows, tiles.columns), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, tiles.depth), num_stages=tiles.stages):
+                T.copy(A[k * tiles.depth, y * tiles.rows], a)
+                T.copy(B[k * tiles.depth, x * tiles.columns], b)
+                T.gemm(a, b, acc, transpose_A=True)
+            if adds:
+                T.atomic_add(C[y * tiles.rows, x * tiles.columns], acc)
+            else:
+                T.copy(acc, C[y * tiles.rows, x * tiles.columns])
+
+    return outer_products

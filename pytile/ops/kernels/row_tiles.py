@@ -70,15 +70,21 @@ class Piece:
 
     @T.macro
     def visit(self, body: Any) -> None:
-        """Runs `body(value, i)` in parallel for each element, and for some padding."""
+        """Runs `body(value, i, column)` in parallel for each element, and for some padding, whose column is -1."""
         for i, j in T.Parallel(*self.x.shape):
-            body(T.float32(self.x[i, j]), i)
+            body(T.float32(self.x[i, j]), i, self._column(j))
 
     @T.macro
     def store(self, result: Any, W: Any = None) -> None:
-        """Stores `result(value, i)` for each element, times its column's weight if there are any."""
+        """Stores `result(value, i, column)` for each element, times its column's weight if there are any."""
         for i, j in T.Parallel(*self.x.shape):
-            self.Y[self.row + i, self.start + j] = _weighted(result(T.float32(self.x[i, j]), i), W, self.start + j)
+            column = self.start + j
+            self.Y[self.row + i, column] = _weighted(result(T.float32(self.x[i, j]), i, column), W, column)
+
+    def _column(self, at: Any) -> Any:
+        return T.if_then_else(
+            T.And(at >= 0, at < T.min(self.Y.shape[1] - self.start, self.longest)), self.start + at, -1
+        )
 
 
 class FlatPiece(Piece):
@@ -104,7 +110,7 @@ class FlatPiece(Piece):
         target = T.view(self.Y, (M * N,))
         for i, j in T.Parallel(*self.x.shape):
             if j < N:
-                self.run[i * N + j] = _weighted(result(T.float32(self.x[i, j]), i), W, j)
+                self.run[i * N + j] = _weighted(result(T.float32(self.x[i, j]), i, j), W, j)
         for at in T.Parallel(*self.run.shape):
             if at < self.tile.rows * N:
                 target[self.row * N + at] = self.run[at]
@@ -157,7 +163,7 @@ class StagedPiece(Piece):
     def visit(self, body: Any) -> None:
         for k in range(self.steps):
             for i, j in T.Parallel(self.tile.rows, self.step):
-                body(T.float32(self.x[i, k * self.step + j]), i)
+                body(T.float32(self.x[i, k * self.step + j]), i, self._column(k * self.step + j - self._input_lead(i)))
 
     @T.macro
     def store(self, result: Any, W: Any = None) -> None:
@@ -165,7 +171,7 @@ class StagedPiece(Piece):
 
         def store_element(i: Any, at: Any, weights: Any, column: Any) -> None:
             value = T.float32(self.x[i, at + self._input_lead(i)])
-            Y[self.row + i, self.start + at] = _weighted(result(value, i), weights, column)
+            Y[self.row + i, self.start + at] = _weighted(result(value, i, self.start + at), weights, column)
 
         for k in T.serial(self.steps, independent=True):
             for i, v in T.Parallel(self.tile.rows, self.step // vector):

@@ -37,6 +37,7 @@ BY_PRODUCER: tuple[Loader, ...] = ("tma", "producer threads")
 _WORTH_SHARING = 2048  # bytes; sharing them costs a barrier
 _TMEM_BARRIER_BYTES = 256  # which `plan_tmem` adds
 _PRODUCER_REGISTERS = (40, 24)  # enough to copy with, and enough to issue TMA
+_MORE_PRODUCER_REGISTERS = (88, 72, 56)
 _MOST_CONSUMER_REGISTERS = 240
 _SMALL_SHARE = 8  # a tile is small beside one of this many times its bytes
 
@@ -145,9 +146,12 @@ class Model:
             together[host.uses[0], host.uses[-1], depth].append(StagedLoad(load.own_tile, stages, tma))
         pipelines = tuple(_pipeline(loads, depth) for (*_, depth), loads in together.items())
         added.barriers += (it for pipeline in pipelines for it in (pipeline.full, pipeline.empty))
-        epilogues = {}
+        epilogues, rings = {}, dict[object, Buffer]()
         for result, depth in choices.epilogues.items():
-            staging = added.staging[result] = result.staging(depth)
+            # Results that are each stored whole, from the first stage on, can take turns in the same stages.
+            own = result.staging(depth)
+            staging = own if result in choices.overlapped else rings.setdefault((own.dtype, own.shape), own)
+            added.staging[result] = staging
             epilogue = Epilogue(result.destination.extents, result.map, staging, result in choices.overlapped)
             epilogues[result.destination.buffer] = epilogue
         producer = self._producer(pipelines, choices.copying_threads, held) if pipelines else None
@@ -175,6 +179,7 @@ class Model:
             return Producer(pipelines, max(WARP, copying_threads), copying_threads)
         pool = at_entry * (consumers + WARPGROUP)
         kept = _PRODUCER_REGISTERS[: 1 if copying_threads else None]
+        kept = kept if self._options.lean_producer else (*_MORE_PRODUCER_REGISTERS, *kept)
         offers = [max(at_entry, even_share(pool - it * WARPGROUP, consumers)) for it in kept]
         grown = next((offer for offer in offers if offer >= wanted), offers[-1])
         shrunk = min(at_entry, even_share(pool - grown * consumers, WARPGROUP))
@@ -197,7 +202,8 @@ class Model:
             if result.tile_store:
                 replaced[result.tile_store.src.buffer].update(statements((result.loop, result.tile_store)))
             is_repeated = choices.persistent or result.is_repeated
-            own[staging] = ALWAYS if is_repeated else range(spans[result.loop].start, ALWAYS.stop)
+            span = ALWAYS if is_repeated else range(spans[result.loop].start, ALWAYS.stop)
+            own[staging] = hull(span, own.get(staging, span))
         found = self._lifetimes.of_buffers(replaced, unhurried)
         if unhurried and choices.persistent:  # a TMA store runs on into the next tile
             found.update({buffer: ALWAYS for buffer, span in found.items() if span.stop == ALWAYS.stop})

@@ -23,7 +23,8 @@ def expand_epilogues(kernel: Kernel, setting: Setting) -> Kernel:
         return kernel
     expansion, place = _Expansion(kernel), setting.enter(kernel)
     # Each thread's last stores are awaited at its very end.
-    wait = Wait("tma_store", 0, tuple(Access(it.staging, "read") for it in kernel.plan.epilogues.values()))
+    rings = dict.fromkeys(it.staging for it in kernel.plan.epilogues.values())
+    wait = Wait("tma_store", 0, tuple(Access(it, "read") for it in rings))
     if isinstance(split := kernel.body[-1], Split) and split.feeds:
         consumer = expansion.within(split.lower, place.inside(split)[1])
         body = (*kernel.body[:-1], replace(split, lower=(*consumer, wait)))

@@ -1,0 +1,135 @@
+"""Puts the operators into one transformers model. Each module that it knows gets a subclass with another `forward`."""
+
+import copy
+import functools
+import inspect
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pytile.errors import ArgumentError
+from pytile.ops.huggingface import forwards, register_with_transformers
+from pytile.ops.huggingface.forwards import Forward
+
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3")
+_CLASS_NAME = re.compile(rf"({'|'.join(_FAMILIES)})(RMSNorm|MLP|Experts|TopKRouter|Attention|DecoderLayer|ForCausalLM)")
+
+
+class _Part(NamedTuple):
+    operator: str
+    replacement: Callable[[Forward], Forward]
+
+
+_PARTS = {
+    "RMSNorm": _Part("rms_norm", forwards.norm),
+    "MLP": _Part("gated_mlp", forwards.mlp),
+    "Experts": _Part("experts", forwards.mixture),
+    "TopKRouter": _Part("route", forwards.router),
+    "Attention": _Part("rope", forwards.attention),
+    "DecoderLayer": _Part("rms_norm with a residual", forwards.layer),
+    "ForCausalLM": _Part("linear_cross_entropy", forwards.causal_lm),
+}
+# Gemma scales by one more than the weight, and normalises attention's result before it is added.
+_GEMMA_PARTS = _PARTS | {"RMSNorm": _Part("rms_norm", forwards.gemma_norm), "DecoderLayer": None}
+
+
+@dataclass(repr=False)
+class Report:
+    """The names of modules, by the operator that they now run, and by the reason why they were left alone."""
+
+    replaced: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    left_alone: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{operator} ({len(names)})" for operator, names in self.replaced.items())
+        left = (
+            f"left alone {len(names)}, such as {names[0] or 'the model'}: {why}"
+            for why, names in self.left_alone.items()
+        )
+        return "\n".join([f"the model now runs {counts or 'none of the operators'}", *left])
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Makes a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 or Gemma 3 model run pytile's operators, in place.
+
+    Its parameters and their names stay as they are. In training, a call with `labels` then returns no logits.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model must be a torch module, but is of type {type(model).__name__}")
+    report, known = Report(), [(name, it, part) for name, it in model.named_modules() if (part := _part_of(it))]
+    if not known:
+        raise ArgumentError(
+            f"{type(model).__name__} has no layers that pytile knows", f"it knows {', '.join(_FAMILIES)}"
+        )
+    _use_attention(model, {name: it for name, it, part in known if part.replacement is forwards.attention}, report)
+    for name, module, part in known:
+        if reason := _against_replacing(module, part):
+            report.left_alone[reason].append(name)
+        else:
+            module.__class__ = _subclass(_original(module), part.replacement)
+            report.replaced[part.operator].append(name)
+    logging.getLogger("pytile").info("%r", report)
+    return Report(dict(report.replaced), dict(report.left_alone))
+
+
+def _original(module: nn.Module) -> type:
+    return type(module).__base__ or object if "replacement" in vars(type(module)) else type(module)
+
+
+def _part_of(module: nn.Module) -> _Part | None:
+    """A user's subclass, or a copy of the model's code, may compute something else."""
+    kind = _original(module)
+    if not (kind.__module__.startswith("transformers.models.") and (match := _CLASS_NAME.fullmatch(kind.__name__))):
+        return None
+    return (_GEMMA_PARTS if match[1].startswith("Gemma") else _PARTS)[match[2]]
+
+
+def _against_replacing(module: Any, part: _Part) -> str | None:
+    kind: Any = _original(module)
+    if "forward" in vars(module) or inspect.unwrap(kind.forward).__module__ != kind.__module__:
+        return "something else has replaced its forward method"
+    if part.replacement is forwards.mlp and not forwards.has_plain_projections(module):
+        return "a projection is wrapped, quantized or hooked, or has a bias"
+    if part.replacement in (forwards.mlp, forwards.mixture) and not forwards.activation_of(module):
+        return f"there is no kernel for {type(module.act_fn).__name__}"
+    if part.replacement is forwards.causal_lm and not forwards.is_plain_linear(module.lm_head):
+        return "its head is wrapped, quantized or hooked, or has a bias"
+    if part.replacement is forwards.causal_lm and not forwards.has_plain_loss(module):
+        return "it has a loss function of its own"
+    return None
+
+
+def _use_attention(model: nn.Module, layers: dict[str, Any], report: Report) -> None:
+    """The choice is kept in the configuration, which other models may share, so this one first gets its own."""
+    register_with_transformers()
+    copies: dict[int, Any] = {}
+    for module in (it for it in model.modules() if "config" in vars(it)):
+        module.config = copy.deepcopy(module.config, copies)
+    for name, layer in layers.items():
+        if layer.config.attention_dropout:
+            report.left_alone["pytile's attention has no dropout"].append(name)
+        else:
+            layer.config._attn_implementation = "pytile"
+            report.replaced["attention"].append(name)
+
+
+@functools.cache
+def _subclass(kind: Any, replacement: Callable[[Forward], Forward]) -> type:
+    """It has the name and the signature of its base, by which transformers and its trainer know a module."""
+
+    def reduce(self: nn.Module, _: int) -> tuple[Any, ...]:
+        return _restore, (kind, replacement), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    forward = functools.wraps(kind.forward)(replacement(kind.forward))
+    members = {"forward": forward, "replacement": staticmethod(replacement), "__reduce_ex__": reduce}
+    return type(kind)(kind.__name__, (kind,), members | {"__module__": kind.__module__, "__doc__": kind.__doc__})  # type: ignore[no-any-return]
+
+
+def _restore(kind: type, replacement: Callable[[Forward], Forward]) -> object:
+    register_with_transformers()
+    return object.__new__(_subclass(kind, replacement))

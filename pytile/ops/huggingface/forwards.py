@@ -1,0 +1,202 @@
+"""What `accelerate` runs in place of a module's `forward`. Each takes the original, and calls that where it must.
+
+They repeat as little of transformers' code as they can, since its arguments and results change between releases.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pytile.ops.arguments import FLOATS, HALVES
+from pytile.ops.entries.cross_entropy import linear_cross_entropy
+from pytile.ops.entries.gated_mlp import gated_mlp
+from pytile.ops.entries.moe import experts, route
+from pytile.ops.entries.norms import rms_norm
+from pytile.ops.entries.rope import rope
+
+Forward = Callable[..., Any]
+
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu"}
+_ACTIVATIONS |= {"GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh"}
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether nothing would miss a call of it: a hook, or a wrapper such as that of offloading."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not any(hooks) and "forward" not in module.__dict__
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """A subclass may be quantized or sharded."""
+    return all(type(it) in (Tensor, nn.Parameter) and it.dtype in FLOATS for it in tensors)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and module.bias is None and is_untouched(module) and are_plain(module.weight)
+
+
+def activation_of(module: Any) -> str | None:
+    return _ACTIVATIONS.get(type(module.act_fn).__name__) if is_untouched(module.act_fn) else None
+
+
+def has_plain_projections(mlp: Any) -> bool:
+    return all(is_plain_linear(it) for it in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+
+
+def has_plain_loss(model: Any) -> bool:
+    return getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+
+
+def _half_dtype(x: Tensor, *weights: Tensor) -> torch.dtype | None:
+    """That in which torch would multiply these, if the kernels take it."""
+    if torch.is_autocast_enabled(x.device.type):
+        return dtype if (dtype := torch.get_autocast_dtype(x.device.type)) in HALVES else None
+    return x.dtype if x.dtype in HALVES and all(it.dtype == x.dtype for it in weights) else None
+
+
+def norm(original: Forward) -> Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        if not are_plain(x, self.weight):
+            return original(self, x)
+        return rms_norm(x.to(torch.promote_types(x.dtype, self.weight.dtype)), self.weight, eps=self.variance_epsilon)
+
+    return forward
+
+
+def gemma_norm(original: Forward) -> Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        return rms_norm(x, 1 + self.weight.float(), eps=self.eps) if are_plain(x, self.weight) else original(self, x)
+
+    return forward
+
+
+def mlp(original: Forward) -> Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        if not (has_plain_projections(self) and (activation := activation_of(self))):
+            return original(self, x)
+        weights = self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight
+        if not ((dtype := _half_dtype(x, *weights)) and are_plain(x)):
+            return original(self, x)
+        return gated_mlp(*(it.to(dtype) for it in (x, *weights)), activation=activation)
+
+    return forward
+
+
+def mixture(original: Forward) -> Forward:
+    def forward(self: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        weights, activation = (self.gate_up_proj, self.down_proj), activation_of(self)
+        if not (activation and are_plain(x, *weights) and (dtype := _half_dtype(x, *weights))):
+            return original(self, x, top_k_index, top_k_weights)
+        narrowed = (it.to(dtype) for it in weights)
+        return experts(x.to(dtype), top_k_index, top_k_weights, *narrowed, activation=activation).to(x.dtype)
+
+    return forward
+
+
+def router(original: Forward) -> Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        if not are_plain(x, self.weight):
+            return original(self, x)
+        logits = F.linear(x.reshape(-1, x.shape[-1]), self.weight)
+        weights, indices = route(logits, top_k=self.top_k, normalize=self.norm_topk_prob)
+        return logits, weights.to(logits.dtype), indices
+
+    return forward
+
+
+def attention(original: Forward) -> Forward:
+    """A copy of the original, which finds another function under the name of the rotary embedding."""
+    bare = inspect.unwrap(original)
+    names = {**bare.__globals__, "apply_rotary_pos_emb": _rotate}
+    del names["__name__"]  # or Dynamo would look names up in that module
+    forward = FunctionType(bare.__code__.replace(), names, bare.__name__, bare.__defaults__, bare.__closure__)
+    forward.__kwdefaults__ = bare.__kwdefaults__
+    return forward
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    cos, sin = (it[..., : it.shape[-1] // 2] for it in (cos, sin))
+    return rope(q.transpose(1, 2), cos, sin).transpose(1, 2), rope(k.transpose(1, 2), cos, sin).transpose(1, 2)
+
+
+def layer(original: Forward) -> Forward:
+    """Adds attention's result to the residual stream within the norm that follows."""
+
+    def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        after = self.post_attention_layernorm
+        is_fusable = (
+            getattr(type(after), "replacement", None) is norm and is_untouched(after) and are_plain(after.weight)
+        )
+        if arguments or not (is_fusable and hidden_states.dtype == after.weight.dtype):
+            return original(self, hidden_states, *arguments, **keywords)
+        attended = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **keywords)[0]
+        x, total = rms_norm(
+            attended.to(hidden_states.dtype), after.weight, eps=after.variance_epsilon, residual=hidden_states
+        )
+        return total + self.mlp(x)
+
+    return forward
+
+
+def causal_lm(original: Forward) -> Forward:
+    """In training, the head and the loss are one operator, and there are no logits."""
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_training = self.training and keywords.get("labels") is not None
+        is_fusable = is_training and is_plain_linear(self.lm_head) and has_plain_loss(self)
+        if is_fusable and _half_dtype(self.lm_head.weight):
+            return original(_WithFusedLoss(self), *arguments, **keywords)
+        return original(self, *arguments, **keywords)
+
+    return forward
+
+
+class _Overridden:
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.target, name)
+
+
+class _UncappedConfig(_Overridden):
+    final_logit_softcapping = None
+
+
+class _WithFusedLoss(_Overridden):
+    """Stands for the model in its own `forward`. Its head only keeps the hidden states for the loss."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.config = _UncappedConfig(model.config)
+
+    def lm_head(self, hidden_states: Tensor) -> None:
+        self.hidden_states = hidden_states
+
+    def loss_function(
+        self,
+        logits: None,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        weight, config = self.target.lm_head.weight, self.target.config
+        x, weight = (it.to(weight.device, _half_dtype(weight)) for it in (self.hidden_states, weight))
+        target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+        loss = linear_cross_entropy(
+            x.flatten(0, -2),
+            weight,
+            target.reshape(-1).to(x.device),
+            ignore_index=ignore_index,
+            reduction="mean" if num_items_in_batch is None else "sum",
+            softcap=getattr(config, "final_logit_softcapping", None),
+        )
+        return loss if num_items_in_batch is None else loss / torch.as_tensor(num_items_in_batch, device=loss.device)

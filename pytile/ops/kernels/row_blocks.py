@@ -1,0 +1,102 @@
+"""Whole rows for kernels that make several passes over several tensors. Sizes are read at the launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytile.language as T
+from pytile.ops.kernels.row_tiles import RowTile
+
+Values = Callable[[Any, Any], Any]  # the float32 at a row of the tile and a column
+
+_SUMMED_ROWS, _SUMMED_COLUMNS = 128, 32
+
+
+class RowBlock:
+    """The rows from `first` on. Those that fit the tile are held in registers, and longer ones are read in each pass."""
+
+    def __init__(self, tile: RowTile, first: Any, length: Any) -> None:
+        self.tile, self.first, self.length = tile, first, length
+
+    def read(self, X: Any) -> Values:
+        return self.hold(lambda i, j: X[self.first + i, j], X.dtype)
+
+    @T.macro
+    def hold(self, value: Values, dtype: Any) -> Values:
+        """The values, rounded to `dtype`."""
+        if not self.tile.blocks:
+            return lambda i, j: T.float32(T.cast(value(i, j), dtype))
+        held = T.alloc_fragment((self.tile.rows, self.tile.width), dtype)
+        for i, j in T.Parallel(*held.shape):
+            held[i, j] = value(i, j)
+        return lambda i, j: T.float32(held[i, j])
+
+    @T.macro
+    def visit(self, body: Callable[[Any, Any], None]) -> None:
+        """Runs `body(i, j)` in parallel for each element, and for some past the ends, where loads give 0."""
+        tile = self.tile
+        for start in T.static_range(1) if tile.blocks else T.serial(0, self.length, tile.width):
+            for i, j in T.Parallel(tile.rows, tile.width):
+                body(i, start + j)
+
+    @T.macro
+    def sum(self, term: Values) -> Any:
+        """A fragment with an element for each row."""
+        total = T.alloc_reducer(self.tile.rows, "float32", "sum")
+        T.clear(total)
+
+        def add(i: Any, j: Any) -> None:
+            total[i] += term(i, j)
+
+        self.visit(add)
+        T.finalize_reducer(total)
+        return total
+
+    @T.macro
+    def store(self, Y: Any, value: Values) -> None:
+        def store_element(i: Any, j: Any) -> None:
+            Y[self.first + i, j] = value(i, j)
+
+        self.visit(store_element)
+
+
+class ColumnSums:
+    """Sums over all rows, in a fixed order. Make it before the kernel, in which each worker has its own; `merge` after."""
+
+    @T.macro
+    def __init__(self, Result: Any, tile: RowTile, workers: Any) -> None:
+        self.Result, self.tile = Result, tile
+        self.Parts = T.alloc_global((workers, Result.shape[0]), "float32")
+
+    @T.macro
+    def begin(self, worker: Any) -> None:
+        self.worker = worker
+        if self.tile.blocks:
+            self.held = T.alloc_fragment((self.tile.rows, self.tile.width), "float32")
+        T.clear(self.held if self.tile.blocks else self.Parts[worker, :])
+
+    @T.macro
+    def add(self, i: Any, j: Any, value: Any) -> None:
+        if self.tile.blocks:
+            self.held[i, j] += value
+        else:
+            self.Parts[self.worker, j] += value
+
+    @T.macro
+    def end(self) -> None:
+        if self.tile.blocks:
+            total = T.alloc_fragment((self.tile.width,), "float32")
+            T.reduce_sum(self.held, total, dim=0)
+            T.copy(total, self.Parts[self.worker, 0])
+
+    @T.macro
+    def merge(self) -> None:
+        workers, length = self.Parts.shape
+        with T.Kernel(T.ceildiv(length, _SUMMED_COLUMNS), threads=256) as block:
+            sums = T.alloc_fragment((_SUMMED_ROWS, _SUMMED_COLUMNS), "float32")
+            total = T.alloc_fragment((_SUMMED_COLUMNS,), "float32")
+            T.clear(sums)
+            for first in T.serial(0, workers, _SUMMED_ROWS):
+                for i, j in T.Parallel(*sums.shape):
+                    sums[i, j] += self.Parts[first + i, block * _SUMMED_COLUMNS + j]
+            T.reduce_sum(sums, total, dim=0)
+            T.copy(total, self.Result[block * _SUMMED_COLUMNS])
