@@ -93,7 +93,7 @@ def main() -> bool:
     names = [name for name in catalogue() if any(fnmatch.fnmatch(name, it) for it in arguments.names)]
     WORKERS.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), WORKERS) as pool:
-        for who in ("library", "tilelang", "pytile"):  
+        for who in ("library", "tilelang", "pytile"):
             for name in (it for it in names if who in entrants(it) and (who != "library" or it.startswith(COMPILED))):
                 pool.submit(compile_by_calling, name, who)
 

@@ -1,4 +1,4 @@
-"""Times the forward and backward pass of a model of Llama 3.2 1B's shape: eager, with pytile, Liger and torch.compile."""
+"""Times a training step at Llama 3.2 1B's shape: eager, with pytile, Liger and torch.compile."""
 
 import argparse
 import importlib.util

@@ -26,7 +26,9 @@ FAMILIES = {
 
 
 def make(family="Llama", **settings):
-    config = getattr(transformers, f"{family}Config")(**SIZES | FAMILIES[family] | settings, attn_implementation="eager")
+    config = getattr(transformers, f"{family}Config")(
+        **SIZES | FAMILIES[family] | settings, attn_implementation="eager"
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in (it for it in model.parameters() if it.ndim == 1):
         weight.data += torch.randn_like(weight) / 4
@@ -142,7 +144,9 @@ def test_wrapped_and_hooked_layers_still_run(on_hopper, is_later):
 
     model = make()
     report = ops.accelerate(ours := copy.deepcopy(model) if is_later else adapt(copy.deepcopy(model)))
-    assert sorted(name for it in report.left_alone.values() for name in it) == ([] if is_later else ["", "model.layers.0.mlp"])
+    assert sorted(name for it in report.left_alone.values() for name in it) == (
+        [] if is_later else ["", "model.layers.0.mlp"]
+    )
     check(adapt(model), partial(step, inputs=batch()), adapt(ours) if is_later else ours)
 
 

@@ -1,6 +1,7 @@
 """Every operator under opcheck, torch.compile and CUDA graphs."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pytile import ArgumentError, JITKernel, ops
 from pytile.ir.walk import variables
 
-from .comparison import assert_rounded, randn
+from .comparison import assert_rounded, leaves, randn
 
 
 def below(limit, *shape, dtype=torch.int32):
@@ -25,38 +26,53 @@ def fp8(*shape):
     return randn(*shape, dtype=torch.float8_e4m3fn)
 
 
+def experts():
+    return randn(4, 144, 64) / 8, randn(4, 64, 72) / 8
+
+
 FLEX = {"enable_gqa": True, "score_mod": lambda score, b, h, query, key: score.tanh() - (query - key) / 8}
 # Each gives new data at each call, lengths and indices included.
 CALLS = {
     "attention": lambda: (qkv(20, 30), {"causal": True}),
     "block_sparse_attention": lambda: ((*qkv(100, 100), torch.rand(2, 4, 2, 2) < 0.7), {"causal": True}),
     "block_sparse_decode": lambda: ((*qkv(1, 200), below(7, 2, 2, 4), below(200, 2)), {"block_size": 32}),
+    "cross_entropy": lambda: ((randn(2, 5, 256), below(256, 2, 5, dtype=torch.int64)), {}),
     "cumsum": lambda: ((randn(2, 5, 256),), {}),
     "decode_attention": lambda: ((*qkv(2, 400), below(400, 2)), {"score_block_size": 32, "splits": 3}),
     "dequant_matmul": lambda: (
         (randn(5, 640), below(256, 72, 320, dtype=torch.uint8), below(8, 72, 20, dtype=torch.uint8) + 120),
         {"format": "mxfp4"},
     ),
+    "experts": lambda: ((randn(16, 64), below(4, 16, 2, dtype=torch.int64), torch.rand(16, 2), *experts()), {}),
     "flex_attention": lambda: (tuple(it.transpose(1, 2) for it in qkv(20, 30)), FLEX),
+    "gated_mlp": lambda: ((randn(2, 8, 64), *randn(2, 136, 64) / 8, randn(64, 136) / 8), {}),
     "grouped_matmul": lambda: ((randn(20, 40), randn(2, 24, 40).mT, below(20, 3).sort().values), {}),
+    "layer_norm": lambda: ((randn(2, 5, 256), *randn(2, 256)), {}),
+    "linear_cross_entropy": lambda: ((randn(9, 64), randn(256, 64) / 8, below(256, 9, dtype=torch.int64)), {}),
     "mamba_chunk_scan": lambda: (
         (randn(2, 5, 2, 64), torch.rand(2, 5, 2), -torch.rand(2), *randn(2, 2, 5, 1, 128)),
         {},
     ),
     "matmul": lambda: ((randn(2, 6, 1288), randn(16, 1288).T), {"split_k": 2}),
     "mla_decode": lambda: ((randn(2, 16, 576), randn(2, 300, 576), below(300, 2)), {}),
+    "moe": lambda: ((randn(16, 64), randn(4, 64), *experts()), {"top_k": 2}),
     "nvfp4_matmul": lambda: (
         (*below(256, 2, 9, 64, dtype=torch.uint8), *torch.rand(2, 9, 8).to(torch.float8_e4m3fn)),
         {},
     ),
-    "rms_norm": lambda: ((randn(2, 5, 256),), {}),
+    "rms_norm": lambda: ((randn(2, 5, 256), randn(256)), {}),
+    "rope": lambda: ((randn(2, 5, 3, 64), *torch.rand(2, 5, 32)), {}),
+    "route": lambda: ((randn(16, 4),), {"top_k": 2}),
     "scaled_matmul": lambda: ((fp8(9, 336), fp8(200, 336).T, torch.rand(9, 3), torch.rand(3, 2)), {}),
     "softmax": lambda: ((randn(2, 5, 256),), {}),
     "sparse_matmul": lambda: ((*ops.compress_sparse(randn(24, 128) * (torch.arange(128) % 2)), randn(128, 8)), {}),
     "sparse_mla": lambda: ((randn(2, 2, 12, 112), randn(2, 20, 112), below(22, 2, 2, 9)), {"value_dim": 80}),
     "vertical_slash_attention": lambda: ((*qkv(100, 100), *below(100, 2, 2, 4, 5)), {}),
 }
-DIFFERENTIABLE = {"attention", "flex_attention", "matmul", "sparse_mla"}
+# With how many of their first arguments may have a gradient.
+DIFFERENTIABLE = dict.fromkeys(("attention", "flex_attention", "matmul", "grouped_matmul", "sparse_mla"), 3)
+DIFFERENTIABLE |= dict.fromkeys(("cross_entropy", "linear_cross_entropy", "layer_norm", "rms_norm", "softmax"), 3)
+DIFFERENTIABLE |= {"experts": 5, "gated_mlp": 4, "moe": 4, "rope": 1, "route": 1}
 each_operator = pytest.mark.parametrize("name", CALLS)
 
 
@@ -67,18 +83,19 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "pytile":
-            self.calls.append((operator, args))
+            self.calls.append((operator, args, torch._C._current_graph_task_id() < 0))
         return operator(*args, **kwargs or {})
 
 
-def leaves(tensors):
-    return [it.detach().requires_grad_(it.is_floating_point()) for it in tensors]
+def detached(tensor, keeps_gradient):
+    return tensor.detach().requires_grad_(keeps_gradient and tensor.requires_grad)
 
 
 def with_gradients(function, name, tensors, options):
     if name not in DIFFERENTIABLE:
         return tree_leaves(function(*tensors, **options))
-    out = function(*(tensors := leaves(tensors)), **options)
+    tensors = *leaves(tensors[: DIFFERENTIABLE[name]]), *tensors[DIFFERENTIABLE[name] :]
+    out = tree_leaves(function(*tensors, **options))[0]
     return [out, *torch.autograd.grad(out, [it for it in tensors if it.requires_grad], out.detach())]
 
 
@@ -90,7 +107,13 @@ def assert_same(results, expected):
 
 def test_each_has_a_reference_with_its_arguments():
     assert list(CALLS) == ops.reference.__all__
-    assert set(ops.__all__) - set(CALLS) == {"compress_sparse", "custom_op", "reference", "register_with_transformers"}
+    assert set(ops.__all__) - set(CALLS) == {
+        "accelerate",
+        "compress_sparse",
+        "custom_op",
+        "reference",
+        "register_with_transformers",
+    }
     for name in CALLS:
         own, reference = (inspect.signature(getattr(it, name)).parameters.values() for it in (ops, ops.reference))
         assert [(it.name, it.kind, it.default) for it in own] == [(it.name, it.kind, it.default) for it in reference]
@@ -103,10 +126,11 @@ def test_opcheck(on_hopper, name, monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.float(), b.float(), **options))
     with Recorder() as recorder:
         with_gradients(getattr(ops, name), name, *CALLS[name]())
-    assert (len(recorder.calls) > 1) == (name in DIFFERENTIABLE)
-    for operator, arguments in recorder.calls:
-        has_gradient = name in DIFFERENTIABLE and operator is getattr(torch.ops.pytile, name).default
-        arguments = tree_map_only(torch.Tensor, lambda it: leaves([it])[0] if has_gradient else it.detach(), arguments)  # noqa: B023
+    assert (len(recorder.calls) > 1) == (name in DIFFERENTIABLE) or name == "route"
+    # `moe` has no operators of its own.
+    for operator, arguments, is_forward in recorder.calls if name != "moe" else ():
+        detach = partial(detached, keeps_gradient=is_forward and name != "route")
+        arguments = tree_map_only(torch.Tensor, detach, arguments)
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 

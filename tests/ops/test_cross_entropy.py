@@ -24,7 +24,9 @@ def check_losses(logits, target, **options):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_reductions_with_an_ignored_class(on_hopper, reduction):
-    assert_both_ways("cross_entropy", randn(3, 9, 256), labels(256, 3, 9, ignored=7), ignore_index=7, reduction=reduction)
+    assert_both_ways(
+        "cross_entropy", randn(3, 9, 256), labels(256, 3, 9, ignored=7), ignore_index=7, reduction=reduction
+    )
 
 
 def test_an_odd_vocabulary_with_smoothing_and_a_cap(device):
@@ -41,7 +43,9 @@ def test_logits_of_over_two_billion_elements(on_hopper):
     if on_hopper == "cpu":
         pytest.skip("needs an H100")
     logits, target = torch.randn(17000, 128256, dtype=torch.bfloat16, requires_grad=True), labels(128256, 17000)
-    (gradient,) = torch.autograd.grad(losses := ops.cross_entropy(logits, target, reduction="none"), logits, torch.ones(17000))
+    (gradient,) = torch.autograd.grad(
+        losses := ops.cross_entropy(logits, target, reduction="none"), logits, torch.ones(17000)
+    )
     (last,) = leaves([logits[-300:]], torch.Tensor.float)
     (wanted := reference.cross_entropy(last, target[-300:], reduction="none")).sum().backward()
     torch.testing.assert_close(losses[-300:], wanted, rtol=1e-5, atol=1e-4)
@@ -92,7 +96,7 @@ def test_no_label_counts(on_hopper, name, tokens):
     tensors = leaves(linear(tokens, 256)[:2] if name.startswith("linear") else [randn(tokens, 256)])
     target = torch.full((tokens,), -100)
     assert getattr(ops, name)(*tensors, target, reduction="sum") == 0
-    assert (mean := getattr(ops, name)(*tensors, target)).isnan()  # noqa: RUF018
+    assert (mean := getattr(ops, name)(*tensors, target)).isnan()
     assert not any(it.any() for it in torch.autograd.grad(mean, tensors))
 
 

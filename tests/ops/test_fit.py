@@ -26,6 +26,7 @@ TIGHTEST = {
         "mamba_chunk_scan",
         "nvfp4_matmul",
         "sparse_matmul",
+        "training",
     ],
     "sm_86": ["latent rows of 576"],
 }
@@ -86,6 +87,13 @@ def dense(dim):
 def rows():
     x = torch.zeros(1, 32768)
     ops.rms_norm(x, x[0]), ops.softmax(x), ops.cumsum(x)
+    for length in (4096, 8192):
+        with_gradient(ops.layer_norm, [half(1, length), half(length), half(length)])
+
+
+def training():
+    with_gradient(ops.linear_cross_entropy, [half(1, 64), half(LARGE, 64)], ints(1))
+    with_gradient(ops.moe, [half(LARGE, 64), half(1, 64), half(1, 128, 64), half(1, 64, 64)], top_k=1)
 
 
 def grouped():
@@ -123,6 +131,7 @@ CALLS = {
     "latent rows of 576": lambda: latent(576, 512),
     "latent rows of 640": lambda: latent(640, 640),
     "rows": rows,
+    "training": training,
     "grouped_matmul": grouped,
     "mamba_chunk_scan": mamba,
 }

@@ -12,7 +12,7 @@ from pytile.ops.calls import Launch, planned
 from pytile.ops.entries.heads import heads_of, is_huge, is_large, is_small, large_tiles, scale_of, small_tiles
 from pytile.ops.hardware import sm_count
 from pytile.ops.kernels.attention import Pattern, forward
-from pytile.ops.kernels.attention_backward import backward
+from pytile.ops.kernels.attention_backward import add_parts, backward
 from pytile.ops.kernels.attention_block import Heads, Tiles
 from pytile.ops.kernels.sequences import count_tiles
 from pytile.ops.kernels.tile_scheduler import plan_backward, plan_scheduler
@@ -104,7 +104,9 @@ def _plan_backward(
         split = [it.new_empty(*it.shape[:2], parts, it.shape[3]) if is_split else it for it in (d_k, d_v)]
         kernel(*before, *split, *after, *settings, *extra)
         for whole, by_part in zip((d_k, d_v), split, strict=True) if is_split else ():
-            torch.sum(torch.unflatten(by_part, 2, (heads.kv_count, -1)), 3, out=whole)
+            add_parts(heads.dtype, whole.shape[3])(
+                by_part.view(len(whole), -1, parts // heads.kv_count, whole.shape[3]), whole
+            )
 
     return start
 

@@ -43,7 +43,7 @@ def tile_rows(rows: int) -> int:
 def run_forward(
     x: Tensor, gate: Tensor, up: Tensor, activation: str, routing: Routing | None, kept: Tensor | None
 ) -> Tensor:
-    """The weights are (experts, N, K). It fills `kept`, of (rows, 2 * N), with the two products before the activation."""
+    """The weights are (experts, N, K). `kept`, of (rows, 2 * N), gets the two products before the activation."""
     how, tiles, tables = _settings(x, activation, routing)
     hidden = x.new_empty(len(routing.assignments if routing else x), gate.shape[1])
     halves = (None, None) if kept is None else kept.chunk(2, 1)

@@ -111,7 +111,7 @@ def _outputs(
     check_activation(activation)
     total, count = indices.numel(), axes["experts"]
     rows = tile_rows(total // count)
-    tiles = (total + torch.sym_min(total, count) * (rows - 1)) // rows
+    tiles = (total + min(total, count) * (rows - 1)) // rows
     assignments, places, tile_experts = (
         x.new_full(it, -1, dtype=torch.int32) for it in ([tiles * rows], indices.shape, [tiles])
     )

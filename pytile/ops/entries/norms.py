@@ -13,8 +13,10 @@ from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import norms as kernels
 from pytile.ops.kernels import rowwise
 from pytile.ops.matrices import as_matrix, over_leading_axes
+from pytile.runtime.devices import choose_target
 
-_RESIDENT_THREADS = 512  # of the backward pass, on each SM
+_RESIDENT_THREADS = 256  # of the backward pass on each SM, which have room for any count of registers
+_MOST_STAGES = 4
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
@@ -109,10 +111,14 @@ def _norm_backward(
         return d_x, d_weight.zero_(), d_bias.zero_()
     norm = kernels.Norm(dtype_name(x), _dtype_of(weight), _dtype_of(bias), centred, d_sum is not None)
     tile = choose_block_tile(x.shape[1])
-    workers = min(cdiv(len(x), tile.rows), sm_count(x.device) * cdiv(_RESIDENT_THREADS, tile.threads))
+    resident, stage_bytes = cdiv(_RESIDENT_THREADS, tile.threads), tile.rows * tile.width * x.element_size()
+    room = choose_target().shared_bytes * 7 // 8 // resident  # the rest is for the reductions
+    stages = min(room // (stage_bytes * (2 + norm.has_residual)), _MOST_STAGES) if tile.blocks else 0
+    kernel = kernels.backward(norm, tile._replace(staged=stages > 1), stages * (stages > 1))
+    workers = min(cdiv(len(x), tile.rows), sm_count(x.device) * resident)
     given = with_plain_rows(d_out), None if d_sum is None else with_plain_rows(d_sum)
     sums = None if weight is None else d_weight, None if bias is None else d_bias
-    kernels.backward(norm, tile)(with_plain_rows(x), _packed(weight), *given, d_x, *sums, eps, workers)
+    kernel(with_plain_rows(x), _packed(weight), *given, d_x, *sums, eps, workers)
     return d_x, d_weight, d_bias
 
 

@@ -78,11 +78,11 @@ def _described_block_mask(mask: Visibility, shape: tuple[int, ...], device: torc
 def _given_block_mask(mask: Tensor, shape: tuple[int, ...], module: Any) -> Any:
     """A layer that comes again starts another forward pass, before which the mask may have changed unnoticed."""
     source = 0 if mask.is_inference() else mask._version, *shape[2:]
-    built = _BUILT.get(mask)
-    if built is None or built.source != source or id(module) in built.layers or _is_first_layer(module):
+    built, layer = _BUILT.get(mask), id(getattr(module, "stands_for", module))
+    if built is None or built.source != source or layer in built.layers or _is_first_layer(module):
         sees = mask.detach() if mask.dtype == torch.bool else ~(mask <= torch.finfo(mask.dtype).min / 2)
         built = _BUILT[mask] = _Built(_block_mask(sees, shape), source, set())
-    built.layers.add(id(module))
+    built.layers.add(layer)
     return built.block_mask
 
 

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pytile.ops.arguments import FLOATS, HALVES
-from pytile.ops.entries.cross_entropy import linear_cross_entropy
 from pytile.ops.entries.gated_mlp import gated_mlp
 from pytile.ops.entries.moe import experts, route
 from pytile.ops.entries.norms import rms_norm
 from pytile.ops.entries.rope import rope
+from pytile.ops.huggingface.stand_ins import WithFusedLoss, WithJoinedProjections
 
 Forward = Callable[..., Any]
 
@@ -36,8 +36,9 @@ def are_plain(*tensors: Tensor) -> bool:
     return all(type(it) in (Tensor, nn.Parameter) and it.dtype in FLOATS for it in tensors)
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and module.bias is None and is_untouched(module) and are_plain(module.weight)
+def is_plain_linear(module: Any, has_bias: bool = False) -> bool:
+    is_linear = type(module) is nn.Linear and (module.bias is not None) == has_bias
+    return is_linear and is_untouched(module) and are_plain(module.weight)
 
 
 def activation_of(module: Any) -> str | None:
@@ -110,13 +111,26 @@ def router(original: Forward) -> Forward:
 
 
 def attention(original: Forward) -> Forward:
-    """A copy of the original, which finds another function under the name of the rotary embedding."""
-    bare = inspect.unwrap(original)
-    names = {**bare.__globals__, "apply_rotary_pos_emb": _rotate}
-    del names["__name__"]  # or Dynamo would look names up in that module
-    forward = FunctionType(bare.__code__.replace(), names, bare.__name__, bare.__defaults__, bare.__closure__)
-    forward.__kwdefaults__ = bare.__kwdefaults__
+    rotating = _with_global(inspect.unwrap(original), "apply_rotary_pos_emb", _rotate)
+
+    def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        projections = self.q_proj, self.k_proj, self.v_proj
+        has_bias = getattr(self.q_proj, "bias", None) is not None
+        is_joined = torch.is_grad_enabled() and all(is_plain_linear(it, has_bias) for it in projections)
+        return rotating(
+            WithJoinedProjections(self, hidden_states) if is_joined else self, hidden_states, *arguments, **keywords
+        )
+
     return forward
+
+
+def _with_global(function: Any, name: str, value: Any) -> Forward:
+    """A copy of the function, which finds this value under that name."""
+    names = {**function.__globals__, name: value}
+    del names["__name__"]  # or Dynamo would look names up in that module
+    copy = FunctionType(function.__code__.replace(), names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,54 +163,8 @@ def causal_lm(original: Forward) -> Forward:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         is_training = self.training and keywords.get("labels") is not None
         is_fusable = is_training and is_plain_linear(self.lm_head) and has_plain_loss(self)
-        if is_fusable and _half_dtype(self.lm_head.weight):
-            return original(_WithFusedLoss(self), *arguments, **keywords)
+        if is_fusable and (dtype := _half_dtype(self.lm_head.weight)):
+            return original(WithFusedLoss(self, dtype), *arguments, **keywords)
         return original(self, *arguments, **keywords)
 
     return forward
-
-
-class _Overridden:
-    def __init__(self, target: Any) -> None:
-        self.target = target
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.target, name)
-
-
-class _UncappedConfig(_Overridden):
-    final_logit_softcapping = None
-
-
-class _WithFusedLoss(_Overridden):
-    """Stands for the model in its own `forward`. Its head only keeps the hidden states for the loss."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.config = _UncappedConfig(model.config)
-
-    def lm_head(self, hidden_states: Tensor) -> None:
-        self.hidden_states = hidden_states
-
-    def loss_function(
-        self,
-        logits: None,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        weight, config = self.target.lm_head.weight, self.target.config
-        x, weight = (it.to(weight.device, _half_dtype(weight)) for it in (self.hidden_states, weight))
-        target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-        loss = linear_cross_entropy(
-            x.flatten(0, -2),
-            weight,
-            target.reshape(-1).to(x.device),
-            ignore_index=ignore_index,
-            reduction="mean" if num_items_in_batch is None else "sum",
-            softcap=getattr(config, "final_logit_softcapping", None),
-        )
-        return loss if num_items_in_batch is None else loss / torch.as_tensor(num_items_in_batch, device=loss.device)

@@ -72,6 +72,11 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
         dQSum = None if deterministic else T.alloc_global((*q_grid, *sum_shape), "float32")
         softmax_scale = Scoring.softmax_scale(mods, scale)
 
+        def query_tile(number: Any) -> tuple[Any, Any, Any]:
+            """Neighbouring blocks take the heads of the same positions, which usually lie together."""
+            b, tile_id, head = T.index_to_coordinates(number, (batch, q_packing.tile_count, heads.q_count))
+            return b, head, tile_id
+
         def masking(b: Any, head: Any, queries: Span, keys: Span) -> tuple[PositionMask, Scoring]:
             mask = PositionMask(queries.length, keys.length, pattern.causal, window if pattern.windowed else None)
             return mask, Scoring(mods, Extra[len(lists) :], scale, b, head, mask.past if pattern.aligns_ends else 0)
@@ -92,7 +97,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                 clear_from(block.d_out, queries.length - first)
 
         with T.Kernel(math.prod(q_grid), threads=256) as number:
-            b, head, tile_id = T.index_to_coordinates(number, q_grid)
+            b, head, tile_id = query_tile(number)
             first, count = q_packing.positions(tile_id)
             out = T.alloc_fragment((bm, value_width), "float32")
             d_out = T.alloc_fragment((bm, value_width), "float32")
@@ -187,7 +192,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                 T.gemm(block.d_logits_shared, block.k, d_q, transpose_A=True)
 
         with T.Kernel(math.prod(q_grid), threads=tiles.threads if deterministic else 256) as number:
-            b, head, tile_id = T.index_to_coordinates(number, q_grid)
+            b, head, tile_id = query_tile(number)
             first, count = q_packing.positions(tile_id)
             d_q = T.alloc_fragment((bm, width), "float32")
             if deterministic:
@@ -202,3 +207,28 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
             store(d_q, dQ, b, first, head, count)
 
     return attention_backward
+
+
+@pytile.jit
+def add_parts(dtype: str, dim: int) -> Any:
+    """Adds up the parts of `dK` or `dV` that belong to each head."""
+    batch, length, heads, each = T.dynamic("batch, length, heads, each")
+    height = max(2048 // pytile.next_power_of_2(dim), 1)
+
+    @T.prim_func
+    def add_parts(
+        Parts: T.Tensor((batch, length * heads, each, dim), dtype),
+        Whole: rows("whole", (batch, length, heads, dim), dtype),
+    ) -> None:
+        across = T.ceildiv(length * heads, height)
+        with T.Kernel(batch * across, threads=128) as block:
+            b, first = block // across, block % across * height
+            total = T.alloc_fragment((height, pytile.next_power_of_2(dim)), "float32")
+            T.clear(total)
+            for part in T.unroll(each, unroll_factor=2):
+                for i, j in T.Parallel(*total.shape):
+                    total[i, j] += Parts[b, first + i, part, j]
+            for i, j in T.Parallel(*total.shape):
+                Whole[b, (first + i) // heads, (first + i) % heads, j] = total[i, j]
+
+    return add_parts

@@ -92,7 +92,7 @@ def forward(how: Gated, keeps: bool, tiles: Tiles) -> Any:
 
 
 @pytile.jit(pass_configs=FAST_MATH)
-def backward(how: Gated, tiles: Tiles, EARLY: bool = False) -> Any:
+def backward(how: Gated, tiles: Tiles) -> Any:
     """The gradient of `Hidden` never leaves registers. `Hidden` itself is computed again, so it need not be kept.
 
     `dWeights` has a row for each column of tiles, which the caller adds up.
@@ -120,17 +120,13 @@ def backward(how: Gated, tiles: Tiles, EARLY: bool = False) -> Any:
             gate, up = (T.alloc_shared(shape, dtype) for _ in range(2))
             d_hidden = T.alloc_fragment(shape, "float32")
             hidden, d_gate, d_up = (T.alloc_fragment(shape, dtype) for _ in range(3))
-            if EARLY:
-                T.copy(Gate[row, column], gate)
-                T.copy(Up[row, column], up)
             T.clear(d_hidden)
             for k in T.Pipelined(T.ceildiv(K, tiles.depth), num_stages=tiles.stages):
                 load_tokens(dOut, Assignments, how.top_k, row, k * tiles.depth, d_out)
                 T.copy(DownWeight[expert, k * tiles.depth, column], down_weight)
                 T.gemm(d_out, down_weight, d_hidden)
-            if not EARLY:
-                T.copy(Gate[row, column], gate)
-                T.copy(Up[row, column], up)
+            T.copy(Gate[row, column], gate)
+            T.copy(Up[row, column], up)
             for i, j in T.Parallel(*shape):
                 weight = Weights[Assignments[row + i]] if how.top_k else 1
                 value, slope = _activate(how.activation, T.float32(gate[i, j]))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pytile
 import pytile.language as T
-from pytile.ops.kernels.row_blocks import ColumnSums, RowBlock, Values
+from pytile.ops.kernels.row_blocks import ColumnSums, RowBlock, Values, hold_columns
 from pytile.ops.kernels.row_tiles import RowTile
 from pytile.ops.kernels.tensors import rows
 
@@ -70,7 +70,7 @@ def forward(norm: Norm, tile: RowTile) -> Any:
 
 
 @pytile.jit
-def backward(norm: Norm, tile: RowTile) -> Any:
+def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
     """The statistics are computed again, which costs no traffic. With a residual, `dSum` is added to the gradient."""
     (M, N), dtype = T.dynamic("M, N"), norm.dtype
 
@@ -90,13 +90,13 @@ def backward(norm: Norm, tile: RowTile) -> Any:
         d_bias = ColumnSums(dBias, tile, workers) if norm.bias else None
         sums = [it for it in (d_weight, d_bias) if it]
 
-        def differentiate(block: RowBlock) -> None:
+        def differentiate(block: RowBlock, weights: Any) -> None:
             x, d_y = block.read(X), block.read(dY)
             d_sum = block.read(dSum) if norm.has_residual else None
             y, gain = _normalised(block, x, norm.centred, M, eps)
 
             def d_normalised(i: Any, j: Any) -> Any:
-                return d_y(i, j) * W[j] if norm.weight else d_y(i, j)
+                return d_y(i, j) * weights(j) if norm.weight else d_y(i, j)
 
             along = block.sum(lambda i, j: d_normalised(i, j) * y(i, j) * (1.0 / N))
             mean = block.sum(lambda i, j: d_normalised(i, j) * (1.0 / N)) if norm.centred else None
@@ -113,10 +113,11 @@ def backward(norm: Norm, tile: RowTile) -> Any:
             block.visit(finish)
 
         with T.Kernel(workers, threads=tile.threads) as worker:
+            weights = hold_columns(W, tile) if norm.weight else None
             for it in sums:
                 it.begin(worker)
-            for turn in T.serial(T.ceildiv(T.ceildiv(M, tile.rows) - worker, workers)):
-                differentiate(RowBlock(tile, (turn * workers + worker) * tile.rows, N))
+            for turn in T.Pipelined(T.ceildiv(T.ceildiv(M, tile.rows) - worker, workers), num_stages=stages):
+                differentiate(RowBlock(tile, (turn * workers + worker) * tile.rows, N), weights)
             for it in sums:
                 it.end()
         for it in sums:

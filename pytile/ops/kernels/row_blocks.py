@@ -12,13 +12,19 @@ _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 32
 
 
 class RowBlock:
-    """The rows from `first` on. Those that fit the tile are held in registers, and longer ones are read in each pass."""
+    """The rows from `first` on. Those that fit the tile are held on chip, and longer ones are read in each pass."""
 
     def __init__(self, tile: RowTile, first: Any, length: Any) -> None:
         self.tile, self.first, self.length = tile, first, length
 
+    @T.macro
     def read(self, X: Any) -> Values:
-        return self.hold(lambda i, j: X[self.first + i, j], X.dtype)
+        """A `staged` tile goes through shared memory, so that a pipelined loop can load it ahead."""
+        if not self.tile.staged:
+            return self.hold(lambda i, j: X[self.first + i, j], X.dtype)
+        staged = T.alloc_shared((self.tile.rows, self.tile.width), X.dtype)
+        T.copy(X[self.first, 0], staged)
+        return lambda i, j: T.float32(staged[i, j])
 
     @T.macro
     def hold(self, value: Values, dtype: Any) -> Values:
@@ -59,8 +65,18 @@ class RowBlock:
         self.visit(store_element)
 
 
+@T.macro
+def hold_columns(Vector: Any, tile: RowTile) -> Callable[[Any], Any]:
+    """For a block that takes many tiles."""
+    if not tile.blocks:
+        return lambda j: Vector[j]
+    held = T.alloc_fragment((tile.width,), Vector.dtype)
+    T.copy(Vector[0], held)
+    return lambda j: held[j]
+
+
 class ColumnSums:
-    """Sums over all rows, in a fixed order. Make it before the kernel, in which each worker has its own; `merge` after."""
+    """Sums over all rows, in a fixed order. Make it before the kernel, `begin` and `end` there, and `merge` after."""
 
     @T.macro
     def __init__(self, Result: Any, tile: RowTile, workers: Any) -> None:

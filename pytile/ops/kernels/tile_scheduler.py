@@ -10,7 +10,7 @@ from pytile.ops.kernels.attention_block import Heads
 _MIN_UTILIZATION = 0.9  # of the SMs, for persistent blocks that take causal tiles two at a time
 _FEW_WAVES = 12
 # As so many queries: a backward block's start and end, summing its part of dK and dV, and launching those sums.
-_BLOCK_OVERHEAD, _PART_OVERHEAD, _SUM_OVERHEAD = 128, 112, 200
+_BLOCK_OVERHEAD, _PART_OVERHEAD, _SUM_OVERHEAD = 128, 128, 200
 _STAYS_IN_L2 = 36 << 20  # bytes of queries and of their gradients
 _MISSING_L2 = 1.3  # times as long
 
@@ -68,7 +68,7 @@ def plan_backward(batch: int, heads: Heads, tiles: int, length: int, is_uneven: 
         row = tiles / sm_count * (longest + overhead) / 2
         # Uneven blocks reach each head at different times, so all the heads of the rows in flight are in use.
         row *= _MISSING_L2 if each > 1 and min(rows, sm_count / tiles) * each > fitting else 1
-        return max(rows * row + longest / 8, (rows - row_group(each)) * row + longest)  # the last group starts late
+        return max(rows * row + longest / 8, (rows - row_group(each)) * row + 0.7 * longest)  # the last group is late
 
     each = min(_divisors(heads.group), key=lambda it: duration(it) + _SUM_OVERHEAD * (it < heads.group))
     return heads.q_count // each, row_group(each)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     pairs, (cos, sin) = cos.shape[-1], (it.float().unsqueeze(-2) for it in (cos, sin))
-    turning, rest = x.float().split([2 * pairs, x.shape[-1] - 2 * pairs], -1)
+    turning, rest = x.float().split_with_sizes([2 * pairs, x.shape[-1] - 2 * pairs], -1)
     left, right = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
     turned = torch.stack([left * cos - right * sin, right * cos + left * sin], -1 if interleaved else -2)
     return torch.cat([turned.flatten(-2), rest], -1)
