@@ -132,8 +132,7 @@ def _forward_tiles(heads: Heads, target: Target, pattern: Pattern, keys: int) ->
         if is_small(heads):
             return Tiles(64, 128, 2, 128)
     # With small heads the softmax dominates, and a third warpgroup hides it.
-    widest = Tiles(192, 192 if pattern.causal and not (pattern.mods or pattern.windowed) else 128, 2, 384)
-    choices = [widest] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
+    choices = [Tiles(192, 128, 2, 384)] * (target.has_wgmma and is_small(heads)) + [large_tiles(heads, target)]
     fitting = small_tiles(heads, target, *(it & -it for it in pattern.blocks or ()))
     return next((it for it in choices if _divide(it, pattern.blocks)), fitting)
 

@@ -16,7 +16,7 @@ from pytile.ops.matrices import as_matrix, over_leading_axes
 from pytile.runtime.devices import choose_target
 
 _RESIDENT_THREADS = 256  # of the backward pass on each SM, which have room for any count of registers
-_MOST_STAGES = 4
+_MOST_STAGES = 3
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:

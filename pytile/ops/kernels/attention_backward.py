@@ -103,17 +103,20 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
             d_out = T.alloc_fragment((bm, value_width), "float32")
             delta = T.alloc_fragment((bm,), "float32")
             shifts, largest = T.alloc_fragment((bm,), "float32"), T.alloc_fragment((1,), "float32")
+            lses, d_lses, inv_sums, row_maxes = (T.alloc_fragment((bm,), "float32") for _ in range(4))
+            for i in T.Parallel(bm):  # in a loop of their own, so that all these loads are in flight together
+                lses[i], d_lses[i] = Lse[b, first + i, head], dLse[b, first + i, head]
+                inv_sums[i], row_maxes[i] = Norms[b, first + i, head, INV_SUM], Norms[b, first + i, head, ROW_MAX]
             load(Out, out, b, first, head)
             load(dOut, d_out, b, first, head)
             for i, j in T.Parallel(bm, value_width):
                 out[i, j] *= d_out[i, j]
             T.reduce_sum(out, delta, dim=1)
             for i in T.Parallel(bm):
-                lse = Lse[b, first + i, head] if i < count else MASKED
-                whole = 0.0 if lse == MASKED else delta[i] - dLse[b, first + i, head]
+                whole = delta[i] - d_lses[i] if i < count and lses[i] != MASKED else 0.0
                 # An inverse sum of 0 gives weights of 0 to a row that saw nothing, or is not this sequence's.
-                inv_sum = Norms[b, first + i, head, INV_SUM] if i < count else 0.0
-                row_max = 0.0 if inv_sum == 0 else Norms[b, first + i, head, ROW_MAX]
+                inv_sum = inv_sums[i] if i < count else 0.0
+                row_max = 0.0 if inv_sum == 0 else row_maxes[i]
                 shifts[i] = row_max if T.abs(row_max * softmax_scale) > _LARGE else 0.0
                 Stats[b, head, tile_id, OFFSET, i] = (row_max - shifts[i]) * (softmax_scale * LOG2E) - T.log2(inv_sum)
                 Stats[b, head, tile_id, SHIFT, i] = shifts[i]

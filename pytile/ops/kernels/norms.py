@@ -17,23 +17,16 @@ class Norm(NamedTuple):
     has_residual: bool
 
 
-@T.macro
-def _normalised(block: RowBlock, x: Values, centred: bool, count: Any, eps: Any) -> tuple[Values, Any]:
-    """The normalised values, and a fragment of what each of the tensor's `count` rows was multiplied by."""
-    N, gain = block.length, T.alloc_fragment((block.tile.rows,), "float32")
-    mean = T.alloc_fragment((block.tile.rows,), "float32")
+def _deviations(block: RowBlock, x: Values, total: Any) -> Values:
+    mean = block.for_each_row(lambda i: total[i] * (1.0 / block.length))
+    return block.hold(lambda i, j: T.if_then_else(j < block.length, x(i, j) - mean[i], 0.0), "float32")
 
-    def deviation(i: Any, j: Any) -> Any:
-        return T.if_then_else(j < N, x(i, j) - mean[i], 0.0) if centred else x(i, j)
 
-    if centred:
-        total = block.sum(x)
-        for i in T.Parallel(block.tile.rows):
-            mean[i] = total[i] / N
-    squares = block.sum(lambda i, j: deviation(i, j) * deviation(i, j))
-    for i in T.Parallel(block.tile.rows):
-        gain[i] = T.rsqrt(squares[i] / N + eps) if block.first + i < count else 0.0
-    return lambda i, j: (x(i, j) - mean[i] if centred else x(i, j)) * gain[i], gain
+def _gains(block: RowBlock, squares: Any, count: Any, eps: Any) -> Any:
+    """Rows past the tensor's `count` get 0, and so add nothing to the sums of columns."""
+    return block.for_each_row(
+        lambda i: T.if_then_else(block.first + i < count, T.rsqrt(squares[i] * (1.0 / block.length) + eps), 0.0)
+    )
 
 
 @pytile.jit
@@ -58,10 +51,12 @@ def forward(norm: Norm, tile: RowTile) -> Any:
                 given, residual = x, block.read(Residual)
                 x = block.hold(lambda i, j: given(i, j) + residual(i, j), dtype)
                 block.store(Sum, x)
-            y, _ = _normalised(block, x, norm.centred, M, eps)
+            if norm.centred:
+                x = _deviations(block, x, *block.sums(x))
+            gain = _gains(block, *block.sums(lambda i, j: x(i, j) * x(i, j)), M, eps)
 
             def result(i: Any, j: Any) -> Any:
-                weighted = y(i, j) * W[j] if norm.weight else y(i, j)
+                weighted = x(i, j) * gain[i] * (W[j] if norm.weight else 1.0)
                 return weighted + Bias[j] if norm.bias else weighted
 
             block.store(Y, result)
@@ -93,20 +88,22 @@ def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
         def differentiate(block: RowBlock, weights: Any) -> None:
             x, d_y = block.read(X), block.read(dY)
             d_sum = block.read(dSum) if norm.has_residual else None
-            y, gain = _normalised(block, x, norm.centred, M, eps)
-
-            def d_normalised(i: Any, j: Any) -> Any:
-                return d_y(i, j) * weights(j) if norm.weight else d_y(i, j)
-
-            along = block.sum(lambda i, j: d_normalised(i, j) * y(i, j) * (1.0 / N))
-            mean = block.sum(lambda i, j: d_normalised(i, j) * (1.0 / N)) if norm.centred else None
+            x = block.hold(x, "float32")
+            weighted = block.hold(lambda i, j: d_y(i, j) * weights(j) if norm.weight else d_y(i, j), "float32")
+            if norm.centred:
+                x_total, d_total = block.sums(x, weighted)
+                x = _deviations(block, x, x_total)
+            squares, products = block.sums(lambda i, j: x(i, j) * x(i, j), lambda i, j: x(i, j) * weighted(i, j))
+            gain = _gains(block, squares, M, eps)
+            slope = block.for_each_row(lambda i: -products[i] * gain[i] * (1.0 / N) * gain[i])
+            shift = block.for_each_row(lambda i: -d_total[i] * (1.0 / N) * gain[i] if norm.centred else 0.0)
 
             def finish(i: Any, j: Any) -> None:
-                rest = d_normalised(i, j) - y(i, j) * along[i]
-                d_x = (rest - mean[i] if norm.centred else rest) * gain[i]
+                y = x(i, j) * gain[i]
+                d_x = y * slope[i] + (weighted(i, j) * gain[i] + shift[i])
                 dX[block.first + i, j] = d_x + d_sum(i, j) if d_sum else d_x
                 if d_weight:
-                    d_weight.add(i, j, d_y(i, j) * y(i, j))
+                    d_weight.add(i, j, d_y(i, j) * y)
                 if d_bias:
                     d_bias.add(i, j, d_y(i, j))
 
@@ -137,7 +134,7 @@ def softmax_backward(dtype: str, tile: RowTile) -> Any:
         with T.Kernel(T.ceildiv(M, tile.rows), threads=tile.threads) as number:
             block = RowBlock(tile, number * tile.rows, N)
             y, d_y = block.read(Y), block.read(dY)
-            along = block.sum(lambda i, j: y(i, j) * d_y(i, j))
+            (along,) = block.sums(lambda i, j: y(i, j) * d_y(i, j))
             block.store(dX, lambda i, j: y(i, j) * (d_y(i, j) - along[i]))
 
     return softmax_backward

@@ -39,23 +39,31 @@ class RowBlock:
     @T.macro
     def visit(self, body: Callable[[Any, Any], None]) -> None:
         """Runs `body(i, j)` in parallel for each element, and for some past the ends, where loads give 0."""
-        tile = self.tile
-        for start in T.static_range(1) if tile.blocks else T.serial(0, self.length, tile.width):
-            for i, j in T.Parallel(tile.rows, tile.width):
+        for start in self._starts():
+            for i, j in T.Parallel(self.tile.rows, self.tile.width):
                 body(i, start + j)
 
+    def _starts(self) -> Any:
+        return T.static_range(1) if self.tile.blocks else T.serial(0, self.length, self.tile.width)
+
     @T.macro
-    def sum(self, term: Values) -> Any:
-        """A fragment with an element for each row."""
-        total = T.alloc_reducer(self.tile.rows, "float32", "sum")
-        T.clear(total)
+    def sums(self, *terms: Values) -> list[Any]:
+        """For each of one or two terms, a fragment with an element for each row. Two share their barrier."""
+        totals = T.alloc_reducer((self.tile.rows, len(terms)), "float32", "sum")
+        T.clear(totals)
 
-        def add(i: Any, j: Any) -> None:
-            total[i] += term(i, j)
+        for start in self._starts():
+            for i, n, j in T.Parallel(self.tile.rows, len(terms), self.tile.width):
+                totals[i, n] += terms[0](i, start + j) if n == 0 else terms[-1](i, start + j)
+        T.finalize_reducer(totals)
+        return [self.for_each_row(lambda i: totals[i, n]) for n in T.static_range(len(terms))]
 
-        self.visit(add)
-        T.finalize_reducer(total)
-        return total
+    @T.macro
+    def for_each_row(self, value: Callable[[Any], Any]) -> Any:
+        values = T.alloc_fragment((self.tile.rows,), "float32")
+        for i in T.Parallel(self.tile.rows):
+            values[i] = value(i)
+        return values
 
     @T.macro
     def store(self, Y: Any, value: Values) -> None:
@@ -70,7 +78,7 @@ def hold_columns(Vector: Any, tile: RowTile) -> Callable[[Any], Any]:
     """For a block that takes many tiles."""
     if not tile.blocks:
         return lambda j: Vector[j]
-    held = T.alloc_fragment((tile.width,), Vector.dtype)
+    held = T.alloc_fragment((tile.width,), "float32")
     T.copy(Vector[0], held)
     return lambda j: held[j]
 
