@@ -222,6 +222,46 @@ def test_a_kernel_with_no_gemm_wins_back_a_second_block(monkeypatch, blocks, reg
     assert f"TL_KERNEL(512, {least})" in kernel._variant.settle(kernel.program, "sm_90a", [])[0].source
 
 
+def test_a_producer_that_spills_gets_the_consumers_spare_registers(monkeypatch):
+    def kept(source):
+        return int(re.search(r"kProducerRegisters = (\d+)", source)[1])
+
+    def build(source, *_):
+        spilled = 8 * (kept(source) <= 40)
+        return SimpleNamespace(usage={kernel.program.launches[0].symbol: Usage(168, 0, spilled, spilled, ())})
+
+    kernel = pytile.compile(matmul((128, 256, 256), (128, 256, 64), tb=True, threads=256, stages=3), target="sm_90a")
+    monkeypatch.setattr(toolchains, "build_for_gpu", build)
+    assert kept(kernel.program.source) <= 40 < kept(kernel._variant.settle(kernel.program, "sm_90a", [])[0].source)
+
+
+def test_several_results_take_turns_in_the_same_stages(small):
+    tensor, f16 = T.Tensor((640, 256), "float16"), torch.float16
+
+    @T.prim_func
+    def main(A: T.Tensor((640, 64), "float16"), First: tensor, Second: tensor, Third: tensor):
+        with T.Kernel(5, threads=256) as row:
+            a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((256, 16), "float16")
+            acc = T.alloc_fragment((128, 256), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[row * 128, k * 16], a)
+                T.copy(A[0, k * 16], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, First[row * 128, 0])
+            for i, j in T.Parallel(128, 256):
+                Second[row * 128 + i, j] = acc[i, j] + 1
+            for i, j in T.Parallel(128, 256):
+                Third[row * 128 + i, j] = -acc[i, j]
+
+    a, results = whole(640, 64, dtype=f16), [torch.full((640, 256), torch.nan, dtype=f16) for _ in range(3)]
+    small.run(main, a, *results)
+    product = a.double() @ a[:256].double().T
+    for found, wanted in zip(results, (product, product + 1, -product), strict=True):
+        assert_equal(found, wanted)
+    assert len(set(re.findall(r"store_subtile\(&(\w+)", small.source))) < 3 <= small.source.count("tma_store(")
+
+
 def test_scaled_products_are_unrolled_and_scattered_by_wide_stores(small):
     f16, Rows = "float16", T.Tensor((128,), "int32")
 

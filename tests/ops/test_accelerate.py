@@ -3,7 +3,8 @@
 import copy
 import inspect
 import pickle
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -106,6 +107,8 @@ def test_autocast_of_float32_weights(on_hopper):
     ours, exact = accelerated(model), step(copy.deepcopy(model), inputs)
     with torch.autocast(on_hopper, torch.bfloat16):
         assert_as_close(step(ours, inputs), step(model, inputs), exact)
+    with pytest.raises(ArgumentError, match=r"use torch\.autocast"):
+        ours(**inputs)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])
@@ -148,6 +151,28 @@ def test_wrapped_and_hooked_layers_still_run(on_hopper, is_later):
         [] if is_later else ["", "model.layers.0.mlp"]
     )
     check(adapt(model), partial(step, inputs=batch()), adapt(ours) if is_later else ours)
+
+
+@pytest.mark.parametrize("change", ["loss", "rotation", "global hook"])
+def test_a_users_own_functions_still_run(on_hopper, monkeypatch, change):
+    model, llama = make(), transformers.models.llama.modeling_llama
+    if change == "loss":
+        plain = model.loss_function
+        model.loss_function = wraps(plain)(
+            lambda logits, **rest: plain(logits, **rest) + logits.float().square().mean()
+        )
+    elif change == "rotation":
+        monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+
+    def double(module, _, out):
+        return out * 2 if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(double) if change == "global hook" else nullcontext():
+        check(model, partial(step, inputs=batch() | {"ignore_index": -100}))
+
+
+def test_a_tuple_keeps_its_logits(on_hopper):
+    assert accelerated(make())(**batch(), return_dict=False)[1].shape == (2, 16, 256)
 
 
 def test_nothing_else_changes(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from pytile import ArgumentError, SimulationError, ops
 from pytile.ops import reference
@@ -113,3 +114,17 @@ def test_no_label_counts(on_hopper, name, tokens):
 def test_refusals(target, options, message):
     with pytest.raises(ArgumentError, match=message):
         ops.cross_entropy(randn(2, 8), target, **options)
+
+
+def test_checkpointing_works_and_a_second_derivative_is_refused(on_hopper):
+    x, weight, target = leaves(linear(9, 256))
+    loss = checkpoint(ops.linear_cross_entropy, x, weight, target, use_reentrant=False)
+    (d_x,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_rounded(d_x, torch.autograd.grad(reference.linear_cross_entropy(x, weight, target), x)[0].float())
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        d_x.square().sum().backward()
+
+
+def test_float16_with_large_weights(on_hopper):
+    x, weight, target = linear(9, 256, torch.float16)
+    assert_both_ways("linear_cross_entropy", x / 2048, weight * 2048, target, constant=[1])

@@ -38,7 +38,7 @@ def test_with_no_gradient_frozen_weights_or_no_tokens(on_hopper):
 @pytest.mark.parametrize(("count", "top_k", "normalize"), [(128, 8, True), (5, 5, False)])
 def test_routing_gives_ties_to_the_lower_index(device, count, top_k, normalize):
     logits = torch.randint(-9, 9, (2, 21, count)).bfloat16() / 4
-    logits[0, 0] = -torch.inf
+    logits[0, 0], logits[0, 1] = -torch.inf, logits[0, 1] * 0  # zeros of both signs
     found, wanted = (it.route(logits, top_k=top_k)[1] for it in (ops, reference))
     assert torch.equal(found, wanted)
     assert_both_ways("route", logits[1], top_k=top_k, normalize=normalize)

@@ -70,4 +70,5 @@ def test_an_operator_takes_a_compiled_kernel_and_solves_for_its_sizes():
 
 def test_the_manuals_examples_run(on_hopper):
     manual_examples("docs/ops.md")
+    manual_examples("docs/training.md")
     assert torch.ops.my_library.scale(torch.ones(1, 64), 2.0).sum() == 128

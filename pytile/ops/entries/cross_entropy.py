@@ -13,7 +13,7 @@ from pytile.ops.entries.heads import check_softcap
 from pytile.ops.entries.matmul import matmul
 from pytile.ops.entries.row_plans import choose_tile
 from pytile.ops.kernels import cross_entropy as kernels
-from pytile.ops.kernels.matmul import outer_products
+from pytile.ops.kernels.matmul import wide_matmul
 from pytile.ops.kernels.tiling import Tiles
 from pytile.ops.matrices import as_matrix
 from pytile.runtime.devices import choose_target
@@ -141,7 +141,8 @@ def _linear_outputs(x: Tensor, weight: Tensor, target: Tensor, *rest: Any) -> tu
     _check(axes, target, _Options(*rest[:3]))
     require(axes["hidden"] > 0, "x must have at least one feature")
     losses = x.new_empty(axes["tokens"], dtype=torch.float32)
-    return losses, x.new_empty(x.shape if wants_x else 0), losses.new_empty(weight.shape if wants_weight else 0)
+    d_x = (losses if x.dtype == torch.float16 else x).new_empty(x.shape if wants_x else 0)  # for its range
+    return losses, d_x, losses.new_empty(weight.shape if wants_weight else 0)
 
 
 def _in_chunks(
@@ -159,10 +160,12 @@ def _in_chunks(
         chunk = slice(start, start + size)
         logits = matmul(x[chunk], padded.T)
         losses[chunk] = _run(logits, target[chunk], classes, options, None if scales is None else scales[chunk], None)
-        if wants[0]:
+        if wants[0] and d_x.dtype == torch.float32:
+            wide_matmul(dtype_name(x), False, False, tiles)(logits[:, :classes], aligned_rows(weight), d_x[chunk])
+        elif wants[0]:
             d_x[chunk] = matmul(logits[:, :classes], weight)
         if wants[1]:
-            outer_products(dtype_name(x), start > 0, tiles)(logits[:, :classes], x[chunk], d_weight)
+            wide_matmul(dtype_name(x), True, start > 0, tiles)(logits[:, :classes], x[chunk], d_weight)
         del logits  # so that the next chunk's take their memory
     return losses, d_x, d_weight
 
@@ -204,9 +207,12 @@ def _gain(x: Tensor) -> float:
 
 
 @torch.library.custom_op("pytile::scale_gradient", mutates_args=())
-def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass, and in float32, since the scale may be out of the range of float16."""
-    out = gradient.new_empty(gradient.shape, dtype=dtype)
+def _scaled(gradient: Tensor, scale: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """In one pass, and in float32, since the scale may be out of the range of float16.
+
+    It takes the two tensors that the gradient came from, so that autograd refuses a second derivative.
+    """
+    out = x.new_empty(gradient.shape)
     kernels.scale(dtype_name(gradient), dtype_name(out))(gradient.view(-1), scale.view(1), out.view(-1))
     return out
 
@@ -223,28 +229,28 @@ def _differentiate(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
 def _differentiate_linear(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, target), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad[:2]
     _, d_x, d_weight = _linear_total(x, weight, target, *ctx.options, wants_x, wants_weight, d_losses)
-    return d_x if wants_x else None, d_weight.to(x.dtype) if wants_weight else None, *[None] * 4
+    return d_x.to(x.dtype) if wants_x else None, d_weight.to(x.dtype) if wants_weight else None, *[None] * 4
 
 
 def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:])
+    ctx.save_for_backward(*inputs[:2], *output[1:])
 
 
 def _differentiate_total(ctx: Any, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    (d_x, _), gradients = ctx.saved_tensors, list[Tensor | None]([None] * 9)
-    for at, gradient in enumerate(ctx.saved_tensors):
-        if d_total is not None and ctx.needs_input_grad[at]:
-            gradients[at] = _scaled(gradient, d_total / _gain(d_x), d_x.dtype)
-    return tuple(gradients)
+    if d_total is None:
+        return (None,) * 9
+    x, weight, *gradients = ctx.saved_tensors
+    pairs = zip(gradients, ctx.needs_input_grad, strict=False)
+    return *(_scaled(it, d_total / _gain(x), x, weight) if is_wanted else None for it, is_wanted in pairs), *[None] * 7
 
 
 _cross_entropy.register_fake(_losses)
 _cross_entropy_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 _linear_losses.register_fake(lambda *arguments: _linear_outputs(*arguments)[0])
 _linear_total.register_fake(_total_outputs)
-_scaled.register_fake(lambda gradient, scale, dtype: gradient.new_empty(gradient.shape, dtype=dtype))
+_scaled.register_fake(lambda gradient, scale, x, weight: x.new_empty(gradient.shape))
 _cross_entropy.register_autograd(_differentiate, setup_context=_save)
 _linear_losses.register_autograd(_differentiate_linear, setup_context=_save)
 _linear_total.register_autograd(_differentiate_total, setup_context=_save_total)

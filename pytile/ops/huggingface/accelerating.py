@@ -67,12 +67,12 @@ def accelerate(model: nn.Module) -> Report:
             f"{type(model).__name__} has no layers that pytile knows", f"it knows {', '.join(_FAMILIES)}"
         )
     _use_attention(model, {name: it for name, it, part in known if part.replacement is forwards.attention}, report)
+    tables = [it for name, it in model.named_modules() if name.endswith("rotary_emb")]
     for name, module, part in known:
-        if reason := _against_replacing(module, part):
-            report.left_alone[reason].append(name)
-        else:
+        if not (reason := _against_replacing(module, part, tables)):
             module.__class__ = _subclass(_original(module), part.replacement)
-            report.replaced[part.operator].append(name)
+        reason = reason or _against_fusing(module, part)
+        (report.left_alone[reason] if reason else report.replaced[part.operator]).append(name)
     logging.getLogger("pytile").info("%r", report)
     return Report(dict(report.replaced), dict(report.left_alone))
 
@@ -89,10 +89,20 @@ def _part_of(module: nn.Module) -> _Part | None:
     return (_GEMMA_PARTS if match[1].startswith("Gemma") else _PARTS)[match[2]]
 
 
-def _against_replacing(module: Any, part: _Part) -> str | None:
+def _against_replacing(module: Any, part: _Part, tables: list[nn.Module]) -> str | None:
     kind: Any = _original(module)
     if "forward" in vars(module) or inspect.unwrap(kind.forward).__module__ != kind.__module__:
         return "something else has replaced its forward method"
+    if part.replacement is forwards.attention:
+        rotate = inspect.unwrap(kind.forward).__globals__["apply_rotary_pos_emb"]
+        owners = (getattr(it, "__globals__", {}).get("__name__", type(it).__module__) for it in (rotate, *tables))
+        if not all(it.startswith(("transformers.", "kernels.")) for it in owners):
+            return "something else has replaced its rotary embedding"
+    return None
+
+
+def _against_fusing(module: Any, part: _Part) -> str | None:
+    """The new `forward` checks these at each call, as they may change."""
     if part.replacement is forwards.mlp and not forwards.has_plain_projections(module):
         return "a projection is wrapped, quantized or hooked, or has a bias"
     if part.replacement in (forwards.mlp, forwards.mixture) and not forwards.activation_of(module):

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pytile.errors import ArgumentError
 from pytile.ops.arguments import FLOATS, HALVES
 from pytile.ops.entries.gated_mlp import gated_mlp
 from pytile.ops.entries.moe import experts, route
@@ -21,6 +22,10 @@ from pytile.ops.huggingface.stand_ins import WithFusedLoss, WithJoinedProjection
 
 Forward = Callable[..., Any]
 
+_GLOBAL_HOOKS = tuple(
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu"}
 _ACTIVATIONS |= {"GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh"}
 
@@ -28,7 +33,7 @@ _ACTIVATIONS |= {"GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh"}
 def is_untouched(module: nn.Module) -> bool:
     """Whether nothing would miss a call of it: a hook, or a wrapper such as that of offloading."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return not any(hooks) and "forward" not in module.__dict__
+    return not (any(hooks) or any(_GLOBAL_HOOKS)) and "forward" not in module.__dict__
 
 
 def are_plain(*tensors: Tensor) -> bool:
@@ -50,7 +55,8 @@ def has_plain_projections(mlp: Any) -> bool:
 
 
 def has_plain_loss(model: Any) -> bool:
-    return getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+    """A wrapper may take a function's name, but not its code's."""
+    return isinstance(model.loss_function, FunctionType) and model.loss_function.__code__.co_name == "ForCausalLMLoss"
 
 
 def _half_dtype(x: Tensor, *weights: Tensor) -> torch.dtype | None:
@@ -114,9 +120,13 @@ def attention(original: Forward) -> Forward:
     rotating = _with_global(inspect.unwrap(original), "apply_rotary_pos_emb", _rotate)
 
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        is_wide = hidden_states.dtype == torch.float32 and not torch.is_autocast_enabled(hidden_states.device.type)
+        if is_wide and self.config._attn_implementation == "pytile":
+            raise ArgumentError("pytile's attention does not take float32", "use torch.autocast, or model.bfloat16()")
         projections = self.q_proj, self.k_proj, self.v_proj
         has_bias = getattr(self.q_proj, "bias", None) is not None
         is_joined = torch.is_grad_enabled() and all(is_plain_linear(it, has_bias) for it in projections)
+        is_joined = is_joined and all(is_untouched(it) for it in self.children())  # a hook might write to a part
         return rotating(
             WithJoinedProjections(self, hidden_states) if is_joined else self, hidden_states, *arguments, **keywords
         )
@@ -162,7 +172,8 @@ def causal_lm(original: Forward) -> Forward:
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         is_training = self.training and keywords.get("labels") is not None
-        is_fusable = is_training and is_plain_linear(self.lm_head) and has_plain_loss(self)
+        has_names = keywords.get("return_dict", self.config.return_dict) is not False  # in a tuple, places would move
+        is_fusable = is_training and has_names and is_plain_linear(self.lm_head) and has_plain_loss(self)
         if is_fusable and (dtype := _half_dtype(self.lm_head.weight)):
             return original(WithFusedLoss(self, dtype), *arguments, **keywords)
         return original(self, *arguments, **keywords)

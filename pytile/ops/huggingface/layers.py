@@ -13,9 +13,9 @@ from pytile.ops.huggingface.routes import Decode, Packed, Route, Whole
 
 # What models hand down to every layer, and attention has no use for.
 _IRRELEVANT = frozenset({
-    "cache_position", "deterministic", "labels", "logits_to_keep", "max_length_k", "max_length_q", "num_items_in_batch",
-    "output_attentions", "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "seq_idx",
-    "shift_labels", "token_type_ids", "use_cache",
+    "cache_position", "deterministic", "ignore_index", "labels", "logits_to_keep", "max_length_k", "max_length_q",
+    "num_items_in_batch", "output_attentions", "output_hidden_states", "output_router_logits", "position_ids",
+    "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
 })  # fmt: skip
 
 

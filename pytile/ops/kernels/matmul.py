@@ -40,27 +40,30 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
 
 
 @pytile.jit
-def outer_products(dtype: str, adds: bool, tiles: Tiles) -> Any:
-    """Stores `A.T @ B` in float32, or `adds` it, as for a weight's gradient over several chunks of tokens."""
+def wide_matmul(dtype: str, transpose_a: bool, adds: bool, tiles: Tiles) -> Any:
+    """Stores the product in float32, or `adds` it, as for a weight's gradient over several chunks of tokens."""
     M, N, K = T.dynamic("M, N, K")
 
+    def as_a(m: Any, k: Any) -> tuple[Any, Any]:
+        return (k, m) if transpose_a else (m, k)
+
     @T.prim_func
-    def outer_products(
-        A: rows("A", (K, M), dtype), B: rows("B", (K, N), dtype), C: T.Tensor((M, N), "float32")
+    def wide_matmul(
+        A: rows("A", as_a(M, K), dtype), B: rows("B", (K, N), dtype), C: T.Tensor((M, N), "float32")
     ) -> None:
         with T.Kernel(T.ceildiv(N, tiles.columns), T.ceildiv(M, tiles.rows), threads=tiles.threads) as (x, y):
             T.use_swizzle(8)  # which also lifts the grid's limit on y
-            a = T.alloc_shared((tiles.depth, tiles.rows), dtype)
+            a = T.alloc_shared(as_a(tiles.rows, tiles.depth), dtype)
             b = T.alloc_shared((tiles.depth, tiles.columns), dtype)
             acc = T.alloc_fragment((tiles.rows, tiles.columns), "float32")
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tiles.depth), num_stages=tiles.stages):
-                T.copy(A[k * tiles.depth, y * tiles.rows], a)
+                T.copy(A[as_a(y * tiles.rows, k * tiles.depth)], a)
                 T.copy(B[k * tiles.depth, x * tiles.columns], b)
-                T.gemm(a, b, acc, transpose_A=True)
+                T.gemm(a, b, acc, transpose_a)
             if adds:
                 T.atomic_add(C[y * tiles.rows, x * tiles.columns], acc)
             else:
                 T.copy(acc, C[y * tiles.rows, x * tiles.columns])
 
-    return outer_products
+    return wide_matmul

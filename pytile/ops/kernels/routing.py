@@ -26,7 +26,7 @@ def load_tokens(X: Any, Assignments: Any, top_k: int, row: Any, column: Any, til
 
 def _in_order(value: Any) -> Any:
     """An integer that sorts as the float does, and above `_TAKEN`. So even a row of NaN gets distinct experts."""
-    bits = T.reinterpret(T.float32(value), "int32")
+    bits = T.if_then_else(value == 0, 0, T.reinterpret(T.float32(value), "int32"))
     return T.max(bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN + 1)
 
 

@@ -49,14 +49,14 @@ class RowBlock:
     @T.macro
     def sums(self, *terms: Values) -> list[Any]:
         """For each of one or two terms, a fragment with an element for each row. Two share their barrier."""
-        totals = T.alloc_reducer((self.tile.rows, len(terms)), "float32", "sum")
+        totals = T.alloc_reducer((len(terms), self.tile.rows), "float32", "sum")
         T.clear(totals)
 
         for start in self._starts():
-            for i, n, j in T.Parallel(self.tile.rows, len(terms), self.tile.width):
-                totals[i, n] += terms[0](i, start + j) if n == 0 else terms[-1](i, start + j)
+            for n, i, j in T.Parallel(len(terms), self.tile.rows, self.tile.width):
+                totals[n, i] += terms[0](i, start + j) if n == 0 else terms[-1](i, start + j)
         T.finalize_reducer(totals)
-        return [self.for_each_row(lambda i: totals[i, n]) for n in T.static_range(len(terms))]
+        return [self.for_each_row(lambda i: totals[n, i]) for n in T.static_range(len(terms))]
 
     @T.macro
     def for_each_row(self, value: Callable[[Any], Any]) -> Any:
