@@ -1,6 +1,7 @@
 """What each pass makes true, and which passes rely on it. This is why they stand in the order that they do."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import NoReturn
 
 from pytile.analysis.uniformity import Uniformity
@@ -33,7 +34,8 @@ from pytile.ir.statements import (
     Store,
 )
 from pytile.ir.verifier import Verifier
-from pytile.ir.walk import statements
+from pytile.ir.walk import blocks, map_blocks, statements
+from pytile.passes.build import without_unused_lets
 from pytile.passes.layout.conflicts import conflicts_in
 from pytile.passes.normalize.convergence import needs_thread_group
 from pytile.passes.place import Setting, find
@@ -77,9 +79,15 @@ def _divergent_operations(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:
 
 
 def _conflicting_loops(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:
+    def live(stmt: Stmt) -> Stmt:
+        """A load whose value goes nowhere conflicts with nothing."""
+        return map_blocks(stmt, lambda block: without_unused_lets(tuple(map(live, block))))
+
     uniformity = Uniformity(kernel)
-    loops = find(Parallel, kernel, setting)
-    return (loop for loop, place in loops if any(it.certain for it in conflicts_in(loop, place, uniformity)))
+    loops = (
+        (loop, replace(loop, body=blocks(live(loop))[0]), place) for loop, place in find(Parallel, kernel, setting)
+    )
+    return (loop for loop, kept, place in loops if any(it.certain for it in conflicts_in(kept, place, uniformity)))
 
 
 def _fragment_accesses(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:

@@ -174,7 +174,7 @@ def test_zeros_survive_a_break_and_a_viewed_tile_is_written(hopper):
     Square = T.Tensor((64, 64), "float16")
 
     @T.prim_func
-    def main(A: Square, First: Square, Again: T.Tensor((4096,), "float16"), Last: T.Tensor((64, 64), "float32")):
+    def main(A: Square, First: Square, Again: T.Tensor((4096,), "float16"), Last: T.Tensor((60, 64), "float32")):
         with T.Kernel(1, threads=128):
             a, flat = T.alloc_shared((64, 64), "float16"), T.alloc_shared((4096,), "float16")
             acc = T.alloc_fragment((64, 64), "float32")
@@ -344,3 +344,45 @@ def test_a_mask_against_a_64_bit_sentinel(hopper, window):
     expected = x.masked_fill(torch.arange(64) - torch.arange(32)[:, None] < window, 0)
     hopper.run(main, x, window)
     assert_equal(x, expected)
+
+
+def test_a_store_that_leaves_its_loop_lands_before_the_next_to_the_same_elements(hopper):
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), Last: T.Tensor((60, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            scores, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            weights = T.alloc_fragment((64, 64), "float16")
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(A[0, k * 64], a)
+                T.copy(a, Last[0, 0])
+                T.gemm(a, a, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    weights[i, j] = T.exp2(T.min(scores[i, j], 0) * 0)
+                T.copy(A[0, k * 64], b)
+                T.gemm(weights, b, acc)
+            T.copy(acc, C)
+
+    a, last, c = (
+        whole(64, 256, dtype="float16"),
+        torch.full((60, 64), torch.nan).half(),
+        torch.full((64, 64), torch.nan),
+    )
+    hopper.run(main, a, last, c)
+    assert_equal(last, a[:60, 192:].double())
+    assert_equal(c, a.double().view(256, 64).sum(0).expand(64, 64))
+    assert len(re.findall(r"tma_store\(\s*Last", hopper.source)) > 1
+
+
+def test_a_load_of_a_neighbour_that_goes_unused_is_no_conflict(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((9,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                value = X[i + 1]
+                value = X[i]
+                X[i] = value + 1
+
+    hopper.run(main, x := torch.zeros(9))
+    assert x.tolist() == [1] * 8 + [0]

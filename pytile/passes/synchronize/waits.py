@@ -1,5 +1,6 @@
 """Lets loads, TMA stores, WGMMA and tcgen05 run on until the first statement that depends on them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,15 +61,14 @@ class _Context(NamedTuple):
     target: Target
     dependences: Dependences
     loops: dict[tuple[For, bool], tuple[For, list[_Group]]]  # each as rewritten, and what runs on after it
+    used_twice: set[Buffer]  # as is the tensor of a store that software pipelining has copied out of its loop
 
 
 def defer_waits(kernel: Kernel, setting: Setting) -> Kernel:
-    return replace(
-        kernel,
-        body=_Deferral(_Context(setting.target, Dependences(kernel, setting.may_overlap), {}), in_loop=False).finish(
-            kernel.body
-        ),
-    )
+    uses = Counter(it.dst.buffer for it in statements(kernel.body) if isinstance(it, TmaCopy))
+    used_twice = {buffer for buffer, count in uses.items() if count > 1}
+    context = _Context(setting.target, Dependences(kernel, setting.may_overlap), {}, used_twice)
+    return replace(kernel, body=_Deferral(context, in_loop=False).finish(kernel.body))
 
 
 class _Deferral:
@@ -159,7 +159,8 @@ class _Deferral:
 
     def _start(self, unit: AsyncUnit, stmt: Stmt) -> None:
         # Only a later iteration can see a TMA store's tensor, as nothing else uses it.
-        unseen = ("atomic",) if self._in_loop else ("atomic", "write")
+        is_repeated = self._in_loop or (isinstance(stmt, TmaCopy) and stmt.dst.buffer in self._context.used_twice)
+        unseen = ("atomic",) if is_repeated else ("atomic", "write")
         seen = (it for it in accesses(stmt) if it.buffer.scope != "global" or it.mode not in unseen)
         kept = (replace(it, whole=False, deferred=False) for it in seen if it.buffer.scope != "local")
         self._flying.append(_Group(unit, stmt, tuple(kept)))
