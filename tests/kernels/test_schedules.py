@@ -236,7 +236,7 @@ def test_a_producer_that_spills_gets_the_consumers_spare_registers(monkeypatch):
 
 
 def test_several_results_take_turns_in_the_same_stages(small):
-    tensor, f16 = T.Tensor((640, 256), "float16"), torch.float16
+    tensor = T.Tensor((640, 256), "float16")
 
     @T.prim_func
     def main(A: T.Tensor((640, 64), "float16"), First: tensor, Second: tensor, Third: tensor):
@@ -254,7 +254,7 @@ def test_several_results_take_turns_in_the_same_stages(small):
             for i, j in T.Parallel(128, 256):
                 Third[row * 128 + i, j] = -acc[i, j]
 
-    a, results = whole(640, 64, dtype=f16), [torch.full((640, 256), torch.nan, dtype=f16) for _ in range(3)]
+    a, results = whole(640, 64, dtype="float16"), [torch.full((640, 256), torch.nan).half() for _ in range(3)]
     small.run(main, a, *results)
     product = a.double() @ a[:256].double().T
     for found, wanted in zip(results, (product, product + 1, -product), strict=True):

@@ -16,7 +16,7 @@ from pytile.ops.matrices import as_matrix, over_leading_axes
 from pytile.runtime.devices import choose_target
 
 _RESIDENT_THREADS = 256  # of the backward pass on each SM, which have room for any count of registers
-_MOST_STAGES = 3
+_STAGES = 2
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
@@ -113,8 +113,8 @@ def _norm_backward(
     tile = choose_block_tile(x.shape[1])
     resident, stage_bytes = cdiv(_RESIDENT_THREADS, tile.threads), tile.rows * tile.width * x.element_size()
     room = choose_target().shared_bytes * 7 // 8 // resident  # the rest is for the reductions
-    stages = min(room // (stage_bytes * (2 + norm.has_residual)), _MOST_STAGES) if tile.blocks else 0
-    kernel = kernels.backward(norm, tile._replace(staged=stages > 1), stages * (stages > 1))
+    is_staged = bool(tile.blocks) and _STAGES * stage_bytes * (2 + norm.has_residual) <= room
+    kernel = kernels.backward(norm, tile._replace(staged=is_staged), _STAGES * is_staged)
     workers = min(cdiv(len(x), tile.rows), sm_count(x.device) * resident)
     given = with_plain_rows(d_out), None if d_sum is None else with_plain_rows(d_sum)
     sums = None if weight is None else d_weight, None if bias is None else d_bias

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pytile
 import pytile.language as T
-from pytile.ops.kernels.row_blocks import ColumnSums, RowBlock, Values, hold_columns
+from pytile.ops.kernels.row_blocks import ColumnSums, RowBlock, Values, hold_columns, merge
 from pytile.ops.kernels.row_tiles import RowTile
 from pytile.ops.kernels.tensors import rows
 
@@ -19,7 +19,7 @@ class Norm(NamedTuple):
 
 def _deviations(block: RowBlock, x: Values, total: Any) -> Values:
     mean = block.for_each_row(lambda i: total[i] * (1.0 / block.length))
-    return block.hold(lambda i, j: T.if_then_else(j < block.length, x(i, j) - mean[i], 0.0), "float32")
+    return lambda i, j: T.if_then_else(j < block.length, x(i, j) - mean[i], 0.0)
 
 
 def _gains(block: RowBlock, squares: Any, count: Any, eps: Any) -> Any:
@@ -53,7 +53,7 @@ def forward(norm: Norm, tile: RowTile) -> Any:
                 block.store(Sum, x)
             if norm.centred:
                 x = _deviations(block, x, *block.sums(x))
-            gain = _gains(block, *block.sums(lambda i, j: x(i, j) * x(i, j)), M, eps)
+            gain = _gains(block, block.sums(lambda i, j: x(i, j) * x(i, j))[0], M, eps)
 
             def result(i: Any, j: Any) -> Any:
                 weighted = x(i, j) * gain[i] * (W[j] if norm.weight else 1.0)
@@ -81,6 +81,7 @@ def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
         eps: T.float32,
         workers: T.int32,
     ) -> None:
+        assert workers > 0  # so the second kernel may be launched before the first ends
         d_weight = ColumnSums(dW, tile, workers) if norm.weight else None
         d_bias = ColumnSums(dBias, tile, workers) if norm.bias else None
         sums = [it for it in (d_weight, d_bias) if it]
@@ -92,7 +93,7 @@ def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
             weighted = block.hold(lambda i, j: d_y(i, j) * weights(j) if norm.weight else d_y(i, j), "float32")
             if norm.centred:
                 x_total, d_total = block.sums(x, weighted)
-                x = _deviations(block, x, x_total)
+                x = block.hold(_deviations(block, x, x_total), "float32")
             squares, products = block.sums(lambda i, j: x(i, j) * x(i, j), lambda i, j: x(i, j) * weighted(i, j))
             gain = _gains(block, squares, M, eps)
             slope = block.for_each_row(lambda i: -products[i] * gain[i] * (1.0 / N) * gain[i])
@@ -117,8 +118,8 @@ def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
                 differentiate(RowBlock(tile, (turn * workers + worker) * tile.rows, N), weights)
             for it in sums:
                 it.end()
-        for it in sums:
-            it.merge()
+        if sums:
+            merge(sums)
 
     return norm_backward
 

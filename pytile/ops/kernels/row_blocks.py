@@ -1,6 +1,6 @@
 """Whole rows for kernels that make several passes over several tensors. Sizes are read at the launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytile.language as T
@@ -112,15 +112,19 @@ class ColumnSums:
             T.reduce_sum(self.held, total, dim=0)
             T.copy(total, self.Parts[self.worker, 0])
 
-    @T.macro
-    def merge(self) -> None:
-        workers, length = self.Parts.shape
-        with T.Kernel(T.ceildiv(length, _SUMMED_COLUMNS), threads=256) as block:
-            sums = T.alloc_fragment((_SUMMED_ROWS, _SUMMED_COLUMNS), "float32")
-            total = T.alloc_fragment((_SUMMED_COLUMNS,), "float32")
-            T.clear(sums)
-            for first in T.serial(0, workers, _SUMMED_ROWS):
-                for i, j in T.Parallel(*sums.shape):
-                    sums[i, j] += self.Parts[first + i, block * _SUMMED_COLUMNS + j]
-            T.reduce_sum(sums, total, dim=0)
-            T.copy(total, self.Result[block * _SUMMED_COLUMNS])
+
+@T.macro
+def merge(all_sums: Sequence[ColumnSums]) -> None:
+    """Launches one kernel that adds up the workers' parts of each."""
+    workers, length = all_sums[0].Parts.shape
+    with T.Kernel(T.ceildiv(length, _SUMMED_COLUMNS), len(all_sums), threads=256) as (block, which):
+        sums = T.alloc_fragment((_SUMMED_ROWS, _SUMMED_COLUMNS), "float32")
+        total = T.alloc_fragment((_SUMMED_COLUMNS,), "float32")
+        for number, it in enumerate(all_sums):
+            if which == number:
+                T.clear(sums)
+                for first in T.unroll(0, workers, _SUMMED_ROWS, unroll_factor=3):
+                    for i, j in T.Parallel(*sums.shape):
+                        sums[i, j] += it.Parts[first + i, block * _SUMMED_COLUMNS + j]
+                T.reduce_sum(sums, total, dim=0)
+                T.copy(total, it.Result[block * _SUMMED_COLUMNS])
