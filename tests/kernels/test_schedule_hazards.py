@@ -174,7 +174,7 @@ def test_zeros_survive_a_break_and_a_viewed_tile_is_written(hopper):
     Square = T.Tensor((64, 64), "float16")
 
     @T.prim_func
-    def main(A: Square, First: Square, Again: T.Tensor((4096,), "float16"), Last: T.Tensor((60, 64), "float32")):
+    def main(A: Square, First: Square, Again: T.Tensor((4096,), "float16"), Last: T.Tensor((64, 64), "float32")):
         with T.Kernel(1, threads=128):
             a, flat = T.alloc_shared((64, 64), "float16"), T.alloc_shared((4096,), "float16")
             acc = T.alloc_fragment((64, 64), "float32")

@@ -93,7 +93,8 @@ def rows():
 
 def training():
     with_gradient(ops.linear_cross_entropy, [half(1, 64), half(LARGE, 64)], ints(1))
-    with_gradient(ops.moe, [half(LARGE, 64), half(1, 64), half(1, 128, 64), half(1, 64, 64)], top_k=1)
+    with_gradient(ops.experts, [half(LARGE, 64)], ints(LARGE, 1), half(LARGE, 1), half(1, 128, 64), half(1, 64, 64))
+    with_gradient(lambda b: ops.grouped_matmul(half(LARGE, 64), b, ints(2)), [half(1, 64, 64)])
 
 
 def grouped():
