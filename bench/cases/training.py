@@ -72,6 +72,12 @@ def moe(features: int = 2048, hidden: int = 768, count: int = 128, top_k: int = 
     return against_compile(inputs, 18 * TOKENS * top_k * features * hidden, "moe", grouped_mm_layer, top_k=top_k)
 
 
+def in_this_thread(backward: Call) -> object:
+    """Waking autograd's own thread can take longer than a small kernel runs."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return backward()
+
+
 def against_a_copy(
     name: str, shape: tuple[int, ...], others: Callable[[], list[Tensor]], learns: bool
 ) -> Iterator[tuple[str, Case]]:
@@ -83,7 +89,8 @@ def against_a_copy(
     def backward(function: Callable[..., Tensor], d_out: Tensor, *tensors: Tensor) -> Call:
         given = [it.detach().requires_grad_(learns or at == 0) for at, it in enumerate(tensors)]
         leaves = [it for it in given if it.requires_grad]
-        return partial(torch.autograd.grad, function(*given), leaves, d_out, retain_graph=True)
+        call = partial(torch.autograd.grad, function(*given), leaves, d_out, retain_graph=True)
+        return partial(in_this_thread, call)
 
     def case(start: Callable[..., Call], moved: int) -> Case:
         size = torch.Size(shape).numel() * moved

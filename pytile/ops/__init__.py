@@ -2,12 +2,13 @@
 
 from pytile.ops import reference
 from pytile.ops.entries.attention import attention
-from pytile.ops.entries.cross_entropy import cross_entropy, linear_cross_entropy
+from pytile.ops.entries.cross_entropy import cross_entropy
 from pytile.ops.entries.decode import block_sparse_decode, decode_attention
 from pytile.ops.entries.dequant_matmul import dequant_matmul
 from pytile.ops.entries.flex import flex_attention
 from pytile.ops.entries.gated_mlp import gated_mlp
 from pytile.ops.entries.grouped_matmul import grouped_matmul
+from pytile.ops.entries.linear_cross_entropy import linear_cross_entropy
 from pytile.ops.entries.mamba import mamba_chunk_scan
 from pytile.ops.entries.matmul import matmul
 from pytile.ops.entries.mla_decode import mla_decode

@@ -4,7 +4,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pytile import ArgumentError, SimulationError, ops
 from pytile.ops import reference
-from pytile.ops.entries import cross_entropy as entries
+from pytile.ops.entries import linear_cross_entropy as entries
 
 from .comparison import assert_both_ways, assert_rounded, leaves, randn
 
@@ -71,8 +71,8 @@ def test_a_linear_layer_takes_any_count_of_tokens(device, compilations):
 def test_chunks_of_an_odd_vocabulary_with_smoothing_and_a_cap(on_hopper, monkeypatch, reduction):
     monkeypatch.setattr(entries, "_MOST_LOGITS", 16 * 256)
     monkeypatch.setattr(entries, "_TOKEN_STEP", 8)
-    sizes, run = [], entries._run
-    monkeypatch.setattr(entries, "_run", lambda logits, *rest: sizes.append(logits.numel()) or run(logits, *rest))
+    sizes, run = [], entries.run_kernel
+    monkeypatch.setattr(entries, "run_kernel", lambda logits, *rest: sizes.append(logits.numel()) or run(logits, *rest))
     assert_both_ways("linear_cross_entropy", *linear(41, 251), reduction=reduction, label_smoothing=0.1, softcap=2.0)
     assert max(sizes) <= 16 * 256
 

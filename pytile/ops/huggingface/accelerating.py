@@ -78,7 +78,8 @@ def accelerate(model: nn.Module) -> Report:
 
 
 def _original(module: nn.Module) -> type:
-    return type(module).__base__ or object if "replacement" in vars(type(module)) else type(module)
+    kind = type(module)
+    return kind.__bases__[0] if "replacement" in vars(kind) else kind
 
 
 def _part_of(module: nn.Module) -> _Part | None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pytile.ops.entries.cross_entropy import linear_cross_entropy
+from pytile.ops.entries.linear_cross_entropy import linear_cross_entropy
 
 
 class _StandIn:

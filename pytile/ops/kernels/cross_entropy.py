@@ -80,9 +80,8 @@ def cross_entropy(how: Loss, tile: RowTile) -> Any:
 
             def gradient(value: Any, i: Any, column: Any) -> Any:
                 score, scale = capped(value), scales[i]
-                slope = exp(score - peak[i]) * gains[i] - T.if_then_else(
-                    column == targets[i], scale - scale * smoothing, 0
-                )
+                hit = T.if_then_else(column == targets[i], scale - scale * smoothing, 0)
+                slope = exp(score - peak[i]) * gains[i] - hit
                 slope = slope - scale * (smoothing / classes) if how.smoothed else slope
                 slope = slope * (1 - score * score * (1 / (cap * cap))) if how.capped else slope
                 return T.if_then_else(targets[i] < 0, 0.0, slope)
