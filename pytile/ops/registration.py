@@ -13,7 +13,7 @@ from pytile.ir.expressions import Buffer, Var
 from pytile.jit import JITKernel
 from pytile.jit.graphs import launches as launches  # a saved graph needs its operator
 from pytile.jit.graphs.outputs import allocate_outputs
-from pytile.jit.graphs.written_views import functionalize
+from pytile.jit.graphs.written_views import functionalize, guard_offsets
 from pytile.ops.arguments import refuse_forward_mode
 
 Backward = Callable[[Sequence[Any], Sequence[Tensor], Sequence[Tensor]], Any]
@@ -40,6 +40,7 @@ def custom_op(name: str, kernel: JITKernel, *, backward: Backward | None = None)
         return results if isinstance(results, Tensor) else tuple(results) or None
 
     def allocate(*arguments: Any) -> Any:
+        guard_offsets([it for param, it in zip(inputs, arguments, strict=True) if param.name in mutated])
         device = next(it for it in arguments if isinstance(it, Tensor)).device
         results = tuple(allocate_outputs(kernel.prim_func, kernel.out_idx, arguments, device))
         return results[0] if len(results) == 1 else results or None

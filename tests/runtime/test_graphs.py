@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounter
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -436,3 +438,31 @@ def test_views_of_an_input_with_a_storage_offset_are_written_in_place(way, share
         with torch.inference_mode(way == "inference"):
             step(*inputs(memory, start))
         assert_close(memory, expected)
+
+
+@pytest.mark.parametrize("way", ["static", "dynamic", "inference", "export", "custom_op"])
+def test_an_input_that_was_traced_at_offset_zero_may_move(way):
+    call = ops.custom_op("tests::both_moved", add_to_both()) if way == "custom_op" else add_to_both()
+    graphs = []
+
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            call(x[0], x[2])  # torch addresses these by their storage offsets
+            return x.sum()
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    if way == "export":
+        step = torch.export.export(Step(), (torch.randn(3, 2, 8, device=DEVICE),)).run_decompositions().module()
+    else:
+        step = torch.compile(Step(), fullgraph=True, dynamic=way == "dynamic", backend=aot_autograd(fw_compiler=keep))
+    for start in (0, 2, 1, 0):
+        expected = (memory := torch.randn(6, 2, 8, device=DEVICE)).clone()
+        expected[start] += 100
+        expected[start + 2] += 1000
+        with torch.inference_mode(way == "inference"):
+            step(memory[start : start + 3])
+        assert_close(memory, expected)
+    assert way == "export" or (len(graphs) == 2 and "new_empty" not in graphs[0].code)  # at 0, nothing is copied

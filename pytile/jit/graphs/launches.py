@@ -26,7 +26,7 @@ from pytile.ir.effects import touched
 from pytile.ir.expressions import Buffer, Var, is_memory
 from pytile.jit.graphs.outputs import allocate_outputs
 from pytile.jit.graphs.tracers import is_tracing
-from pytile.jit.graphs.written_views import functionalize
+from pytile.jit.graphs.written_views import functionalize, guard_offsets
 from pytile.jit.tables import Table, UnstorableError
 from pytile.runtime import devices
 from pytile.runtime.signature import inputs_of
@@ -215,7 +215,7 @@ def _define(overload: str, writes: str) -> Any:
     name = f"launch.{overload}"
     _LIBRARY.define(f"{name}({_PARAMETERS}, {writes}) -> ()", tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
     _LIBRARY.impl(name, _launch, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, lambda *arguments: None, "Meta")
+    _LIBRARY.impl(name, lambda *arguments: guard_offsets(_flattened(arguments[6:])), "Meta")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     _LIBRARY.impl(name, bump_versions, "ADInplaceOrView", with_keyset=True)
     operator = getattr(torch.ops.pytile.launch, overload)
