@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _functorch
 from torch.autograd import forward_ad
 
 from pytile.errors import ArgumentError
@@ -24,6 +25,21 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise ArgumentError(f"{name} must be a tensor, but is of type {type(value).__name__}")
+    refuse_func_grad(*arguments.values())
+
+
+def refuse_func_grad(*arguments: object) -> None:
+    """torch.func cannot use the gradient of a custom operator, and its error asks for a change in torch's own code."""
+    if torch.compiler.is_compiling() or not (_are_functorch_transforms_active() and torch.is_grad_enabled()):
+        return
+    for tensor in (it for it in arguments if isinstance(it, Tensor)):
+        while _functorch.is_batchedtensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        require(
+            not (_functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad),
+            "torch.func's grad, vjp and jacrev cannot differentiate a custom operator, as pytile's are",
+            "use torch.autograd.grad or backward(); or else ops.reference, or a model that is not accelerated",
+        )
 
 
 def refuse_forward_mode() -> None:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import peek_interpreter_stack
 from torch.autograd import forward_ad
 
 from pytile.jit.graphs.tracers import is_tracing
+from pytile.ops.arguments import refuse_func_grad
 from pytile.runtime._launcher import Layouts
 
 Launch = Callable[..., Any]
@@ -23,11 +24,10 @@ _layouts = Layouts().call
 
 def is_direct(*tensors: Any, optional: Sequence[Any] = ()) -> bool:
     """Whether these are plain tensors, or None if `optional`, and nothing traces, watches or differentiates a call."""
-    if torch.compiler.is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
-        return False
-    if _is_torch_function_mode_enabled() and is_tracing():
+    if torch.compiler.is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_tracing():
         return False
     if forward_ad._current_level >= 0 or peek_interpreter_stack() is not None:
+        refuse_func_grad(*tensors, *optional)
         return False
     has_gradients = torch.is_grad_enabled()
     for it in optional:
@@ -46,7 +46,8 @@ def planned(plan: Callable[..., Launch]) -> Callable[..., Launch]:
     """
 
     def cached(*arguments: Any) -> Launch:
-        key = plan, os.environ.get("PYTILE_TARGET"), _layouts(arguments)
+        # The checks refuse forward mode, so a call in it must not find the plan of a call outside it.
+        key = plan, os.environ.get("PYTILE_TARGET"), forward_ad._current_level, _layouts(arguments)
         if (launch := _LAUNCHES.get(key)) is None:
             if len(_LAUNCHES) >= _MOST_PLANS:
                 forget_plans()

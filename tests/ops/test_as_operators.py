@@ -169,6 +169,31 @@ def test_forward_mode_is_refused(name):
         torch.func.jvp(call, (primal,), (primal.clone(),))
 
 
+def test_forward_mode_is_refused_after_a_plain_call(on_hopper):
+    ops.softmax(x := randn(10, 256))
+    with pytest.raises(ArgumentError, match="no forward-mode derivative"):
+        torch.func.jvp(ops.softmax, (x,), (x.clone(),))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_torch_func_grad_is_refused(name):
+    tensors, options = CALLS[name]()
+    at, primal = next((at, it) for at, it in enumerate(tensors) if it.is_floating_point())
+
+    def call(tensor):
+        return getattr(ops, name)(*tensors[:at], tensor, *tensors[at + 1 :], **options)
+
+    for transformed, given in (call, primal), (torch.func.vmap(call), primal[None]):
+        with pytest.raises(ArgumentError, match="cannot differentiate a custom operator"):
+            torch.func.vjp(transformed, given)
+
+
+def test_torch_func_may_use_what_it_does_not_differentiate(on_hopper):
+    x = randn(2, 5, 256)
+    assert torch.equal(torch.func.grad(lambda gain: (gain * ops.softmax(x)).sum())(x.clone()), ops.softmax(x))
+    assert torch.equal(torch.func.vmap(ops.softmax)(x), ops.softmax(x))
+
+
 @each_operator
 def test_no_size_that_may_be_large_lies_on_a_short_axis_of_a_grid(on_hopper, name, monkeypatch):
     """The second and third axes take at most 65,535 blocks."""

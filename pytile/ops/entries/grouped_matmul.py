@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pytile.math import cdiv
-from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, require
+from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, refuse_func_grad, require
 from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import grouped_matmul as kernels
 from pytile.ops.kernels.tiling import Tiles
@@ -25,6 +25,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     int32, has `groups + 1` items and must not fall. Only the device reads it. A group may be empty, and the rows of no
     group give zeros. It has a gradient.
     """
+    refuse_func_grad(a, b)
     return _grouped_matmul(a, b, offsets)  # type: ignore[no-any-return]
 
 
@@ -65,11 +66,11 @@ def weight_gradient(
     out = _weight_gradient_output(a, b, spans)
     if not (a.numel() and b.numel() and out.numel()):
         return out.zero_()
-    target, workers = choose_target(), 2**30
-    tiles = _PORTABLE_TILES[1]
-    if target.has_wgmma:  # the gathered operand gets the narrower tile
-        tiles, workers = Tiles(256, 128, 64, 4, 256) if b_top_k else _WGMMA_TILES[1], sm_count(a.device)
-    workers = min(workers, len(out) * cdiv(a.shape[1], tiles.rows) * cdiv(b.shape[1], tiles.columns))
+    has_wgmma, tiles = choose_target().has_wgmma, _PORTABLE_TILES[1]
+    if has_wgmma:  # the gathered operand gets the narrower tile
+        tiles = Tiles(256, 128, 64, 4, 256) if b_top_k else _WGMMA_TILES[1]
+    count = len(out) * cdiv(a.shape[1], tiles.rows) * cdiv(b.shape[1], tiles.columns)
+    workers = min(count, sm_count(a.device)) if has_wgmma else count  # persistent blocks, or one for each tile
     kernel = kernels.weight_gradient(dtype_name(a), (a_top_k, b_top_k), tiles)
     kernel(aligned_rows(a), aligned_rows(b), spans, assignments, out, workers)
     return out

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import FLOATS, HALVES, Axes, aligned_rows, dtype_name, packed, require
+from pytile.ops.arguments import FLOATS, HALVES, Axes, aligned_rows, dtype_name, packed, refuse_func_grad, require
 from pytile.ops.kernels import mamba as kernels
 from pytile.runtime.devices import choose_target
 
@@ -33,6 +33,7 @@ def mamba_chunk_scan(
     | `B`, `C` | (batch, length, groups, state) | of the dtype of `x`; neighbouring heads share a group |
     | `initial_state` | (batch, heads, dim, state) | zeros by default; `state` is at most 256 |
     """
+    refuse_func_grad(x, dt, A, B, C, D, initial_state)
     return _chunk_scan(x, dt, A, B, C, D, initial_state)  # type: ignore[no-any-return]
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import HALVES, Axes, aligned_rows
+from pytile.ops.arguments import HALVES, Axes, aligned_rows, refuse_func_grad
 from pytile.ops.entries.heads import check_splits, scale_of
 from pytile.ops.entries.latent import check_sizes, choose_splits, forward_tiles, sizes_of
 from pytile.ops.kernels import latent
@@ -32,6 +32,7 @@ def mla_decode(
     `splits` is how many blocks share the keys of a sequence. By default it is enough to fill the GPU.
     `return_lse` adds the log-sum-exp of the scaled scores, as float32 (batch, heads).
     """
+    refuse_func_grad(q, cache)
     out, lse = _mla_decode(q, cache, lengths, page_table, value_dim, scale, splits)
     return (out, lse) if return_lse else out
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import aligned_rows, require
+from pytile.ops.arguments import aligned_rows, refuse_func_grad, require
 from pytile.ops.entries.blocks import check_block_count, check_choice, list_chosen
 from pytile.ops.entries.heads import check_heads, heads_of, is_large, is_small, large_tiles, scale_of, small_tiles
 from pytile.ops.kernels.block_sparse import block_sparse
@@ -26,6 +26,7 @@ def block_sparse_attention(
     `blocks` is (batch, heads or kv_heads or 1, query blocks, n): a bool mask over the key blocks, or int32 indices of
     them. An index that is repeated counts once, and one that is out of range, such as -1, is ignored.
     """
+    refuse_func_grad(q, k, v)
     return _block_sparse(q, k, v, blocks, block_size, causal, scale)  # type: ignore[no-any-return]
 
 
@@ -37,6 +38,7 @@ def vertical_slash_attention(
     Both are int32, (batch, heads, n), in any order. Diagonals are covered by tiles of 64 by 64, and a query sees all of
     those tiles: `reference.vertical_slash_attention` gives the exact rule.
     """
+    refuse_func_grad(q, k, v)
     return _vertical_slash(q, k, v, verticals, slashes, scale)  # type: ignore[no-any-return]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pytile.errors import ArgumentError
 from pytile.math import cdiv
-from pytile.ops.arguments import FLOATS, HALVES, Axes, aligned_rows, dtype_name, require
+from pytile.ops.arguments import FLOATS, HALVES, Axes, aligned_rows, dtype_name, refuse_func_grad, require
 from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import sparse_matmul as kernels
 from pytile.ops.kernels.sparse_matmul import SPAN
@@ -59,6 +59,7 @@ def sparse_matmul(values: Tensor, metadata: Tensor, b: Tensor) -> Tensor:
 
     `b` may be stored by rows or by columns, so a linear layer is `sparse_matmul(values, metadata, x.T).T`.
     """
+    refuse_func_grad(values, b)
     return cast(Tensor, _sparse_matmul(values, metadata, b))
 
 

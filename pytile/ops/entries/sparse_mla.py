@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytile.ops.arguments import HALVES, Axes, aligned_rows, packed
+from pytile.ops.arguments import HALVES, Axes, aligned_rows, packed, refuse_func_grad
 from pytile.ops.entries.heads import scale_of
 from pytile.ops.entries.latent import backward_tiles, check_sizes, choose_splits, forward_tiles, sizes_of
 from pytile.ops.kernels import latent
@@ -33,6 +33,7 @@ def sparse_mla(
     `scale` multiplies the scores, and is by default `dim ** -0.5`.
     `return_lse` adds the log-sum-exp of the scaled scores, as float32 (batch, queries, heads).
     """
+    refuse_func_grad(q, cache)
     out, lse, _ = _forward(q, cache, indices, value_dim, scale)
     return (out, lse) if return_lse else out
 
