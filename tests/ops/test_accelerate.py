@@ -189,6 +189,25 @@ def test_nothing_else_changes(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_base_model_still_shares_the_configuration_of_the_model_around_it():
+    model = make()
+    pair = torch.nn.ModuleList([model, type(model)(model.config)])
+    assert "linear_cross_entropy" not in ops.accelerate(model.model).replaced
+    assert model.config is model.model.config is model.model.layers[0].self_attn.config
+    assert [it.config._attn_implementation for it in pair] == ["pytile", "eager"]
+    assert pair[1].config is pair[1].model.config
+
+
+def test_a_text_model_still_has_its_part_of_the_whole_configuration():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=SIZES, vision_config=vision, attn_implementation="eager")
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    ops.accelerate(model.model.language_model)
+    assert model.config is model.model.config and model.config.text_config is model.model.language_model.config
+    assert model.config.vision_config is model.model.vision_tower.config
+    assert config.text_config._attn_implementation == "eager"
+
+
 def test_what_has_no_kernel_is_reported():
     report = repr(ops.accelerate(make(hidden_act="relu", attention_dropout=0.1)))
     assert "no kernel for ReLU" in report and "no dropout" in report and "rms_norm (3)" in report

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import inspect
 import logging
 import re
@@ -121,12 +122,30 @@ def _use_attention(model: nn.Module, layers: dict[str, Any], report: Report) -> 
     copies: dict[int, Any] = {}
     for module in (it for it in model.modules() if "config" in vars(it)):
         module.config = copy.deepcopy(module.config, copies)
+    if getattr(model, "base_model", None) is model:
+        for outer in _models_around(model):
+            outer.config = _with_copies(outer.config, copies)
     for name, layer in layers.items():
         if layer.config.attention_dropout:
             report.left_alone["pytile's attention has no dropout"].append(name)
         else:
             layer.config._attn_implementation = "pytile"
             report.replaced["attention"].append(name)
+
+
+def _models_around(inner: nn.Module) -> list[Any]:
+    """Those that hold it, as one with a head holds its base model. A module has no link to its parents."""
+    modules = (it for it in gc.get_objects() if issubclass(type(it), nn.Module) and it is not inner)
+    return [it for it in modules if {"config", "_modules"} <= vars(it).keys() and inner in it.modules()]
+
+
+def _with_copies(config: Any, copies: dict[int, Any]) -> Any:
+    """What takes a configuration's place. That of a model for images has the text model's as a part."""
+    parts = {name: getattr(config, name, None) for name in getattr(config, "sub_configs", ())}
+    if id(config) not in copies and (copied := {name: it for name, it in parts.items() if id(it) in copies}):
+        copies[id(config)] = copy.copy(config)
+        vars(copies[id(config)]).update({name: copies[id(it)] for name, it in copied.items()})
+    return copies.get(id(config), config)
 
 
 @functools.cache
