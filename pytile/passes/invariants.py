@@ -13,6 +13,7 @@ from pytile.ir.statements import (
     AllReduce,
     Assume,
     Atomic,
+    Block,
     Break,
     Comment,
     Continue,
@@ -34,7 +35,7 @@ from pytile.ir.statements import (
     Store,
 )
 from pytile.ir.verifier import Verifier
-from pytile.ir.walk import blocks, map_blocks, statements
+from pytile.ir.walk import map_blocks, statements
 from pytile.passes.build import without_unused_lets
 from pytile.passes.layout.conflicts import conflicts_in
 from pytile.passes.normalize.convergence import needs_thread_group
@@ -78,16 +79,16 @@ def _divergent_operations(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:
     return filter(needs_thread_group, statements(tuple(Uniformity(kernel).divergent)))
 
 
-def _conflicting_loops(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:
-    def live(stmt: Stmt) -> Stmt:
-        """A load whose value goes nowhere conflicts with nothing."""
-        return map_blocks(stmt, lambda block: without_unused_lets(tuple(map(live, block))))
+def _live(block: Block) -> Block:
+    return without_unused_lets(tuple(map_blocks(it, _live) for it in block))
 
+
+def _conflicting_loops(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:
     uniformity = Uniformity(kernel)
-    loops = (
-        (loop, replace(loop, body=blocks(live(loop))[0]), place) for loop, place in find(Parallel, kernel, setting)
-    )
-    return (loop for loop, kept, place in loops if any(it.certain for it in conflicts_in(kept, place, uniformity)))
+    for loop, place in find(Parallel, kernel, setting):
+        live = replace(loop, body=_live(loop.body))  # a load whose value goes nowhere conflicts with nothing
+        if any(it.certain for it in conflicts_in(live, place, uniformity)):
+            yield loop
 
 
 def _fragment_accesses(kernel: Kernel, setting: Setting) -> Iterator[Stmt]:

@@ -76,18 +76,22 @@ def run_kernel(
     return losses
 
 
-def _losses(logits: Tensor, target: Tensor, *options: Any) -> Tensor:
+def _check(logits: Tensor, target: Tensor, options: Options) -> None:
     axes = Axes()
     axes.check("logits", logits, "tokens classes", FLOATS)
-    check_options(axes, target, Options(*options))
-    return logits.new_empty(axes["tokens"], dtype=torch.float32)
+    check_options(axes, target, options)
+
+
+def _losses(logits: Tensor, target: Tensor, *options: Any) -> Tensor:
+    _check(logits, target, Options(*options))
+    return logits.new_empty(logits.shape[0], dtype=torch.float32)
 
 
 @torch.library.custom_op("pytile::cross_entropy", mutates_args=())
 def _cross_entropy(
     logits: Tensor, target: Tensor, ignore_index: int, smoothing: float, softcap: float | None
 ) -> Tensor:
-    _losses(logits, target, *(options := Options(ignore_index, smoothing, softcap)))
+    _check(logits, target, options := Options(ignore_index, smoothing, softcap))
     return run_kernel(packed(logits), target, logits.shape[1], options, None, None)
 
 

@@ -26,25 +26,27 @@ def gated_mlp(
     return over_leading_axes("x", x, lambda rows: forward(rows, *weights, activation, keeps)[0])
 
 
-def _outputs(
+def _shapes(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, activation: str, keeps: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Checks the arguments, and gives the shapes of both results."""
     axes = Axes()
     axes.check("x", x, "tokens features", HALVES)
     axes.check("gate_weight", gate_weight, "hidden features", (x.dtype,))
     axes.check("up_weight", up_weight, "hidden features", (x.dtype,))
     axes.check("down_weight", down_weight, "outputs hidden", (x.dtype,))
     check_activation(activation)
-    return x.new_empty(axes["tokens"], axes["outputs"]), x.new_empty(axes["tokens"], 2 * axes["hidden"] if keeps else 0)
+    return (axes["tokens"], axes["outputs"]), (axes["tokens"], 2 * axes["hidden"] if keeps else 0)
 
 
 def _forward(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, activation: str, keeps: bool
 ) -> tuple[Tensor, Tensor]:
     """If it `keeps` them for the backward pass, the second result has the two products before the activation."""
-    out, kept = _outputs(x, gate_weight, up_weight, down_weight, activation, keeps)
+    out_shape, kept_shape = _shapes(x, gate_weight, up_weight, down_weight, activation, keeps)
     if not (x.numel() and down_weight.numel()):
-        return out.zero_(), kept.zero_()
+        return x.new_zeros(out_shape), x.new_zeros(kept_shape)
+    kept = x.new_empty(kept_shape)
     hidden = run_forward(x, gate_weight[None], up_weight[None], activation, None, kept if keeps else None)
     return matmul(hidden, down_weight.detach().T), kept
 
@@ -84,6 +86,6 @@ def _differentiate(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | No
     return d_x, d_gate, d_up, d_down, None, None
 
 
-_gated_mlp.register_fake(_outputs)
+_gated_mlp.register_fake(lambda x, *others: tuple(x.new_empty(it) for it in _shapes(x, *others)))
 _backward.register_fake(_backward_outputs)
 _gated_mlp.register_autograd(_differentiate, setup_context=_save)

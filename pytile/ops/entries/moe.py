@@ -72,10 +72,14 @@ def experts(
     return over_leading_axes("x", x, lambda rows: _experts(rows, *rest)[0])
 
 
+def _check_count(count: int) -> None:
+    require(count <= _MOST_EXPERTS, f"there may be at most {_MOST_EXPERTS} experts")
+
+
 def _choices(logits: Tensor, top_k: int) -> Tensor:
     axes = Axes()
     axes.check("logits", logits, "tokens experts", FLOATS)
-    require(axes["experts"] <= _MOST_EXPERTS, f"there may be at most {_MOST_EXPERTS} experts")
+    _check_count(axes["experts"])
     require(0 < top_k <= axes["experts"], "top_k must be at least 1, and at most the count of experts")
     return logits.new_empty(axes["tokens"], top_k, dtype=torch.int64)
 
@@ -107,7 +111,7 @@ def _outputs(
         axes["2*hidden"] == 2 * axes["hidden"], "gate_up_weight must have twice the rows that down_weight has columns"
     )
     require(axes["top_k"] > 0 and gate_up_weight.numel() > 0 and axes["outputs"] > 0, "only the tokens may be empty")
-    require(axes["experts"] <= _MOST_EXPERTS, f"there may be at most {_MOST_EXPERTS} experts")
+    _check_count(axes["experts"])
     check_activation(activation)
     total, count = indices.numel(), axes["experts"]
     rows = tile_rows(total // count)
