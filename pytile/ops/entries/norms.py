@@ -8,7 +8,7 @@ from torch import Tensor
 from pytile.math import cdiv
 from pytile.ops.arguments import FLOATS, Axes, dtype_name, packed, require, require_tensors, with_plain_rows
 from pytile.ops.calls import Launch, is_direct, planned
-from pytile.ops.entries.row_plans import choose_block_tile, choose_tile, plan_rows
+from pytile.ops.entries.row_plans import choose_block_tile, choose_centred_tile, choose_tile, plan_rows
 from pytile.ops.hardware import sm_count
 from pytile.ops.kernels import norms as kernels
 from pytile.ops.kernels import rowwise
@@ -16,7 +16,6 @@ from pytile.ops.matrices import as_matrix, over_leading_axes
 from pytile.runtime.devices import choose_target
 
 _RESIDENT_THREADS = 256  # of the backward pass on each SM, which have room for any count of registers
-_STAGES = 2
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
@@ -86,7 +85,7 @@ def _layer_norm(x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | Non
     out = _outputs(x, weight, eps, bias)
     if x.numel():
         norm = kernels.Norm(dtype_name(x), _dtype_of(weight), _dtype_of(bias), centred=True, has_residual=False)
-        kernel = kernels.forward(norm, choose_block_tile(x.shape[1]))
+        kernel = kernels.forward(norm, choose_centred_tile(x.shape[1]))
         kernel(with_plain_rows(x), None, _packed(weight), _packed(bias), out, None, eps)
     return out
 
@@ -113,8 +112,8 @@ def _norm_backward(
     tile = choose_block_tile(x.shape[1])
     resident, stage_bytes = cdiv(_RESIDENT_THREADS, tile.threads), tile.rows * tile.width * x.element_size()
     room = choose_target().shared_bytes * 7 // 8 // resident  # the rest is for the reductions
-    is_staged = bool(tile.blocks) and _STAGES * stage_bytes * (2 + norm.has_residual) <= room
-    kernel = kernels.backward(norm, tile._replace(staged=is_staged), _STAGES * is_staged)
+    is_staged = bool(tile.blocks) and kernels.STAGES * stage_bytes * (2 + norm.has_residual) <= room
+    kernel = kernels.backward(norm, tile._replace(staged=is_staged))
     workers = min(cdiv(len(x), tile.rows), sm_count(x.device) * resident)
     given = with_plain_rows(d_out), None if d_sum is None else with_plain_rows(d_sum)
     sums = None if weight is None else d_weight, None if bias is None else d_bias

@@ -83,6 +83,12 @@ def choose_block_tile(length: int) -> RowTile:
     return _tile_for(length) if length <= _WIDEST_IN_REGISTERS else _tile_for(_TWO_KERNEL_WIDTH)._replace(blocks=None)
 
 
+def choose_centred_tile(length: int) -> RowTile:
+    """Layer norm waits for two reductions of a row. Small blocks that stage it keep more rows on an SM meanwhile."""
+    tile = choose_block_tile(length)
+    return tile._replace(threads=_FEWEST_THREADS, staged=True) if tile.rows == tile.blocks == 1 else tile
+
+
 def _tile_for(length: int) -> RowTile:
     """There are two widths for each doubling of the length, and four once a row takes a whole block."""
     power = next_power_of_2(length := max(length, _NARROWEST))

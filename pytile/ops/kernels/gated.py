@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pytile
 import pytile.language as T
+from pytile.ops.kernels.matmul import mainloop, stored
 from pytile.ops.kernels.online_softmax import FAST_MATH
 from pytile.ops.kernels.routing import load_tokens
 from pytile.ops.kernels.tensors import elements, rows
@@ -154,25 +155,17 @@ def project(dtype: str, transpose_b: bool, tiles: Tiles) -> Any:
     """`C = A @ B[expert]`. A dense MLP has `matmul` for this."""
     M, N, K, count, tile_count = T.dynamic("M, N, K, count, tile_count")
 
-    def as_b(k: Any, n: Any) -> tuple[Any, Any]:
-        return (n, k) if transpose_b else (k, n)
-
     @T.prim_func
     def project(
         A: rows("A", (M, K), dtype),
-        B: rows("B", (count, *as_b(K, N)), dtype),
+        B: rows("B", (count, *stored((K, N), transpose_b)), dtype),
         Experts: elements("Experts", (tile_count,), "int32"),
         C: T.Tensor((M, N), dtype),
     ) -> None:
         def compute(expert: Any, row: Any, column: Any) -> None:
-            a = T.alloc_shared((tiles.rows, tiles.depth), dtype)
-            b = T.alloc_shared(as_b(tiles.depth, tiles.columns), dtype)
             acc = T.alloc_fragment((tiles.rows, tiles.columns), "float32")
             T.clear(acc)
-            for k in T.Pipelined(T.ceildiv(K, tiles.depth), num_stages=tiles.stages):
-                T.copy(A[row, k * tiles.depth], a)
-                T.copy(B[(expert, *as_b(k * tiles.depth, column))], b)
-                T.gemm(a, b, acc, transpose_B=transpose_b)
+            mainloop(A, B[expert, :, :], (False, transpose_b), tiles, acc, row, column, 0, T.ceildiv(K, tiles.depth))
             T.copy(acc, C[row, column])
 
         _for_each_tile(Experts, C, tiles, compute)

@@ -8,6 +8,8 @@ from pytile.ops.kernels.row_blocks import ColumnSums, RowBlock, Values, hold_col
 from pytile.ops.kernels.row_tiles import RowTile
 from pytile.ops.kernels.tensors import rows
 
+STAGES = 2  # of the backward pass, if its tile is staged
+
 
 class Norm(NamedTuple):
     dtype: str
@@ -65,7 +67,7 @@ def forward(norm: Norm, tile: RowTile) -> Any:
 
 
 @pytile.jit
-def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
+def backward(norm: Norm, tile: RowTile) -> Any:
     """The statistics are computed again, which costs no traffic. With a residual, `dSum` is added to the gradient."""
     (M, N), dtype = T.dynamic("M, N"), norm.dtype
 
@@ -114,7 +116,8 @@ def backward(norm: Norm, tile: RowTile, stages: int) -> Any:
             weights = hold_columns(W, tile) if norm.weight else None
             for it in sums:
                 it.begin(worker)
-            for turn in T.Pipelined(T.ceildiv(T.ceildiv(M, tile.rows) - worker, workers), num_stages=stages):
+            turns = T.ceildiv(T.ceildiv(M, tile.rows) - worker, workers)
+            for turn in T.Pipelined(turns, num_stages=STAGES if tile.staged else 0):
                 differentiate(RowBlock(tile, (turn * workers + worker) * tile.rows, N), weights)
             for it in sums:
                 it.end()
