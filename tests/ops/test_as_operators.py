@@ -175,7 +175,7 @@ def test_forward_mode_is_refused_after_a_plain_call(on_hopper):
         torch.func.jvp(ops.softmax, (x,), (x.clone(),))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each_operator
 def test_torch_func_grad_is_refused(name):
     tensors, options = CALLS[name]()
     at, primal = next((at, it) for at, it in enumerate(tensors) if it.is_floating_point())

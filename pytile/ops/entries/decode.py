@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytile.math import cdiv
-from pytile.ops.arguments import Axes, aligned_rows, dtype_name, has_aligned_rows, require
+from pytile.ops.arguments import Axes, aligned_rows, dtype_name, has_aligned_rows, refuse_func_grad, require
 from pytile.ops.calls import Launch, allocator, is_direct, planned
 from pytile.ops.entries.blocks import check_choice, list_chosen
 from pytile.ops.entries.heads import (
@@ -90,6 +90,7 @@ def block_sparse_decode(
     splits: int | None = None,
 ) -> Tensor:
     """`decode_attention` to chosen blocks of keys: `blocks` is (batch, kv_heads, n), a bool mask or int32 indices."""
+    refuse_func_grad(q, k, v)
     return _sparse_decode(q, k, v, blocks, lengths, page_table, block_size, causal, scale, splits)  # type: ignore[no-any-return]
 
 

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from pytile.math import cdiv
-from pytile.ops.arguments import FLOATS, Axes, dtype_name, packed, require, require_tensors, with_plain_rows
+from pytile.ops.arguments import (
+    FLOATS,
+    Axes,
+    dtype_name,
+    packed,
+    refuse_func_grad,
+    require,
+    require_tensors,
+    with_plain_rows,
+)
 from pytile.ops.calls import Launch, is_direct, planned
 from pytile.ops.entries.row_plans import choose_block_tile, choose_centred_tile, choose_tile, plan_rows
 from pytile.ops.hardware import sm_count
@@ -36,6 +45,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, resi
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
     """`(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, along the last axis."""
+    refuse_func_grad(weight, bias)
     return over_leading_axes("x", x, lambda rows: _layer_norm(rows, weight, eps, bias))
 
 
