@@ -66,9 +66,10 @@ constexpr bool has_redux = false;
 template <class Op, class T> TL_INLINE T warp_extreme(T x) {
   // With the other bits of a negative one flipped, floats are in the order of their integers.
   constexpr int flips = is_float<T> && !is_same<Op, AbsMax> ? 0x7fffffff : 0;
-  int word = reinterpret<int>(x);
+  constexpr int bias = is_same<T, u32> ? int(sign_bit<int>) : 0;
+  int word = reinterpret<int>(x) ^ bias;
   word = redux<is_same<Op, Min>>(word ^ (word >> 31 & flips));
-  return reinterpret<T>(word ^ (word >> 31 & flips));
+  return reinterpret<T>(word ^ (word >> 31 & flips) ^ bias);
 }
 constexpr bool has_redux = true;
 #endif
@@ -88,7 +89,7 @@ template <class Op, int Registers, int Results, int LaneBits> struct Reduce {
       if (present(r)) parts[target(r)][r % chains] = Op::apply(parts[target(r)][r % chains], cast<T>(src[r]));
 #pragma unroll
     for (int r = 0; r < Results; ++r) dst[r] = chains > 1 ? Op::apply(parts[r][0], parts[r][chains - 1]) : parts[r][0];
-    constexpr bool is_extreme = is_one_of<Op, Max, Min, AbsMax> && is_one_of<T, int, float>;
+    constexpr bool is_extreme = is_one_of<Op, Max, Min, AbsMax> && is_one_of<T, int, u32, float>;
     if constexpr (has_redux && LaneBits == 31 && is_extreme) {  // starting from the identity has skipped each NaN
 #pragma unroll
       for (int r = 0; r < Results; ++r) dst[r] = warp_extreme<Op>(dst[r]);

@@ -122,6 +122,7 @@ from pytile.language.tiles.reductions import (
     reduce_min, reduce_sum,
 )
 from pytile.language.tiles.scaled import mma_gemm_blockscaled
+from pytile.language.tiles.sorting import reduce_argmax, reduce_argmin, sort, topk
 from pytile.language.tiles.sparse import gemm_sp, wgmma_gemm_sp
 from pytile.language.tvm.expressions import (
     EQ, GE, GT, LE, LT, NE, Add, BufferLoad, Div, FloatImm, FloorDiv, FloorMod, IntImm, Max, Min, Mod, Mul, Sub, Var,
@@ -183,7 +184,7 @@ __all__ = [
     "reduce_abssum", "cumsum", "cummax", "alloc_reducer", "reducer_init", "reducer_update", "finalize_reducer",
     "im2col", "c2d_im2col", "atomic_add", "atomic_max", "atomic_min", "atomic_addx2", "atomic_addx4", "atomic_load",
     "atomic_store", "atomic_or", "gemm_sp", "mma_gemm_blockscaled", "gemm_blockscaled", "transpose", "reduce",
-    "reduce_bitand", "reduce_bitor", "reduce_bitxor",
+    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_argmax", "reduce_argmin", "topk", "sort",
     # Scalars
     "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value", "min", "max", "floordiv", "floormod",
     "truncdiv", "truncmod", "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",

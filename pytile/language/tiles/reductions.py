@@ -42,11 +42,10 @@ def reduce(
 
     Without `clear`, the old `out` is folded in too. `batch` is a hint.
     """
-    if isinstance(out := as_place(out), Element):  # such as a variable
-        out = Array(Region(out.storage, out.position, (ONE,) * len(out.position)), axes=())
+    out = as_output(out)
     keeps_nan = bool(read_annotations(annotations).get("nan_propagate"))
     given = as_array(buffer, "the input of a reduction").storage.dtype
-    result = as_array(out, "the output of a reduction").storage.dtype
+    result = out.storage.dtype
     if reduce_type not in _KINDS:
         raise CompileError(f"there is no reduction {reduce_type!r}", f"choose from {', '.join(_KINDS)}")
     if reduce_type.startswith("bit") and (given.is_float or result.is_float):
@@ -178,23 +177,31 @@ def _magnitudes(src: Array, dst: Array) -> Array:
     return sizes
 
 
-def _axis(dim: int, array: Array) -> int:
+def axis_of(dim: int, array: Array) -> int:
     rank, axis = len(array.shape), static_int(dim, "`dim`")
     if not -rank <= axis < rank:
         raise CompileError(f"`{array.name}` has shape {array.shape}, so no axis {axis}", f"pass a `dim` below {rank}")
     return axis % rank
 
 
-def _reduce(op: ReduceOp, src: Array, dst: Array, dim: int, clear: bool, keeps_nan: bool = False) -> None:
-    shape = static_shape(as_array(src, "the input of a reduction"), "the input of a reduction")
-    found = static_shape(as_array(dst, "the output of a reduction"), "the output of a reduction")
-    axis = _axis(dim, src)
+def as_output(out: Array | Element) -> Array:
+    if isinstance(out := as_place(out), Element):  # such as a variable
+        return Array(Region(out.storage, out.position, (ONE,) * len(out.position)), axes=())
+    return as_array(out, "the output of a reduction")
+
+
+def check_reduced_shape(shape: tuple[int, ...], axis: int, dst: Array) -> None:
     removed, kept = _results(shape, axis)
-    if found not in (removed, kept):
+    if (found := static_shape(dst, "the output of a reduction")) not in (removed, kept):
         raise CompileError(
             f"reducing axis {axis} of {shape} gives shape {removed or kept}, but `{dst.name}` has shape {found}",
             f"check `dim`, or allocate the output with shape {removed or kept}",
         )
+
+
+def _reduce(op: ReduceOp, src: Array, dst: Array, dim: int, clear: bool, keeps_nan: bool = False) -> None:
+    axis = axis_of(dim, src)
+    check_reduced_shape(static_shape(src, "the input of a reduction"), axis, dst)
     scopes = {src.storage.scope, dst.storage.scope}
     if scopes == {"local"}:
         _reduce_in_each_thread(op, src, dst, axis, clear, keeps_nan)
@@ -287,7 +294,7 @@ def _scan(op: Literal["sum", "max"], src: Array, dst: Array, dim: int, reverse: 
         )
     # For `tile[row, :]`, the axis may be counted in the slice, as 0, or in the buffer, as 1.
     counts_in_buffer = len(src.axes) <= static_int(dim, "`dim`") < len(src.region.extents)
-    axis = dim if counts_in_buffer else src.axes[_axis(dim, src)]
+    axis = dim if counts_in_buffer else src.axes[axis_of(dim, src)]
     if axis not in src.region.axes or ZERO in src.region.extents:
         if src.region != dst.region:
             copy(src, dst)

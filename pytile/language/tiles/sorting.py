@@ -1,0 +1,228 @@
+"""Sorting and selection along an axis, written as parallel loops and reductions. Ties go to the lower index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pytile.errors import CompileError
+from pytile.ir.dtypes import DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ, INT32, UINT32
+from pytile.language.control.branches import if_then_else
+from pytile.language.control.loops import distributed
+from pytile.language.core.arrays import Array, Element, as_array, static_shape
+from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.serial_loops import counted
+from pytile.language.core.trace import current
+from pytile.language.core.values import Index, Value, extents, index, static_int
+from pytile.language.scalars import maths
+from pytile.language.storage.allocation import scratch
+from pytile.language.tiles.copies import fill
+from pytile.language.tiles.reductions import as_output, axis_of, check_reduced_shape, reduce_min
+from pytile.language.tiles.sort_keys import Order, unsigned
+
+At = tuple[Index, ...]
+Ranked = Callable[[At], tuple[Value, Value]]  # the key and the tag of the element that belongs at a position
+
+_SORTABLE = (*DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ)
+
+
+def reduce_argmax(buffer: Array, out: Array | Element, dim: int = -1) -> None:
+    """The index of the first largest element along `dim`, or of the first NaN. `out` has the shape of a reduction's."""
+    _first("T.reduce_argmax", buffer, out, dim, largest=True)
+
+
+def reduce_argmin(buffer: Array, out: Array | Element, dim: int = -1) -> None:
+    """Like T.reduce_argmax, for the first smallest element, or the first NaN."""
+    _first("T.reduce_argmin", buffer, out, dim, largest=False)
+
+
+def topk(
+    src: Array, values: Array | None = None, indices: Array | None = None, dim: int = -1, largest: bool = True
+) -> None:
+    """The first k elements of T.sort(descending=largest), where k is the outputs' length along `dim`."""
+    rows = _Rows("T.topk", src, dim)
+    if (given := indices if values is None else values) is None:
+        raise CompileError("T.topk has no output", "pass `values`, `indices` or both, of length k along `dim`")
+    shape = static_shape(as_array(given, "an output of T.topk"), "an output of T.topk")
+    count = shape[rows.axis] if len(shape) == len(rows.shape) else 0
+    if not 0 < count <= rows.length:
+        raise CompileError(
+            f"T.topk along axis {rows.axis} of {rows.shape} cannot fill `{given.name}`, which has shape {shape}",
+            f"give the outputs the input's shape, but with k along that axis, from 1 to {rows.length}",
+        )
+    rows.write_first(count, values, indices, bool(static_int(largest, "`largest`")))
+
+
+def sort(
+    src: Array, values: Array | None = None, indices: Array | None = None, dim: int = -1, descending: bool = False
+) -> None:
+    """A stable sort along `dim`, in which NaN is the largest. With neither output, it sorts `src` in place."""
+    rows = _Rows("T.sort", src, dim)
+    values = src if values is None and indices is None else values
+    rows.write_first(rows.length, values, indices, bool(static_int(descending, "`descending`")))
+
+
+def _first(name: str, src: Array, out: Array | Element, dim: int, largest: bool) -> None:
+    rows, out = _Rows(name, src, dim), as_output(out)
+    check_reduced_shape(rows.shape, rows.axis, out)
+    rows.check_output(out, is_indices=True)
+    order = Order(src.storage.dtype, rows.length, largest, nan_first=True, keeps_values=False)
+    words, least = rows.packed(order, 1)[0], rows.tile("least", 1, UINT32)
+    reduce_min(words, least, rows.axis)
+    with rows.each(1) as at:
+        place = at if len(out.shape) == len(at) else at[: rows.axis] + at[rows.axis + 1 :]
+        out[place] = least[at] & ((1 << order.tag_bits) - 1)
+
+
+class _Rows:
+    """A tile, as rows that run along one of its axes."""
+
+    def __init__(self, operation: str, src: Array, dim: int) -> None:
+        self._operation, self._src = operation, as_array(src, f"the input of {operation}")
+        self.shape, self.axis = static_shape(src, f"the input of {operation}"), axis_of(dim, src)
+        self.length = self.shape[self.axis]
+        self._check_scope(src)
+        if current().within("parallel"):
+            raise CompileError(f"{operation} cannot be inside T.Parallel", "call it once, on a tile of all the rows")
+        if src.storage.dtype not in _SORTABLE:
+            raise CompileError(f"{operation} cannot order {src.dtype}", "T.copy it to a tile of float32 or int32 first")
+
+    def check_output(self, out: Array, is_indices: bool) -> None:
+        self._check_scope(out)
+        if is_indices and not (out.storage.dtype.is_integer and self.length - 1 <= out.storage.dtype.largest):
+            raise CompileError(
+                f"`{out.name}` is {out.dtype}, which cannot hold indices up to {self.length - 1}", "make it int32"
+            )
+
+    def write_first(self, count: int, values: Array | None, indices: Array | None, descending: bool) -> None:
+        """Stores the first `count` elements of each sorted row. All of the input is read before that."""
+        for out in (it for it in (values, indices) if it is not None):
+            role, wanted = f"an output of {self._operation}", self._shape(count)
+            if (found := static_shape(as_array(out, role), role)) != wanted:
+                raise CompileError(
+                    f"{self._operation} along axis {self.axis} of {self.shape} gives shape {wanted}, "
+                    f"but `{out.name}` has shape {found}",
+                    f"check `dim`, or allocate the output with shape {wanted}",
+                )
+            self.check_output(out, out is indices)
+        order = Order(self._src.storage.dtype, self.length, descending, descending, values is not None)
+        merges = (self.length - 1).bit_length()
+        # A round of selection costs about as much as a step of a binary search.
+        ranked = self._selected(order, count) if count <= merges * (merges + 1) // 2 else self._sorted(order, merges)
+        with self.each(count) as at:
+            key, tag = ranked(at)
+            if values is not None:
+                values[at] = order.value(key, tag)
+            if indices is not None:
+                indices[at] = order.index(tag)
+
+    def packed(self, order: Order, count: int) -> tuple[Array, Array | None]:
+        """A 32-bit word for each element, with its key above its tag.
+
+        Where that has no room, the key gives way to its rank among the row's `count` least distinct keys, which orders
+        the first `count` elements just as well. Those keys are then returned too, if the values will be needed.
+        """
+        words = self.tile("words", self.length, UINT32)
+        if order.dtype.bits + order.tag_bits <= UINT32.bits:
+            with self._each_element(order) as (at, key, tag):
+                words[at] = key << order.tag_bits | tag
+            return words, None
+        keys = self.tile("keys", self.length, order.word)
+        distinct = self.tile("distinct", count, order.word, "shared") if order.keeps_values else None
+        with self._each_element(order) as (at, key, tag):
+            keys[at], words[at] = key, tag
+        with self._rising(keys, count, distinct) as least, self.each(self.length) as at:
+            is_later = keys[at] > least[self._along(at, 0)]
+            words[at] = if_then_else(is_later, words[at] + (1 << order.tag_bits), words[at])
+        return words, distinct
+
+    def _selected(self, order: Order, count: int) -> Ranked:
+        """Takes the least word that is left, `count` times."""
+        (words, distinct), chosen = self.packed(order, count), self.tile("chosen", count, UINT32, "shared")
+        with self._rising(words, count, chosen):
+            pass
+
+        def ranked(at: At) -> tuple[Value, Value]:
+            high, tag = chosen[at] >> order.tag_bits, chosen[at] & ((1 << order.tag_bits) - 1)
+            return high if distinct is None else distinct[self._along(at, high)], tag
+
+        return ranked
+
+    @contextmanager
+    def _rising(self, keys: Array, count: int, record: Array | None) -> Iterator[Array]:
+        """A loop over the `count` least distinct keys of each row. A row that has fewer repeats its last.
+
+        No key is struck out. Subtracting a floor wraps those below it round to the top, where a minimum skips them.
+        """
+        gaps = self.tile("gaps", self.length, keys.dtype)
+        gap, floor, least = (self.tile(name, 1, keys.dtype) for name in ("gap", "floor", "least"))
+        fill(floor, 0)
+        fill(least, 0)
+        with counted(index(count)) as number:
+            with self.each(self.length) as at:
+                gaps[at] = keys[at] - floor[self._along(at, 0)]
+            reduce_min(gaps, gap, self.axis)
+            with self.each(1) as at:
+                least[at] = maths.max(least[at], floor[at] + gap[at])
+                floor[at] = least[at] + 1
+            if record is not None:
+                with self.each(1) as at:
+                    record[self._along(at, Value(number))] = least[at]
+            yield least
+
+    def _sorted(self, order: Order, merges: int) -> Ranked:
+        """A merge sort in shared memory. An element's place in a merged run comes from a binary search of the other."""
+        keys = self.tile("keys", self.length, unsigned(order.dtype.bits), "shared")
+        tags = self.tile("tags", self.length, unsigned(order.tag_bits), "shared")
+        with self._each_element(order) as (at, key, tag):
+            keys[at], tags[at] = key, tag
+        own_key, own_tag = self.tile("key", self.length, order.word), self.tile("tag", self.length, UINT32)
+        cursor = self.tile("cursor", self.length, INT32)
+        with counted(index(merges)) as merge:
+            run = 1 << Value(merge)
+
+            def other_run(at: At, offset: Index = 0) -> Value:
+                return maths.min(((at[self.axis] ^ run) & -run) + offset, self.length)
+
+            with self.each(self.length) as at:
+                own_key[at], own_tag[at], cursor[at] = keys[at], tags[at], other_run(at)
+            with counted(index(Value(merge) + 1)) as step, self.each(self.length) as at:
+                probe = _named("probe", maths.min(cursor[at] + (run >> Value(step)), other_run(at, run)))
+                other = _named("other", keys[self._along(at, probe - 1)])
+                precedes = if_then_else(at[self.axis] & run, other <= own_key[at], other < own_key[at])
+                cursor[at] = if_then_else(precedes, probe, cursor[at])
+            with self.each(self.length) as at:
+                place = self._along(at, _named("place", (at[self.axis] & ~run) + cursor[at] - other_run(at)))
+                keys[place], tags[place] = own_key[at], own_tag[at]
+        return lambda at: (keys[at], tags[at])
+
+    def tile(self, role: str, length: int, dtype: DTypeLike, scope: str = "local.fragment") -> Array:
+        return scratch(f"{self._src.name}_{role}", self._shape(length), dtype, scope)
+
+    @contextmanager
+    def each(self, length: int) -> Iterator[At]:
+        """A parallel loop over rows of that length."""
+        with distributed(extents(self._shape(length))) as position:
+            yield tuple(map(Value, position))
+
+    @contextmanager
+    def _each_element(self, order: Order) -> Iterator[tuple[At, Value, Value]]:
+        with self.each(self.length) as at:
+            value = _named("value", self._src[at])
+            yield at, order.key(value), order.tag(value, at[self.axis])
+
+    def _shape(self, length: int) -> tuple[int, ...]:
+        return *self.shape[: self.axis], length, *self.shape[self.axis + 1 :]
+
+    def _along(self, at: At, place: Index) -> At:
+        return *at[: self.axis], place, *at[self.axis + 1 :]
+
+    def _check_scope(self, array: Array) -> None:
+        if (scope := array.storage.scope) not in ("fragment", "shared", "global"):
+            raise CompileError(
+                f"{self._operation} cannot use {scope} `{array.name}`", "use a fragment or a shared buffer"
+            )
+
+
+def _named(name: str, value: Value) -> Value:
+    return Value(current().let(value.expr, name))
