@@ -88,6 +88,17 @@ class Estimate:
     def seconds(self) -> float:
         return self.roofs[self.bound] + _LAUNCH_SECONDS
 
+    @property
+    def seconds_at_peak(self) -> dict[str, float]:
+        """That each unit would take alone."""
+        return {unit: self.roofs[unit] * _SUSTAINED for unit in Unit}
+
+    @property
+    def flops_per_cycle(self) -> float:
+        """The peak of an SM for the kernel's GEMMs, or 0 if none is on the tensor cores."""
+        cycles = sum(it.runs * it.demand.cycles[Unit.TENSOR] for it in self.statements)
+        return cycles and sum(it.runs * it.demand.flops for it in self.statements) / cycles
+
 
 def estimate(
     kernel: Kernel,

@@ -58,20 +58,26 @@ def allocate_outputs(
     return [allocate(as_stored(it)) for position in out_idx if isinstance(it := function.params[position], Buffer)]
 
 
+def sizes_of_call(function: PrimFunc, out_idx: Sequence[int], arguments: Sequence[Any]) -> dict[Var, int]:
+    """Its run-time sizes and integer scalars."""
+    known = _Sizes(inputs_of(function, out_idx), arguments).known
+    return {var: value for var, value in known.items() if isinstance(value, int)}
+
+
 class _Sizes:
     """A call's scalars and run-time sizes. The launch checks that all the tensors agree with them."""
 
     def __init__(self, inputs: Sequence[Buffer | Var], arguments: Sequence[Any]) -> None:
-        self._known = {param: value for param, value in zip(inputs, arguments, strict=True) if isinstance(param, Var)}
+        self.known = {param: value for param, value in zip(inputs, arguments, strict=True) if isinstance(param, Var)}
         given = (it for it in size_equations(inputs) if arguments[it.input] is not None)
         equations = sorted(given, key=lambda equation: equation.of_stride)
         while solvable := [
-            it for it in equations if it.size not in self._known and variables(it.rest) <= self._known.keys()
+            it for it in equations if it.size not in self.known and variables(it.rest) <= self.known.keys()
         ]:
             first = solvable[0]
             tensor = arguments[first.input]
             actual = tensor.stride(first.axis) if first.of_stride else tensor.size(first.axis)
-            self._known[first.size] = (actual * first.scale - self.of(first.rest)) // first.coefficient
+            self.known[first.size] = (actual * first.scale - self.of(first.rest)) // first.coefficient
 
     def of(self, expr: Expr) -> Any:
         return translate(expr, self)
@@ -80,9 +86,9 @@ class _Sizes:
         return value
 
     def variable(self, var: Var) -> Any:
-        if var not in self._known:
+        if var not in self.known:
             raise ArgumentError(f"each tensor that gives the size {var.name} is None")
-        return self._known[var]
+        return self.known[var]
 
     def apply(self, name: str, left: Any, right: Any) -> Any:
         return _OPERATORS[name](left, right)
