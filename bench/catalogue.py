@@ -66,6 +66,9 @@ SPELLINGS = {
         reference=_bshd_reference,
     ),
     "attention_dynamic": _respelled_attention("dynamic", "attention"),
+    "topk_builtin": replace(
+        FIRST_TRIES["topk_route"], kernel=factory("selection.py", "topk_route"), libraries={}, plain="topk_route"
+    ),
     **_reordered("attention", "attention", ATTENTION, (1, 2, 192, 64, False, 64, 64, 2, 128)),
     **_reordered("gemm", "gemm_4096", GEMM, WORKLOADS["gemm_4096"].small),
 }

@@ -8,7 +8,6 @@ from pytile.ir.dtypes import ALL_DTYPES, DType
 from pytile.ir.records import record
 from pytile.language.control.branches import if_then_else
 from pytile.language.core.bits import bits_of, from_bits
-from pytile.language.core.trace import current
 from pytile.language.core.values import ElementType, Value
 from pytile.language.scalars import maths
 
@@ -43,13 +42,16 @@ class Order:
     def key(self, value: Value) -> Value:
         if not self.dtype.is_float:
             return (self.word(value) ^ self._flips) & self._ones
-        magnitude = Value(current().let((self._bits(value) & (self._ones >> 1)).expr, "magnitude"))
-        key = if_then_else(self._sign(value) == int(self.descending), self._zero + magnitude, self._zero - magnitude)
-        return if_then_else(maths.isnan(value), self._nan, key)
+        bits, sign = self._bits(value), self.word(1 << (self.dtype.bits - 1))
+        if self.descending:
+            positive, negative = self._zero - bits, self._zero - sign + bits
+        else:
+            positive, negative = self._zero + bits, self._zero + sign - bits
+        return if_then_else(maths.isnan(value), self._nan, if_then_else(bits < sign, positive, negative))
 
     def tag(self, value: Value, index: Value) -> Value:
         tag = unsigned(32)(index)
-        return tag << 1 | unsigned(32)(self._sign(value)) if self._tags_sign else tag
+        return tag * 2 + unsigned(32)(self._bits(value) >> (self.dtype.bits - 1)) if self._tags_sign else tag
 
     def value(self, key: Value, tag: Value) -> Value:
         key = self.word(key)
@@ -57,7 +59,9 @@ class Order:
             return ElementType(self.dtype)(key ^ self._flips)
         magnitude = maths.max(key, self._zero) - maths.min(key, self._zero)
         bits = magnitude | self.word(tag & 1) << (self.dtype.bits - 1)
-        return if_then_else(key == self._nan, ElementType(self.dtype)(math.nan), Value(from_bits(bits.expr, self.dtype)))
+        return if_then_else(
+            key == self._nan, ElementType(self.dtype)(math.nan), Value(from_bits(bits.expr, self.dtype))
+        )
 
     def index(self, tag: Value) -> Value:
         return tag >> 1 if self._tags_sign else tag
@@ -86,6 +90,3 @@ class Order:
 
     def _bits(self, value: Value) -> Value:
         return Value(bits_of(value.expr, self.dtype))
-
-    def _sign(self, value: Value) -> Value:
-        return self._bits(value) >> (self.dtype.bits - 1)

@@ -15,6 +15,7 @@ from pytile.language.core.serial_loops import counted
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, extents, index, static_int
 from pytile.language.scalars import maths
+from pytile.language.scalars.conversions import cast
 from pytile.language.storage.allocation import scratch
 from pytile.language.tiles.copies import fill
 from pytile.language.tiles.reductions import as_output, axis_of, check_reduced_shape, reduce_min
@@ -105,14 +106,17 @@ class _Rows:
                     f"check `dim`, or allocate the output with shape {wanted}",
                 )
             self.check_output(out, out is indices)
+        if values is not None and indices is not None and values.region == indices.region:
+            raise CompileError("the values and the indices would overwrite each other", "give each its own tile")
         order = Order(self._src.storage.dtype, self.length, descending, descending, values is not None)
         merges = (self.length - 1).bit_length()
         # A round of selection costs about as much as a step of a binary search.
         ranked = self._selected(order, count) if count <= merges * (merges + 1) // 2 else self._sorted(order, merges)
         with self.each(count) as at:
             key, tag = ranked(at)
+            tag = _named("tag", tag)
             if values is not None:
-                values[at] = order.value(key, tag)
+                values[at] = order.value(_named("key", key), tag)
             if indices is not None:
                 indices[at] = order.index(tag)
 
@@ -144,7 +148,7 @@ class _Rows:
 
         def ranked(at: At) -> tuple[Value, Value]:
             high, tag = chosen[at] >> order.tag_bits, chosen[at] & ((1 << order.tag_bits) - 1)
-            return high if distinct is None else distinct[self._along(at, high)], tag
+            return high if distinct is None else distinct[self._along(at, cast(high, INT32))], tag
 
         return ranked
 

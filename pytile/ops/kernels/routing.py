@@ -10,7 +10,6 @@ import pytile.language as T
 from pytile.ops.kernels.tensors import elements, rows
 
 _THREADS = 128
-_TAKEN = -(2**31)
 _SUMMED = 1024  # columns of a block
 
 
@@ -24,36 +23,18 @@ def load_tokens(X: Any, Assignments: Any, top_k: int, row: Any, column: Any, til
         T.copy(X[row, column], tile)
 
 
-def _in_order(value: Any) -> Any:
-    """An integer that sorts as the float does, and above `_TAKEN`. So even a row of NaN gets distinct experts."""
-    bits = T.if_then_else(value == 0, 0, T.reinterpret(T.float32(value), "int32"))
-    return T.max(bits ^ (bits >> 31 & 0x7FFFFFFF), _TAKEN + 1)
-
-
 @pytile.jit
 def choose(dtype: str, count: int, top_k: int) -> Any:
     """The experts with the largest logits, in falling order. Of equal ones, the lower comes first."""
-    tokens, width = T.dynamic("tokens"), pytile.next_power_of_2(max(count, 16))
-    height = max(16 * _THREADS // width, 1)
+    tokens, height = T.dynamic("tokens"), max(16 * _THREADS // pytile.next_power_of_2(max(count, 16)), 1)
 
     @T.prim_func
     def choose_experts(
         Logits: rows("Logits", (tokens, count), dtype), Indices: T.Tensor((tokens, top_k), "int64")
     ) -> None:
         with T.Kernel(T.ceildiv(tokens, height), threads=_THREADS) as block:
-            keys, places = (T.alloc_fragment((height, width), "int32") for _ in range(2))
-            largest, chosen = (T.alloc_fragment((height,), "int32") for _ in range(2))
-            for i, e in T.Parallel(height, width):
-                keys[i, e] = _in_order(Logits[block * height + i, e]) if e < count else _TAKEN
-            for choice in T.serial(top_k):
-                T.reduce_max(keys, largest, dim=1)
-                for i, e in T.Parallel(height, width):
-                    places[i, e] = e if keys[i, e] == largest[i] else width
-                T.reduce_min(places, chosen, dim=1)
-                for i, e in T.Parallel(height, width):
-                    keys[i, e] = _TAKEN if e == chosen[i] else keys[i, e]
-                for i in T.Parallel(height):
-                    Indices[block * height + i, choice] = chosen[i]
+            start = block * height
+            T.topk(Logits[start : start + height, :], indices=Indices[start : start + height, :])
 
     return choose_experts
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from .memory import Mode, View
 from .numbers import INT32, DType, converted, exactly, require
+from .sorting import SORTS
 
 _PRIVACY = {"global": 0, "shared": 1, "fragment": 2}
 _LARGEST_TF32 = 2**11
@@ -130,6 +131,7 @@ def _finalize_reducer(reducer: View, dst: View | None = None) -> None:
 
 ATOMICS = {"atomic_add": Mode.ADD, "atomic_max": Mode.MAX, "atomic_min": Mode.MIN}
 OPERATIONS = {
+    **SORTS,
     "copy": copy,
     "im2col": im2col,
     "fill": fill,

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from ..draft import Draft
-from . import counts, integers, mainloops, ordering, patches, python, ranges, sparse, updates, vectors
+from . import counts, integers, mainloops, ordering, patches, python, ranges, sorting, sparse, updates, vectors
 
 FAMILIES: dict[str, Callable[[Draft], None]] = {
     step.__name__: step
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[Draft], None]] = {
         *(python.held_loads, python.containers),
         *(vectors.neighbours, vectors.offset_rows, vectors.row_copies, vectors.packed_runs, vectors.interleaved),
         ranges.range_hand_off,
+        sorting.selection,
         sparse.sparse_gemm,
         mainloops.mainloop,
         patches.convolution,
