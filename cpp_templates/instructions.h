@@ -20,6 +20,7 @@
 #include "sim/wave_matrix.h"
 #elif defined(TL_SIMULATE)
 #include "sim/async.h"
+#include "sim/clocks.h"
 #include "sim/grid.h"
 #include "sim/matrix.h"
 #include "sim/tma.h"
@@ -29,6 +30,7 @@
 #include "hip/matrix.h"
 #else
 #include "cuda/async.h"
+#include "cuda/clocks.h"
 #include "cuda/grid.h"
 #include "cuda/matrix.h"
 #include "cuda/tma.h"

@@ -20,5 +20,6 @@
 #include "cuda/gemm_mma.h"
 #include "cuda/gemm_tmem.h"
 #include "cuda/gemm_wgmma.h"
+#include "cuda/time_log.h"
 #include "cuda/warps.h"
 #endif

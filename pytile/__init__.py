@@ -19,12 +19,13 @@ from pytile.version import __version__ as __version__
 if TYPE_CHECKING:
     from pytile.autotuner import autotune
     from pytile.profiler import TensorSupplyType
+    from pytile.profiling import profile
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("autotuner", "ops", "profiler", "testing"):
+        if name in ("autotuner", "ops", "profiler", "profiling", "testing"):
             return importlib.import_module(f"pytile.{name}")
-        if home := {"autotune": "autotuner", "TensorSupplyType": "profiler"}.get(name):
+        if home := {"autotune": "autotuner", "profile": "profiling", "TensorSupplyType": "profiler"}.get(name):
             return getattr(__getattr__(home), name)
         raise AttributeError(f"module 'pytile' has no attribute {name!r}")
 
@@ -46,4 +47,5 @@ __all__ = [
     "jit",
     "next_power_of_2",
     "par_compile",
+    "profile",
 ]

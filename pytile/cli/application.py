@@ -8,7 +8,7 @@ import typer
 from pytile.errors import PytileError
 
 app = typer.Typer(
-    help="Compile and run tile kernels. No command needs a GPU.",
+    help="Compile and run tile kernels. Only `profile` needs a GPU.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from pytile.analysis.dependence import Dependences
@@ -34,7 +34,13 @@ _MARK = "TL_LINE("
 _TILELANG_HEADER = re.compile(r'^[ \t]*#\s*include\s*[<"]tl_templates/.*', re.MULTILINE)
 
 
-def compile_program(function: PrimFunc, target: Target, options: Options, multiples: Mapping[Var, int]) -> Program:
+def compile_program(
+    function: PrimFunc,
+    target: Target,
+    options: Options,
+    multiples: Mapping[Var, int],
+    lower: Callable[[Kernel, Setting], Kernel] = lower,
+) -> Program:
     setting = Setting(
         target, options.beside("\n".join(function.preludes)), size_facts(function, multiples), function.may_overlap
     )

@@ -47,6 +47,7 @@ class Program:
     is_aligned: bool = True  # whether it was compiled for tensors that start on 16 bytes
     unreached: frozenset[Buffer] = frozenset()  # tensors that only dead code uses, which a call may pass as None
     given_up: tuple[str, ...] = ()  # the fields of Options that the device compiler's report has switched off
+    switches: Mapping[str, bool] = field(default_factory=dict)  # all the fields of Options that it was given
 
     def origins(self) -> Iterator[tuple[str, Location | None]]:
         """Each line of `source`, and the Python that it came from."""

@@ -3,7 +3,7 @@
 import linecache
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
@@ -18,8 +18,8 @@ from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.printing import kernel_text
 from pytile.ir.remarks import Remark
-from pytile.ir.statements import Block, For, Gemm, Parallel, Stmt
-from pytile.ir.walk import blocks, bound_by, is_collective
+from pytile.ir.statements import For, Gemm, Parallel
+from pytile.ir.walk import bound_by, is_collective, with_locations
 from pytile.layout import Layout
 from pytile.passes import synchronized
 from pytile.passes.alignment import WIDEST_ACCESS
@@ -47,6 +47,13 @@ class SourceLine(NamedTuple):
     notes: list[Note]
 
 
+class Timing(NamedTuple):
+    """A line's measured work, or one of its waits."""
+
+    awaited: str  # empty for work
+    shares: dict[str, float]  # of each thread group's time
+
+
 class Tile(NamedTuple):
     buffer: Buffer
     offset: int
@@ -61,6 +68,7 @@ class Findings:
     tiles: list[Tile]
     shared_bytes: int
     layouts: dict[Buffer, Layout]
+    timings: dict[FileLine, list[Timing]] = field(default_factory=dict)  # from a profile
 
 
 def changes(history: History) -> dict[str, str]:
@@ -92,21 +100,14 @@ def gather(
     )
 
 
-def _located(block: Block, outer: Location | None = None) -> Iterator[tuple[Stmt, Location | None]]:
-    for stmt in block:
-        yield stmt, stmt.location or outer
-        for inner in blocks(stmt):
-            yield from _located(inner, stmt.location or outer)
-
-
 def _notes(
     history: History, distributed: Kernel, target: Target, remarks: Sequence[Remark]
 ) -> Iterator[tuple[Location | None, Note | None]]:
     """None marks a line that is worth showing."""
-    yield from ((location, None) for _, location in _located(history.traced.body))
+    yield from ((location, None) for _, location in with_locations(history.traced.body))
     yield distributed.location, None
-    gemms = (it for it in _located(history.after["plan_gemms"].body) if isinstance(it[0], Gemm))
-    locations = dict([*gemms, *_located(distributed.body)])
+    gemms = (it for it in with_locations(history.after["plan_gemms"].body) if isinstance(it[0], Gemm))
+    locations = dict([*gemms, *with_locations(distributed.body)])
     walks = set(_row_walks(history))
     for stmt, location in locations.items():
         yield from ((location, Note("became", text)) for text in (became(stmt) if location else ()))
@@ -128,7 +129,7 @@ def _row_walks(history: History) -> Iterator[tuple[Location | None, Buffer]]:
         if isinstance(loop, Parallel) or (isinstance(loop, For) and not loop.stages and not is_collective(loop)):
             found = uses(loop.body, place.inside(loop)[0])
             walked = {use.buffer for use in found if any(map(use.walks_last_axis, bound_by(loop)))}
-            yield from product({location for _, location in _located((loop,))}, walked)
+            yield from product({location for _, location in with_locations((loop,))}, walked)
 
 
 def _why_narrow(buffer: Buffer, history: History) -> str | None:
@@ -185,16 +186,16 @@ def _in_words(found: Estimate | None) -> str:
     if not found:
         return "the time is unknown, since it depends on run-time sizes"
     parts = [
-        f"{_scaled(found.seconds * 1e6, 'us', 'ms', 's')} on the {found.gpu.name}, bound by {found.bound}",
-        *([_scaled(found.flops / 1e6, "MFLOP", "GFLOP", "TFLOP")] if found.flops else []),
-        f"{_scaled(found.dram_bytes, *_BYTES)} of DRAM and {_scaled(found.l2_bytes, *_BYTES)} of L2 traffic",
+        f"{scaled(found.seconds * 1e6, 'us', 'ms', 's')} on the {found.gpu.name}, bound by {found.bound}",
+        *([scaled(found.flops / 1e6, "MFLOP", "GFLOP", "TFLOP")] if found.flops else []),
+        f"{scaled(found.dram_bytes, *_BYTES)} of DRAM and {scaled(found.l2_bytes, *_BYTES)} of L2 traffic",
         f"{found.waves:.1f} waves",
         *(f"assumes that {it}" for it in found.assumptions),
     ]
     return "; ".join(parts)
 
 
-def _scaled(amount: float, unit: str, *larger: str) -> str:
+def scaled(amount: float, unit: str, *larger: str, digits: int = 2) -> str:
     """Each unit is a thousand of the one before."""
-    amount = float(f"{amount:.2g}")
-    return _scaled(amount / 1000, *larger) if larger and amount >= 1000 else f"{amount:g} {unit}"
+    amount = float(f"{amount:.{digits}g}")
+    return scaled(amount / 1000, *larger, digits=digits) if larger and amount >= 1000 else f"{amount:g} {unit}"

@@ -1,5 +1,6 @@
 """Every `tl::` function that an Invoke may call, with its effects. Passes ask this table, and match no names."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pytile.ir.records import record
@@ -22,6 +23,16 @@ UNORDERED, ACQUIRE, RELEASE, BARRIER = Ordering(), Ordering(True), Ordering(Fals
 GRID_BARRIER = Ordering(True, True, crosses_blocks=True)
 
 
+class Awaited(StrEnum):
+    MBARRIER = "an mbarrier"
+    WGMMA = "WGMMA"
+    CP_ASYNC = "cp.async"
+    TMA_STORE = "a TMA store"
+    WARPS = "other warps, at a barrier"
+    BLOCKS = "other blocks, at a barrier"
+    KERNEL = "the previous kernel"
+
+
 @record()
 class Intrinsic:
     pointers: tuple[PointerUse, ...] = ()  # for each argument that holds a pointer; the last stands for any more
@@ -36,7 +47,7 @@ class Intrinsic:
     follows_layout: bool = False  # it stays within 16 aligned bytes of each pointer, so any swizzle suits it
     reduces: bool = False  # it folds a fragment, by shuffles if need be
     counts_stages: bool = False  # it only steps a thread's place in a pipeline
-    awaits_gemms: bool = False  # so a load that starts before it has time to arrive
+    awaits: Awaited | None = None  # what it stalls for
     needs: str = ""  # a feature that some targets lack
 
 
@@ -45,6 +56,7 @@ def _each(names: str, intrinsic: Intrinsic) -> dict[str, Intrinsic]:
 
 
 _LOAD: tuple[PointerUse, ...] = ("write", "read", "signal")
+_FROM_OTHER_BLOCKS = Ordering(acquires=True, crosses_blocks=True)
 _GEMM: tuple[PointerUse, ...] = ("update", "read")
 
 INTRINSICS: dict[str, Intrinsic] = {
@@ -65,14 +77,16 @@ INTRINSICS: dict[str, Intrinsic] = {
     ),
     **_each("tma_store bulk_store spread_scales", Intrinsic(("write", "read"), deferred=True, by_proxy=True)),
     **_each("tma_add bulk_add", Intrinsic(("update", "read"), deferred=True, by_proxy=True)),
-    **_each("cp_async_commit cp_async_wait tma_store_wait", Intrinsic()),
+    "cp_async_commit": Intrinsic(),
+    "cp_async_wait": Intrinsic(awaits=Awaited.CP_ASYNC),
+    "tma_store_wait": Intrinsic(awaits=Awaited.TMA_STORE),
     "tma_store_commit": Intrinsic(needs="TMA"),
     # Gemms, reductions and scans
     **_each("WarpGemm WaveGemm mfma mfma_scaled", Intrinsic(_GEMM)),
     "WarpgroupGemm": Intrinsic(_GEMM, deferred=True, by_proxy=True),
     "TmemGemm": Intrinsic(("read",), deferred=True, by_proxy=True),  # addresses in tensor memory are integers by then
     "TmemCopy": Intrinsic(("update",)),
-    "wgmma_await": Intrinsic(("update",), awaits_gemms=True),
+    "wgmma_await": Intrinsic(("update",), awaits=Awaited.WGMMA),
     "wgmma_commit": Intrinsic(needs="WGMMA"),
     "Reduce": Intrinsic(("overwrite", "read"), reduces=True),
     **_each("CumSum2D CumMax2D", Intrinsic(("read", "write"))),
@@ -82,23 +96,26 @@ INTRINSICS: dict[str, Intrinsic] = {
     "warp_reduce": Intrinsic(),
     "sync_warp": Intrinsic(ordering=BARRIER, takes_mask=True),
     # Barriers and fences
-    **_each("sync_block sync_threads sync_group", Intrinsic(("signal",), BARRIER)),
+    **_each("sync_block sync_threads sync_group", Intrinsic(("signal",), BARRIER, awaits=Awaited.WARPS)),
     **_each("arrive_threads arrive_group", Intrinsic(("signal",), RELEASE)),
-    **_each("sync_cluster sync_cluster_relaxed sync_grid", Intrinsic(ordering=GRID_BARRIER)),
+    **_each("sync_cluster sync_cluster_relaxed sync_grid", Intrinsic(ordering=GRID_BARRIER, awaits=Awaited.BLOCKS)),
     "cluster_arrive": Intrinsic(ordering=Ordering(releases=True, crosses_blocks=True), needs="clusters"),
-    "cluster_wait": Intrinsic(ordering=Ordering(acquires=True, crosses_blocks=True), needs="clusters"),
+    "cluster_wait": Intrinsic(ordering=_FROM_OTHER_BLOCKS, awaits=Awaited.BLOCKS, needs="clusters"),
     "cluster_fence": Intrinsic(ordering=RELEASE),
     "barrier_init": Intrinsic(("write",), needs="mbarriers of this kind"),
     "barrier_expect": Intrinsic(("signal",)),
-    **_each("barrier_wait barrier_wait_in_cluster", Intrinsic(("signal",), ACQUIRE)),
+    **_each("barrier_wait barrier_wait_in_cluster", Intrinsic(("signal",), ACQUIRE, awaits=Awaited.MBARRIER)),
     **_each("barrier_arrive barrier_arrive_expect barrier_arrive_by_warp", Intrinsic(("signal",), RELEASE)),
     **_each("barrier_arrive_after_copies barrier_arrive_after_gemms", Intrinsic(("signal",), RELEASE)),
     "barrier_arrive_by_warp_after_gemms": Intrinsic(("signal",), RELEASE),
     "barrier_arrive_in": Intrinsic(("signal",), RELEASE, reaches_cluster=True),
     "barrier_arrive_by_warp_in_cluster": Intrinsic(("signal",), RELEASE, reaches_cluster=True),
     **_each("barrier_init_fence proxy_fence proxy_fence_all pin_order", Intrinsic()),
-    "pdl_sync": Intrinsic(ordering=Ordering(acquires=True, crosses_blocks=True), needs="dependent launch"),
+    "pdl_sync": Intrinsic(ordering=_FROM_OTHER_BLOCKS, awaits=Awaited.KERNEL, needs="dependent launch"),
     "pdl_trigger": Intrinsic(ordering=Ordering(crosses_blocks=True), needs="dependent launch"),
+    # The profiler's
+    **_each("start_log log_time end_log", Intrinsic(("update", "write"))),
+    "await_loads": Intrinsic(("read",)),
     # The rest
     "next_stage": Intrinsic(("update",), counts_stages=True),
     "Philox": Intrinsic(("update",)),

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any, TypeVar
 
+from pytile.errors import Location
 from pytile.ir.expressions import ONE, Address, Binary, Buffer, Const, Expr, Load, Select, Var, View
 from pytile.ir.statements import (
     Access,
@@ -73,6 +74,14 @@ def statements(block: Block) -> Iterator[Stmt]:
         yield stmt
         for inner in blocks(stmt):
             yield from statements(inner)
+
+
+def with_locations(block: Block, outer: Location | None = None) -> Iterator[tuple[Stmt, Location | None]]:
+    """Every statement, with its own location or else that of the one around it."""
+    for stmt in block:
+        yield stmt, stmt.location or outer
+        for inner in blocks(stmt):
+            yield from with_locations(inner, stmt.location or outer)
 
 
 def is_collective(stmt: Stmt) -> bool:

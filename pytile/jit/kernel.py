@@ -68,32 +68,12 @@ class JITKernel(Inspectable):
     @refused_by_dynamo
     def __init__(self, func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> None:
         check_settings(settings)
-        if not isinstance(function := func, PrimFunc):
-            raise CompileError(f"expected a @T.prim_func, not {type(function).__name__}")
-        configs, flags = settings.get("pass_configs") or {}, [settings.get("compile_flags")]
-        if isinstance(function, TracedFunc):
-            configs, flags = {**function.pass_configs, **configs}, [*function.compile_flags, *flags]
-            out_idx = function.out_idx if out_idx is None else out_idx
-        switches = read_switches(configs)
-        if isinstance(function, TracedFunc) and function.ignored_layouts and not switches.get("barriers", True):
-            raise CompileError(
-                "this T.Fragment is irregular and cannot be honoured, which matters when automatic barriers are off",
-                "build its thread and register numbers from `//`, `%`, `*` and `+`, or leave the barriers on",
-                function.ignored_layouts[0],
-            )
-        if allows_aliasing(configs):
-            function = replace(function, may_overlap=frozenset(it for it in function.params if isinstance(it, Buffer)))
-        self.prim_func, self.settings, self.pass_configs = function, settings, dict(configs)
-        self.out_idx = _output_positions(function, out_idx)
-        self.target = devices.choose_target(settings.get("target"))
-        self._variant = Variant(function, self.target, switches, aligning_multiples(function)).with_padded_operands()
+        variant, self.pass_configs, self.compile_flags = apply_settings(func, settings)
+        self.prim_func, self.target, self.settings = variant.function, variant.target, settings
+        self.out_idx = output_positions(func, out_idx)
+        self._variant = variant.with_padded_operands()
         program, self._slow_paths = self._variant.compile()
         give_warnings(self._slow_paths)
-        self.compile_flags = read_flags(configs, *flags)
-        if program.fast_math:
-            self.compile_flags.append("--use_fast_math")
-        if os.environ.get("PYTILE_LINE_INFO"):
-            self.compile_flags.append("-lineinfo")
         self._adopt(program)
 
     @known_to_dynamo
@@ -178,6 +158,12 @@ class JITKernel(Inspectable):
         return other
 
     def _adopt(self, program: Program) -> None:
+        self.program, self._call = program, self.new_launcher(program)
+
+    def new_launcher(
+        self, program: Program, on_switch: Callable[[Program | JITKernel], None] = lambda _: None
+    ) -> Callable[[tuple[object, ...]], Any]:
+        """`on_switch` is told of each program or kernel that it makes for a call that `program` cannot take."""
         # These bring in torch, which `import pytile` does not.
         from pytile.jit.graphs.launches import record_if_tracing
         from pytile.runtime.launching import make_launcher
@@ -187,8 +173,17 @@ class JITKernel(Inspectable):
         in_place = partial(_in_place, self._variant, self.out_idx, self.settings)
         kernel = weakref.proxy(self)  # the collector cannot see a cycle through the launcher
         record = partial(record_if_tracing, lambda: kernel.recordable)
-        launcher = make_launcher(program, fallbacks, relax, widen, in_place, record, self.out_idx, self.compile_flags)
-        self.program, self._call = program, launcher.call
+
+        def told(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def make_and_tell(reason: Any) -> Any:
+                if other := make(reason):
+                    on_switch(other)
+                return other
+
+            return make_and_tell
+
+        others = [*map(told, fallbacks)], told(relax), told(widen), told(in_place)
+        return make_launcher(program, *others, record, self.out_idx, self.compile_flags).call
 
 
 @refused_by_dynamo
@@ -207,6 +202,30 @@ def compile(func: PrimFunc, out_idx: OutIdx = None, **settings: Unpack[Settings]
     return kernel
 
 
+def apply_settings(function: PrimFunc, settings: Settings) -> tuple[Variant, dict[Any, Any], list[str]]:
+    """What to compile, with the pass_configs and the device compiler's flags. A function may bring some of its own."""
+    if not isinstance(function, PrimFunc):
+        raise CompileError(f"expected a @T.prim_func, not {type(function).__name__}")
+    configs, given_flags = dict(settings.get("pass_configs") or {}), [settings.get("compile_flags")]
+    if isinstance(function, TracedFunc):
+        configs, given_flags = {**function.pass_configs, **configs}, [*function.compile_flags, *given_flags]
+    switches, flags = read_switches(configs), read_flags(configs, *given_flags)
+    if isinstance(function, TracedFunc) and function.ignored_layouts and not switches.get("barriers", True):
+        raise CompileError(
+            "this T.Fragment is irregular and cannot be honoured, which matters when automatic barriers are off",
+            "build its thread and register numbers from `//`, `%`, `*` and `+`, or leave the barriers on",
+            function.ignored_layouts[0],
+        )
+    if allows_aliasing(configs):
+        function = replace(function, may_overlap=frozenset(it for it in function.params if isinstance(it, Buffer)))
+    if switches.get("fast_math"):
+        flags.append("--use_fast_math")
+    if os.environ.get("PYTILE_LINE_INFO"):
+        flags.append("-lineinfo")
+    target = devices.choose_target(settings.get("target"))
+    return Variant(function, target, switches, aligning_multiples(function)), configs, flags
+
+
 def _in_place(
     variant: Variant, out_idx: OutIdx, settings: Settings, pairs: Sequence[tuple[Buffer, Buffer]]
 ) -> JITKernel | None:
@@ -222,7 +241,9 @@ def _unpickled(_: None, func: PrimFunc, out_idx: OutIdx, settings: Settings) -> 
     return compile(func, out_idx, **settings)
 
 
-def _output_positions(function: PrimFunc, out_idx: OutIdx) -> list[int]:
+def output_positions(function: PrimFunc, out_idx: OutIdx) -> list[int]:
+    if out_idx is None and isinstance(function, TracedFunc):
+        out_idx = function.out_idx
     params = function.params
     positions: list[int] = []
     for index in [out_idx] if isinstance(out_idx, int) else out_idx or ():

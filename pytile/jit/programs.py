@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def run_passes(
 
     with _holding_warnings() as slow_paths, recording() as histories:
         program = compile_program(function, target, Options(**switches), multiples)
-    return program, list(weighed(list(dict.fromkeys(slow_paths)), [histories[it] for it in function.kernels]))
+    costly = weighed(list(dict.fromkeys(slow_paths)), [histories[it] for it in function.kernels])
+    return replace(program, switches=dict(switches)), list(costly)
 
 
 @contextmanager

@@ -47,20 +47,16 @@ class Variant:
     multiples: Mapping[Var, int]
 
     def compile(self, *without: str) -> tuple[Program, list[SlowPath]]:
-        return programs.find_program(self.function, self.target, self._switches(without), self.multiples)
+        switches = {**self.switches, **dict.fromkeys(without, False)}
+        return programs.find_program(self.function, self.target, switches, self.multiples)
 
     def retrace(self, program: Program) -> tuple[dict[Kernel, History], list[SlowPath]]:
         """Runs the passes that gave `program` again, and keeps the IR after each."""
         from pytile.passes.history import recording
 
         with recording() as histories:
-            _, slow_paths = programs.run_passes(
-                self.function, self.target, self._switches(program.given_up), self.multiples
-            )
+            _, slow_paths = programs.run_passes(self.function, self.target, program.switches, program.multiples)
         return histories, slow_paths
-
-    def _switches(self, without: Sequence[str]) -> programs.Switches:
-        return {**self.switches, **dict.fromkeys(without, False)}
 
     def fallbacks(
         self, flags: Sequence[str], warned: Sequence[SlowPath]

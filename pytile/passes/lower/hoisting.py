@@ -20,6 +20,7 @@ from pytile.ir.dtypes import EXACT, INT32
 from pytile.ir.effects import written
 from pytile.ir.expressions import Binary, Buffer, Call, Cast, Const, Expr, Lambda, Load, Var, as_index, cast, static
 from pytile.ir.function import Kernel
+from pytile.ir.intrinsics import Awaited
 from pytile.ir.records import record
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
 from pytile.ir.statements import Block, For, Invoke, Let, Loop, Split, Stmt, Store
@@ -77,7 +78,7 @@ def _hoisted(block: Block, place: Place, read_only: frozenset[Buffer]) -> Block:
 
 
 def _awaits_gemms(stmt: Stmt) -> bool:
-    return isinstance(stmt, Invoke) and stmt.intrinsic.awaits_gemms
+    return isinstance(stmt, Invoke) and stmt.intrinsic.awaits is Awaited.WGMMA
 
 
 def _before_calls(block: list[Stmt]) -> int:

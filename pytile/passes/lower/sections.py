@@ -3,6 +3,7 @@
 Only a reader depends on these, so they are found by the look of the code and need no proof.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
@@ -26,6 +27,7 @@ from pytile.ir.statements import (
 from pytile.ir.walk import blocks, map_blocks, statements
 from pytile.passes.place import Setting
 
+PRODUCER, CONSUMERS = "Producer", "Consumers"
 Lines = set[tuple[str, int]]  # of the author's Python
 
 
@@ -46,14 +48,26 @@ def _with_warps(block: Block, threads: range) -> Block:
     def marked(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, Split):
             return map_blocks(stmt, lambda inner: _with_warps(inner, threads))
-        lower, upper = ("Consumers", "Producer") if stmt.feeds else map(_specialization, (stmt.lower, stmt.upper))
-        return replace(
-            stmt,
-            lower=arm(stmt.lower, range(threads.start, stmt.boundary), lower),
-            upper=arm(stmt.upper, range(stmt.boundary, threads.stop), upper),
-        )
+        lower, upper = (arm(*it) for it in _arms(stmt, threads))
+        return replace(stmt, lower=lower, upper=upper)
 
     return tuple(map(marked, block))
+
+
+def specializations(block: Block, threads: range) -> Iterator[tuple[range, str]]:
+    """The threads of each producer, and of each group of consumers."""
+    for stmt in block:
+        arms = _arms(stmt, threads) if isinstance(stmt, Split) else [(it, threads, None) for it in blocks(stmt)]
+        for body, group, kind in arms:
+            yield from [(group, kind)] if body and kind else specializations(body, group)
+
+
+def _arms(split: Split, threads: range) -> list[tuple[Block, range, str | None]]:
+    lower, upper = (CONSUMERS, PRODUCER) if split.feeds else map(_specialization, (split.lower, split.upper))
+    return [
+        (split.lower, range(threads.start, split.boundary), lower),
+        (split.upper, range(split.boundary, threads.stop), upper),
+    ]
 
 
 def _specialization(arm: Block) -> str | None:
@@ -61,9 +75,9 @@ def _specialization(arm: Block) -> str | None:
     if not any(isinstance(it, AwaitPhase | NamedBarrier) for it in statements(arm)):
         return None
     if _gemms(*arm):
-        return "Consumers" if _gemms(*(it for it in arm if not isinstance(it, Split))) else None
+        return CONSUMERS if _gemms(*(it for it in arm if not isinstance(it, Split))) else None
     loads = any(it.scope == "global" for it in read(*arm)) and any(it.scope == "shared" for it in written(*arm))
-    return "Producer" if loads and not _outputs(*arm) else None
+    return PRODUCER if loads and not _outputs(*arm) else None
 
 
 def _with_loops(block: Block, is_persistent: bool, postponed: Lines) -> Block:
