@@ -88,7 +88,7 @@ def bank_conflicts(n: int) -> Launch:
             tile, scale = T.alloc_shared((256, 32), "float32"), T.alloc_shared((256,), "float32")
             T.copy(X[y * 256, x * 32], tile)
             for i in T.Parallel(256):
-                scale[i] = sum(tile[i, j] * tile[(i + j) % 256, 0] for j in range(32))  # planted
+                scale[i] = sum(tile[i, j % 32] * tile[(i + j) % 256, 0] for j in range(128))  # planted
             for i, j in T.Parallel(256, 32):
                 Y[y * 256 + i, x * 32 + j] = tile[i, j] * scale[i]
 

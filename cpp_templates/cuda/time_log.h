@@ -12,7 +12,7 @@ TL_INLINE void log_pair(u32 *at, u32 *log, int length, u32 first, u32 second) {
 }
 
 // The grid is cut into runs of blocks, and one of each is logged. Its place varies, or it could keep to one column.
-template <int Tracks> TL_INLINE void start_log(u32 *at, u32 *log, int length, int samples, int track) {
+template <int Tracks> TL_INLINE u32 start_log(u32 *at, u32 *log, int length, int samples, int track) {
   const u32 blocks = grid_blocks<0>() * grid_blocks<1>() * grid_blocks<2>();
   const u32 block = (block_index<2>() * grid_blocks<1>() + block_index<1>()) * grid_blocks<0>() + block_index<0>();
   const u32 stride = (blocks - 1) / samples + 1, run = block / stride;
@@ -20,12 +20,21 @@ template <int Tracks> TL_INLINE void start_log(u32 *at, u32 *log, int length, in
   *at = is_logged ? (run * Tracks + track) * length : ~0u;
   log_pair(at, log, length, blocks, block);
   log_pair(at, log, length, sm_index(), gpu_nanoseconds());
-  log_pair(at, log, length, 0, sm_cycles());
+  const u32 now = sm_cycles();
+  log_pair(at, log, length, 0, now);
+  return now;
 }
 
 // The time since the last pair belongs to this site. They count from 1.
 template <int Site> TL_INLINE void log_time(u32 *at, u32 *log, int length) {
   log_pair(at, log, length, Site, sm_cycles());
+}
+
+// A store at each read would slow a mainloop by a fifth. So this only adds up one site, and each site gets a launch.
+template <int Site> TL_INLINE void add_time(u32 *sum, u32 *last, int timed_site) {
+  const u32 now = sm_cycles();
+  *sum += (now - *last) * (timed_site == Site);
+  *last = now;
 }
 
 TL_INLINE void end_log(u32 *at, u32 *log, int length) { log_pair(at, log, length, ~0u, gpu_nanoseconds()); }

@@ -15,8 +15,9 @@ from pytile.jit.graphs.outputs import sizes_of_call
 from pytile.jit.graphs.tracers import is_tracing
 from pytile.jit.watching import watching
 from pytile.profiling.figures import KernelProfile, profiles_of
-from pytile.profiling.replay import Arguments, NotReplayableError, replay
+from pytile.profiling.replay import Arguments, replay
 from pytile.profiling.report import Profile
+from pytile.profiling.rig import NotReplayableError
 from pytile.runtime import devices
 
 P = ParamSpec("P")

@@ -5,6 +5,7 @@ few lines of scalar arithmetic, so those go with the line beside them.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from pytile.analysis.cost.lines import FileLine
 from pytile.errors import Location
 from pytile.ir.dtypes import UINT32
 from pytile.ir.effects import accesses, read, written
-from pytile.ir.expressions import ZERO, Address, Buffer, Const, Expr, Load, Select, Var, binary
+from pytile.ir.expressions import Address, Buffer, Const, Expr, Load, Select, Var, binary
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, AwaitPhase, Block, Declare, For, Invoke, Loop, Parallel, Stmt, Wait
+from pytile.ir.statements import Atomic, AwaitPhase, Block, Declare, For, Invoke, Loop, Parallel, Stmt, Store, Wait
 from pytile.ir.walk import blocks, bound_by, jumps, map_blocks, statements, subexpressions, variables, with_locations
 from pytile.passes import synchronized
 from pytile.passes.history import History
@@ -27,48 +28,75 @@ _LONG_LOOP = 64  # iterations, where their count is not a constant
 
 
 class Site(NamedTuple):
-    lines: tuple[FileLine, ...]  # a wait may be for several
+    lines: tuple[FileLine, ...]  # several, if it cannot tell them apart
     awaited: str = ""  # empty for work
 
 
 class Clocked(NamedTuple):
     kernel: Kernel
     tracks: list[Track]
-    sites: list[Site]  # the log numbers them from 1
+    sites: list[Site]  # the kernel numbers them from 1
 
 
-def with_clocks(lowered: Kernel, history: History, log: Log) -> Clocked:
-    tracks, cutter = tracks_of(synchronized(history)), _Cutter(lowered, history, log)
-    choice: Expr = Const(-1)
-    for number, it in enumerate(tracks):
-        choice = Select(binary("==", lowered.thread, it.threads[0]), Const(number), choice)
-    start = Invoke("start_log", (*cutter.state, log.samples, choice), (len(tracks),))
-    body, rest = cutter.cut(lowered.body, {}), cutter.read(Site((_line(lowered.location),)))
-    body = Declare(cutter.index), start, *body, rest, Invoke("end_log", cutter.state)
+def with_timeline(lowered: Kernel, history: History, log: Log) -> Clocked:
+    """Logs every read."""
+    cutter = _Cutter(lowered, history, lambda site: Invoke("log_time", log.state, (site,)), merges_arithmetic=False)
+    body, tracks = cutter.cut_kernel(), tracks_of(synchronized(history))
+    body = *_start(lowered, tracks, log, None), *body, Invoke("end_log", log.state)
     return Clocked(replace(lowered, body=body), tracks, list(cutter.numbers))
+
+
+def with_sums(lowered: Kernel, history: History, log: Log, timed_site: Var) -> Clocked:
+    """Logs two times at the end, as if of two sites: the sum for `timed_site`, and all the rest.
+
+    ptxas interleaves neighbouring lines of arithmetic, and a read between them would stop that. So they have none.
+    """
+    start, (total, last) = Var("start", UINT32), (Buffer(it, (), UINT32, "local") for it in ("cycles", "last_read"))
+    sums = Address(total, ()), Address(last, ()), timed_site
+    cutter = _Cutter(lowered, history, lambda site: Invoke("add_time", sums, (site,)), merges_arithmetic=True)
+    body, tracks = cutter.cut_kernel(), tracks_of(synchronized(history))
+    first = (
+        *_start(lowered, tracks, log, start),
+        *(it for one in (total, last) for it in (Declare(one), Store(one, (), start))),
+    )
+    ends = (Invoke("log_pair", (*log.state, Const(at), Load(it, ()))) for at, it in enumerate((total, last), 1))
+    return Clocked(
+        replace(lowered, body=(*first, *body, *ends, Invoke("end_log", log.state))), tracks, list(cutter.numbers)
+    )
+
+
+def _start(kernel: Kernel, tracks: list[Track], log: Log, clock: Var | None) -> Block:
+    track: Expr = Const(-1)
+    for number, it in enumerate(tracks):
+        track = Select(binary("==", kernel.thread, it.threads[0]), Const(number), track)
+    return Declare(log.position), Invoke("start_log", (*log.state, log.samples, track), (len(tracks),), result=clock)
 
 
 _InFlight = dict[Buffer | Var, Site]  # registers that loads from global memory are filling
 
 
 class _Cutter:
-    def __init__(self, lowered: Kernel, history: History, log: Log) -> None:
-        self.index = Buffer("log_index", (), UINT32, "local")
-        self.state = Address(self.index, ()), Address(log.buffer, (ZERO,)), log.length
+    def __init__(self, lowered: Kernel, history: History, read: Callable[[int], Stmt], merges_arithmetic: bool) -> None:
+        self._kernel, self._read, self._merges_arithmetic = lowered, read, merges_arithmetic
         self.numbers: dict[Site, int] = {}
         self._causes = causes(lowered)
         self._own_waits = {it.location for it in statements(history.traced.body) if isinstance(it, Wait | AwaitPhase)}
         loops = _parallel_loop_lines(synchronized(history))
         self._lines = {it: _line(loops.get(at, at)) for it, at in with_locations(lowered.body, lowered.location)}
 
+    def cut_kernel(self) -> Block:
+        return *self.cut(self._kernel.body, {}), self.read(Site((_line(self._kernel.location),)))
+
     def cut(self, block: Block, in_flight: _InFlight) -> Block:
         """A slight segment at its end runs on into whatever comes next."""
         result: list[Stmt] = []
         segment: Counter[FileLine] = Counter()
+        accessing: set[FileLine] = set()  # the lines that do more than arithmetic
 
         def end_segment(least: int = _SLIGHT) -> None:
             if segment.total() >= least:
-                result.append(self.read(Site((max(segment, key=segment.__getitem__),))))
+                lines = sorted(line for line, count in segment.items() if count >= min(_SLIGHT, max(segment.values())))
+                result.append(self.read(Site(tuple(lines))))
             segment.clear()
 
         for stmt in block:
@@ -84,7 +112,10 @@ class _Cutter:
                 result.append(map_blocks(stmt, lambda inner: self.cut(inner, dict(in_flight))))
             else:
                 own = Counter({line: _operations(stmt)})
-                if (merged := segment + own).total() - max(merged.values(), default=0) >= _SLIGHT:
+                merged = segment + own
+                accessing |= set() if _is_arithmetic(stmt) else {line}
+                is_shared = self._merges_arithmetic and accessing.isdisjoint(merged)
+                if not is_shared and merged.total() - max(merged.values(), default=0) >= _SLIGHT:
                     end_segment(1)
                 segment += own
                 result.append(stmt)
@@ -93,7 +124,7 @@ class _Cutter:
         return tuple(result)
 
     def read(self, site: Site) -> Stmt:
-        return Invoke("log_time", self.state, (self.numbers.setdefault(site, len(self.numbers) + 1),))
+        return self._read(self.numbers.setdefault(site, len(self.numbers) + 1))
 
     def _await(self, due: list[Buffer | Var], in_flight: _InFlight) -> Block:
         result: list[Stmt] = []
@@ -153,6 +184,10 @@ def _operations(stmt: Stmt) -> int:
         case Invoke() if stmt.imported or stmt.matrices or stmt.member or stmt.intrinsic.deferred:
             return _SLIGHT
     return own + inner + (_SLIGHT // 4) * sum(it.buffer.scope == "global" for it in accesses(stmt) if not inner)
+
+
+def _is_arithmetic(stmt: Stmt) -> bool:
+    return not any(it.deferred or it.buffer.scope in ("global", "shared") for it in accesses(stmt))
 
 
 def _note_loads(stmt: Stmt, line: FileLine, in_flight: _InFlight) -> None:

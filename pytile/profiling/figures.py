@@ -1,11 +1,12 @@
 """From a replay's logs and times to each kernel's figures."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pytile.analysis.cost.demand import Unit
 from pytile.analysis.cost.estimate import estimate
@@ -13,9 +14,11 @@ from pytile.analysis.cost.lines import FileLine
 from pytile.emit.program import Launch, Program
 from pytile.ir.expressions import Var
 from pytile.passes import synchronized
-from pytile.profiling.clocks import Clocked, Site
-from pytile.profiling.log import Run, blocks_of, runs_of
-from pytile.profiling.replay import Recording, Replay
+from pytile.passes.history import History
+from pytile.profiling.clocks import Clocked
+from pytile.profiling.log import blocks_of, runs_of
+from pytile.profiling.replay import Replay
+from pytile.profiling.timeline import Timeline
 from pytile.runtime import devices, toolchains
 from pytile.runtime.usage import Usage
 from pytile.targets.occupancy import resident_blocks
@@ -63,8 +66,7 @@ class KernelProfile:
     launches: int = 0
     changes: list[str] = field(default_factory=list)  # what the clock reads did to the registers
     replay: Replay = field(kw_only=True, repr=False)
-    clocked: Clocked = field(kw_only=True, repr=False)
-    runs: list[Run] = field(kw_only=True, repr=False)
+    timeline: Timeline = field(kw_only=True, repr=False)
 
     @property
     def overhead(self) -> float:
@@ -72,7 +74,7 @@ class KernelProfile:
 
     @property
     def groups(self) -> list[str]:
-        return list(dict.fromkeys(track.group for track in self.clocked.tracks))
+        return list(dict.fromkeys(it.group for it in self.costs))
 
     @property
     def line_seconds(self) -> float:
@@ -92,24 +94,24 @@ class KernelProfile:
 def profiles_of(replay: Replay, sizes: Mapping[Var, int], shapes: str) -> Iterator[KernelProfile]:
     """For each kernel whose grid was not empty."""
     program, target = replay.program, replay.program.target
-    plain, clocked = (usage_of(replay, it) for it in (program, replay.clocked_program))
-    for launch, recording in zip(program.launches, replay.recordings, strict=True):
-        if not (blocks := blocks_of(recording.log)):
+    plain, clocked = (usage_of(replay, it) for it in (program, replay.summing.program))
+    for at, launch in enumerate(program.launches):
+        if not (blocks := blocks_of(replay.logs[at])):
             continue
-        runs, before, after = runs_of(recording.log), plain[launch.symbol], clocked[launch.symbol]
+        timeline = Timeline(replay.logging.kernels[at], runs_of(replay.logs[at]))
+        before, after = plain[launch.symbol], clocked[launch.symbol]
         waves = max(1, blocks / (_resident(program, launch, after) * target.sm_count))
         yield KernelProfile(
             launch.symbol,
             shapes,
             target.gpu.name,
-            recording.seconds,
-            recording.clocked_seconds,
-            _rates(recording, program, before, sizes),
-            list(_costs(recording.clocked, runs, waves)),
+            replay.seconds[at],
+            replay.summing_seconds[at],
+            _rates(replay.summing.histories[at], replay.seconds[at], before, sizes),
+            list(_costs(replay.summing.kernels[at], replay.sums[at], timeline.cycles_by_line(), waves)),
             changes=list(_changes(program, launch, before, after)),
             replay=replay,
-            clocked=recording.clocked,
-            runs=runs,
+            timeline=timeline,
         )
 
 
@@ -132,42 +134,29 @@ def _changes(program: Program, launch: Launch, before: Usage, after: Usage) -> I
         yield f"left registers for {fewer} of the {usual} blocks on each SM"
 
 
-def seconds_per_cycle(runs: list[Run]) -> float:
-    """Over all of them, since the timer is coarse and the clock's speed varies with the load."""
-    return sum(it.nanoseconds for it in runs) * 1e-9 / max(1, sum(int(it.cycles.sum()) for it in runs))
+def _costs(clocked: Clocked, sums: NDArray[np.float64], effort: Counter[FileLine], waves: float) -> Iterator[Cost]:
+    """A line's seconds are those of the average block, times the blocks that run one after another on an SM.
+
+    The lines of one site share it by their `effort`. For a wait, that is the time that each took to start its part.
+    """
+    for group in dict.fromkeys(track.group for track in clocked.tracks):
+        timed, *by_site = sums[:, [track.group == group for track in clocked.tracks]].mean(1).tolist()
+        shares: dict[tuple[str, int, str], float] = defaultdict(float)
+        for site, (cycles, all_cycles, _) in zip(clocked.sites, by_site, strict=False):
+            weights = {line: 1 + effort[line] for line in site.lines}
+            for line, weight in weights.items() if cycles else ():
+                shares[*line, site.awaited] += cycles / all_cycles * weight / sum(weights.values())
+        for (file, number, awaited), share in sorted(shares.items()):
+            yield Cost(file, number, group, awaited, share / sum(shares.values()), share * timed[2] * 1e-9 * waves)
 
 
-def _costs(clocked: Clocked, runs: list[Run], waves: float) -> Iterator[Cost]:
-    """A line's seconds are those of the average block, times the blocks that run one after another on an SM."""
-    by_group: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        by_group[clocked.tracks[run.track].group].append(run)
-    scale = seconds_per_cycle(runs) * waves
-    means = {group: _mean_cycles(own, clocked.sites) for group, own in by_group.items()}
-    effort: dict[FileLine, float] = defaultdict(lambda: 1.0)
-    for site, mean in (item for own in means.values() for item in own.items() if len(item[0].lines) == 1):
-        effort[site.lines[0]] += mean
-    for group, own in means.items():
-        cycles: dict[tuple[str, int, str], float] = defaultdict(float)
-        for site, mean in own.items():
-            # Lines that are awaited together share the wait by the time that each took to start its part.
-            for line in site.lines:
-                cycles[*line, site.awaited] += mean * effort[line] / sum(effort[it] for it in site.lines)
-        for (file, number, awaited), count in sorted(cycles.items()):
-            yield Cost(file, number, group, awaited, count / sum(own.values()), count * scale)
-
-
-def _mean_cycles(runs: list[Run], sites: list[Site]) -> dict[Site, float]:
-    means = np.mean([np.bincount(it.sites, it.cycles, len(sites)) for it in runs], axis=0).tolist()
-    return {site: mean for site, mean in zip(sites, means, strict=True) if mean}
-
-
-def _rates(recording: Recording, program: Program, usage: Usage, sizes: Mapping[Var, int]) -> Rates | None:
-    found = estimate(synchronized(recording.history), program.target, registers=usage.registers, sizes=sizes)
-    if not (found and (seconds := recording.seconds)):
+def _rates(history: History, seconds: float, usage: Usage, sizes: Mapping[Var, int]) -> Rates | None:
+    target = history.setting.target
+    found = estimate(synchronized(history), target, registers=usage.registers, sizes=sizes)
+    if not (found and seconds):
         return None
     loads = {unit: least / seconds for unit, least in found.seconds_at_peak.items()}
-    peak_flops = found.flops_per_cycle * program.target.sm_count * found.gpu.gigahertz * 1e9
+    peak_flops = found.flops_per_cycle * target.sm_count * found.gpu.gigahertz * 1e9
     loads[Unit.TENSOR] = peak_flops and found.flops / seconds / peak_flops  # the model's is of the busiest SM
     busiest = max(loads, key=loads.__getitem__)
     return Rates(

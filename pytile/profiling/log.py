@@ -7,23 +7,30 @@ import torch
 from numpy.typing import NDArray
 
 from pytile.ir.dtypes import UINT32
-from pytile.ir.expressions import Buffer, Const, Var
+from pytile.ir.expressions import ZERO, Address, Buffer, Const, Expr, Var
 
 _MOST_PAIRS = 1 << 24
 _END = 0xFFFFFFFF
 
 
 class Log(NamedTuple):
-    """A kernel's extra parameter."""
+    """A kernel's extra parameter, and each thread's place in it."""
 
     buffer: Buffer
     samples: Var
     length: Var
+    position: Buffer
 
     @classmethod
     def new(cls) -> Self:
         samples, tracks, length = Var("log_samples"), Var("log_tracks"), Var("log_length")
-        return cls(Buffer("time_log", (samples, tracks, length, Const(2)), UINT32, "global"), samples, length)
+        buffer = Buffer("time_log", (samples, tracks, length, Const(2)), UINT32, "global")
+        return cls(buffer, samples, length, Buffer("log_index", (), UINT32, "local"))
+
+    @property
+    def state(self) -> tuple[Expr, ...]:
+        """The first arguments of each function that writes it."""
+        return Address(self.position, ()), Address(self.buffer, (ZERO,)), self.length
 
 
 class Run(NamedTuple):
@@ -59,6 +66,14 @@ def _overflowed(log: torch.Tensor) -> bool:
 def blocks_of(log: torch.Tensor) -> int:
     """That were launched."""
     return int(log.view(torch.int32)[0, 0, 0, 0])
+
+
+def mean_sums(log: torch.Tensor) -> NDArray[np.float64]:
+    """Of a kernel `with_sums`, for each track: the timed site's cycles, all cycles, and all nanoseconds."""
+    words = log.view(torch.int32).cpu().numpy().view(np.uint32)
+    times = words[words[:, 0, 0, 0] > 0, :, :, 1]
+    sums = np.stack([times[..., 3] - times[..., 2], times[..., 4] - times[..., 2], times[..., 5] - times[..., 1]], -1)
+    return np.asarray(sums.sum(0, np.float64) / max(1, len(sums)))
 
 
 def runs_of(log: torch.Tensor) -> list[Run]:

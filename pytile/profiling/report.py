@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
 from pytile.analysis.cost.lines import FileLine
@@ -14,7 +14,6 @@ from pytile.explain.explanation import Explanation, explain_variant
 from pytile.explain.findings import Timing, scaled
 from pytile.explain.page import page_of
 from pytile.profiling.figures import LATENCY, KernelProfile, Rates, usage_of
-from pytile.profiling.timeline import events_of
 
 _MOST_RANKED, _LEAST_RANKED, _LEAST_SHOWN = 5, 0.02, 0.005
 
@@ -26,7 +25,7 @@ class Profile:
 
     def __str__(self) -> str:
         parts = ["\n".join(_text(it)) for it in self._by_total_time()]
-        parts += (f"{name}: {_launches(count)} not profiled: {why}" for (name, why), count in self.skipped.items())
+        parts += (f"{name}: {_launches(times)} not profiled: {why}" for (name, why), times in self.skipped.items())
         return "\n\n".join(parts) or "No pytile kernel was launched."
 
     __repr__ = __str__
@@ -37,15 +36,17 @@ class Profile:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """A timeline for Perfetto, in Chrome's trace format."""
-        trace = {"displayTimeUnit": "ns", "traceEvents": list(events_of(self._by_total_time()))}
+        numbers = count(1)
+        events = [event for it in self._by_total_time() for event in it.timeline.events(it.symbol, numbers)]
+        trace = {"displayTimeUnit": "ns", "traceEvents": events}
         Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def _by_total_time(self) -> list[KernelProfile]:
         return sorted(self.kernels, key=lambda it: -it.seconds * it.launches)
 
 
-def _launches(count: int) -> str:
-    return f"{count:,} launch{'es' * (count != 1)}"
+def _launches(times: int) -> str:
+    return f"{times:,} launch{'es' * (times != 1)}"
 
 
 def _text(kernel: KernelProfile) -> Iterator[str]:
@@ -79,13 +80,8 @@ def _summary(kernel: KernelProfile) -> dict[str, str]:
         summary["Bound by"] = f"{LATENCY}: the busiest unit is {load}" if rates.bound == LATENCY else load
     ranked = [(line, share) for line, share in kernel.costliest[:_MOST_RANKED] if share >= _LEAST_RANKED]
     has_several_files = len({cost.file for cost in kernel.costs}) > 1
-    summary["Costliest"] = (
-        ", ".join(
-            f"{f'{Path(file).name}:' if has_several_files else 'line '}{line} ({share:.0%})"
-            for (file, line), share in ranked
-        )
-        or "unknown: no block's clock reads fit in the log"
-    )
+    places = (f"{Path(file).name}:{line}" if has_several_files else f"line {line}" for (file, line), _ in ranked)
+    summary["Costliest"] = ", ".join(f"{place} ({share:.0%})" for place, (_, share) in zip(places, ranked, strict=True))
     summary["Profiling"] = "; ".join(
         [
             f"the clock reads add {kernel.overhead:.1%}" + "".join(f", and {it}" for it in kernel.changes),

@@ -14,18 +14,15 @@ from typer.testing import CliRunner
 import pytile
 import pytile.language as T
 from pytile.cli import app
-from pytile.profiling import capture, log, profiling, replay
+from pytile.profiling import capture, clocks, log, profiling, replay, rig
 
 
 @pytest.fixture
 def device(hopper, monkeypatch):
     monkeypatch.setenv("PYTILE_TARGET", "sm_90a")
     if hopper.device == "cpu":
-
-        def time_in_turns(calls, restore, _):
-            return [(restore(), call(), 1e-3)[-1] for call in calls]
-
-        monkeypatch.setattr(replay, "time_in_turns", time_in_turns)
+        monkeypatch.setattr(rig, "_FLUSH_BYTES", 0)
+        monkeypatch.setattr(rig.Rig, "time", lambda self, calls: [self.run(call) or 1e-3 for call in calls])
         monkeypatch.setattr(capture, "_require_gpu", lambda: None)
         monkeypatch.setattr(capture, "_gpu_of", lambda *_: torch.device("cpu"))
     with torch.device(hopper.device):
@@ -74,7 +71,9 @@ def waits_of(kernel, group):
 
 
 def visits(kernel, run):
-    return Counter((text_of(site.lines[0]), site.awaited) for site in (kernel.clocked.sites[at] for at in run.sites))
+    return Counter(
+        (text_of(site.lines[0]), site.awaited) for site in (kernel.timeline.clocked.sites[at] for at in run.sites)
+    )
 
 
 @pytest.fixture
@@ -96,8 +95,8 @@ def test_each_group_has_its_own_work_and_waits(of_matmul):
         ("T.copy(A[y * 128, step * 32], a)", "the TMA load of a and b"),
     } <= waits_of(kernel, "consumer 1")
     assert ("T.gemm(a, b, acc)", "the mbarrier a_empty") in waits_of(kernel, "producer")
-    assert sorted((it.block, it.track) for it in kernel.runs) == [(b, t) for b in range(4) for t in range(3)]
-    assert [visits(kernel, it)["T.gemm(a, b, acc)", ""] for it in kernel.runs] == [5, 5, 0] * 4
+    assert sorted((it.block, it.track) for it in kernel.timeline.runs) == [(b, t) for b in range(4) for t in range(3)]
+    assert [visits(kernel, it)["T.gemm(a, b, acc)", ""] for it in kernel.timeline.runs] == [5, 5, 0] * 4
     assert kernel.rates.teraflops == pytest.approx(2 * 256 * 256 * 160 / kernel.seconds / 1e12)
     assert kernel.rates.peak_teraflops == pytest.approx(989, rel=0.01) and kernel.rates.bound == "latency"
 
@@ -105,7 +104,7 @@ def test_each_group_has_its_own_work_and_waits(of_matmul):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
 def test_the_clock_reads_change_no_other_line(target):
     kernel = pytile.compile(matmul.get_tir(256, 160), out_idx=2, target=target)
-    clocked, _ = replay._instrumented(kernel.program)
+    clocked = replay.instrumented(kernel.program, clocks.with_timeline).program
 
     def words(source):
         kept = (it for it in source.splitlines() if "log_" not in it and "time_log" not in it and "TL_LINE" not in it)
@@ -120,20 +119,22 @@ def test_a_kernel_that_adds_in_place_adds_once(device, length):
     (kernel,) = pytile.profile(add_row_sums(), x, whole[4:]).kernels
     torch.testing.assert_close(whole, torch.cat([torch.ones(4), 1 + x.sum(1)]), atol=1e-4, rtol=1e-4)
     assert bool(kernel.replay.program.multiples) == (length == 1024)
-    assert [visits(kernel, it)["T.copy(X[row, first], x)", "loads from X"] for it in kernel.runs] == [4] * 3
+    assert [visits(kernel, it)["T.copy(X[row, first], x)", "loads from X"] for it in kernel.timeline.runs] == [4] * 3
 
 
 def test_a_long_block_gets_a_longer_log_and_a_large_grid_is_sampled(device, monkeypatch):
     monkeypatch.setattr(log, "_MOST_PAIRS", 4096)
     (kernel,) = pytile.profile(add_row_sums(), torch.randn(12, 256 * 80), torch.zeros(12)).kernels
-    assert [it.block // 3 for it in kernel.runs] == [0, 1, 2, 3] and len({it.block % 3 for it in kernel.runs}) > 1
-    assert all(visits(kernel, it)["T.copy(X[row, first], x)", "loads from X"] == 80 for it in kernel.runs)
+    assert [it.block // 3 for it in kernel.timeline.runs] == [0, 1, 2, 3] and len(
+        {it.block % 3 for it in kernel.timeline.runs}
+    ) > 1
+    assert all(visits(kernel, it)["T.copy(X[row, first], x)", "loads from X"] == 80 for it in kernel.timeline.runs)
 
 
-def test_a_block_that_no_log_holds_has_no_lines(device, monkeypatch):
+def test_a_block_that_no_log_holds_has_lines_but_no_timeline(device, monkeypatch):
     monkeypatch.setattr(log, "_MOST_PAIRS", 256)
     found = pytile.profile(add_row_sums(), torch.randn(2, 256 * 80), torch.zeros(2))
-    assert not found.kernels[0].costs and "fit in the log" in str(found)
+    assert "T.reduce_sum(x, total)" in str(found) and not found.kernels[0].timeline.runs
 
 
 def test_launches_are_counted_by_their_shapes(device):
@@ -173,15 +174,15 @@ def test_each_kernel_of_a_function_has_its_own_figures(device):
             T.copy(Doubled, Y)
 
     first, second = pytile.profile(pytile.compile(main, out_idx=1), torch.randn(256)).kernels
-    assert [(it.block, it.track) for it in first.runs] == [(0, 0), (1, 0)]
-    assert [(it.block, it.track) for it in second.runs] == [(0, 0), (0, 1)] and second.groups == ["threads"]
+    assert [(it.block, it.track) for it in first.timeline.runs] == [(0, 0), (1, 0)]
+    assert [(it.block, it.track) for it in second.timeline.runs] == [(0, 0), (0, 1)] and second.groups == ["threads"]
 
 
 def test_the_timeline_has_a_slice_for_each_read_and_none_overlap(of_matmul, tmp_path):
     of_matmul.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slices = sorted((it for it in events if it["ph"] == "X"), key=lambda it: (it["tid"], it["ts"]))
-    assert len(slices) == sum(len(it.sites) for it in of_matmul.kernels[0].runs)
+    assert len(slices) == sum(len(it.sites) for it in of_matmul.kernels[0].timeline.runs)
     assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(slices) if a["tid"] == b["tid"])
     assert {it["tid"] for it in slices} == {it["tid"] for it in events if it["name"] == "thread_name"}
     assert {it["cat"] for it in slices if "waiting for" in it["name"]} == {"wait"}
