@@ -89,9 +89,9 @@ def check_all(arch, shape, dim, k, dtype, scope, descending, threads):
     ("shape", "dim", "k", "dtype", "scope", "descending", "threads"),
     [
         ((8, 100), 1, 8, "float32", "fragment", True, 256),
-        ((37, 6), 0, 3, "bfloat16", "shared", False, 128),
+        ((45, 6), 0, 3, "bfloat16", "shared", False, 128),
         ((2, 9, 5), 1, 9, "int64", "fragment", True, 64),
-        ((1100,), 0, 70, "float64", "fragment", False, 128),
+        ((1100,), 0, 140, "float64", "fragment", False, 128),
     ],
 )
 def test_they_agree_with_torch(arch, shape, dim, k, dtype, scope, descending, threads):
@@ -101,7 +101,7 @@ def test_they_agree_with_torch(arch, shape, dim, k, dtype, scope, descending, th
 @pytest.mark.parametrize("arch", ["sm_90a"], indirect=True)
 @pytest.mark.parametrize(
     ("dtype", "length", "descending"),
-    [("float16", 33, True), ("float8_e5m2", 20, True), ("int8", 1, False), ("int32", 128, True), ("uint64", 7, False)],
+    [("float16", 33, True), ("float8_e5m2", 50, True), ("int8", 1, False), ("int32", 128, True), ("uint64", 7, False)],
 )
 def test_other_dtypes(arch, dtype, length, descending):
     check_all(arch, (4, length), 1, min(length, 5), dtype, "fragment", descending, 128)
@@ -149,13 +149,13 @@ def test_slices_in_a_loop(arch):
             T.copy(X, x)
             for row in T.serial(3):
                 T.reduce_argmax(x[row, :], First[row])
-                T.sort(x[row, 5:45], descending=True)
+                T.sort(x[row, 2:48], descending=True)
             T.copy(x, Y)
 
     x, y, first = torch.randn(3, 50), poisoned(3, 50), poisoned(3, dtype="int32")
     arch.run(main, x, y, first)
     assert_equal(first, x.argmax(1))
-    assert_equal(y, torch.cat([x[:, :5], x[:, 5:45].sort(descending=True).values, x[:, 45:]], 1))
+    assert_equal(y, torch.cat([x[:, :2], x[:, 2:48].sort(descending=True).values, x[:, 48:]], 1))
 
 
 def tile(*shape, dtype="int32"):

@@ -110,8 +110,8 @@ class _Rows:
             raise CompileError("the values and the indices would overwrite each other", "give each its own tile")
         order = Order(self._src.storage.dtype, self.length, descending, descending, values is not None)
         merges = (self.length - 1).bit_length()
-        # A round of selection costs about as much as a step of a binary search.
-        ranked = self._selected(order, count) if count <= merges * (merges + 1) // 2 else self._sorted(order, merges)
+        # The merges' searches take merges * (merges + 1) / 2 steps, and each costs about two rounds of selection.
+        ranked = self._selected(order, count) if count <= merges * (merges + 1) else self._sorted(order, merges)
         with self.each(count) as at:
             key, tag = ranked(at)
             tag = _named("tag", tag)
@@ -186,7 +186,7 @@ class _Rows:
             run = 1 << Value(merge)
 
             def other_run(at: At, offset: Index = 0) -> Value:
-                return maths.min(((at[self.axis] ^ run) & -run) + offset, self.length)
+                return _named("bound", maths.min(((at[self.axis] ^ run) & -run) + offset, self.length))
 
             with self.each(self.length) as at:
                 own_key[at], own_tag[at], cursor[at] = keys[at], tags[at], other_run(at)
