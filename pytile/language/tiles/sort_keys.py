@@ -6,7 +6,7 @@ import math
 
 from pytile.ir.dtypes import ALL_DTYPES, DType
 from pytile.ir.records import record
-from pytile.language.control.branches import Select
+from pytile.language.control.branches import if_then_else
 from pytile.language.core.bits import bits_of, from_bits
 from pytile.language.core.values import ElementType, Index, Value
 from pytile.language.scalars import maths
@@ -47,19 +47,19 @@ class Order:
             positive, negative = self._zero - bits, self._zero - sign + bits
         else:
             positive, negative = self._zero + bits, self._zero + sign - bits
-        return Select(maths.isnan(value), self._nan, Select(bits < sign, positive, negative))
+        return self.word(if_then_else(maths.isnan(value), self._nan, if_then_else(bits < sign, positive, negative)))
 
     def tag(self, value: Value, index: Index) -> Value:
         tag = unsigned(32)(index)
         return tag * 2 + unsigned(32)(self._bits(value) >> (self.dtype.bits - 1)) if self._tags_sign else tag
 
     def value(self, key: Value, tag: Value) -> Value:
-        key = self.word(key)
+        key, dtype = self.word(key), ElementType(self.dtype)
         if not self.dtype.is_float:
-            return ElementType(self.dtype)(key ^ self._flips)
+            return dtype(key ^ self._flips)
         magnitude = maths.max(key, self._zero) - maths.min(key, self._zero)
         bits = magnitude | self.word(tag & 1) << (self.dtype.bits - 1)
-        return Select(key == self._nan, ElementType(self.dtype)(math.nan), Value(from_bits(bits.expr, self.dtype)))
+        return dtype(if_then_else(key == self._nan, dtype(math.nan), Value(from_bits(bits.expr, self.dtype))))
 
     def index(self, tag: Value) -> Value:
         return tag >> 1 if self._tags_sign else tag
