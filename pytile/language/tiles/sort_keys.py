@@ -47,7 +47,8 @@ class Order:
             positive, negative = self._zero - bits, self._zero - sign + bits
         else:
             positive, negative = self._zero + bits, self._zero + sign - bits
-        return self.word(if_then_else(maths.isnan(value), self._nan, if_then_else(bits < sign, positive, negative)))
+        key: Value = if_then_else(maths.isnan(value), self._nan, if_then_else(bits < sign, positive, negative))
+        return key
 
     def tag(self, value: Value, index: Index) -> Value:
         tag = unsigned(32)(index)
@@ -59,7 +60,8 @@ class Order:
             return dtype(key ^ self._flips)
         magnitude = maths.max(key, self._zero) - maths.min(key, self._zero)
         bits = magnitude | self.word(tag & 1) << (self.dtype.bits - 1)
-        return dtype(if_then_else(key == self._nan, dtype(math.nan), Value(from_bits(bits.expr, self.dtype))))
+        value: Value = if_then_else(key == self._nan, dtype(math.nan), Value(from_bits(bits.expr, self.dtype)))
+        return value
 
     def index(self, tag: Value) -> Value:
         return tag >> 1 if self._tags_sign else tag
