@@ -114,8 +114,8 @@ INTRINSICS: dict[str, Intrinsic] = {
     "pdl_sync": Intrinsic(ordering=_FROM_OTHER_BLOCKS, awaits=Awaited.KERNEL, needs="dependent launch"),
     "pdl_trigger": Intrinsic(ordering=Ordering(crosses_blocks=True), needs="dependent launch"),
     # The profiler's
-    **_each("start_log log_time log_pair end_log", Intrinsic(("update", "write"))),
-    "add_time": Intrinsic(("update",)),
+    **_each("open_log start_timeline log_time end_timeline log_sums", Intrinsic(("update",))),
+    **_each("start_sums add_time", Intrinsic(("update",))),
     "await_loads": Intrinsic(("read",)),
     # The rest
     "next_stage": Intrinsic(("update",), counts_stages=True),

@@ -15,7 +15,7 @@ from pytile.ir.dtypes import UINT32
 from pytile.ir.effects import accesses, read, written
 from pytile.ir.expressions import Address, Buffer, Const, Expr, Load, Select, Var, binary
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Atomic, AwaitPhase, Block, Declare, For, Invoke, Loop, Parallel, Stmt, Store, Wait
+from pytile.ir.statements import Atomic, AwaitPhase, Block, Declare, For, Invoke, Loop, Parallel, Stmt, Wait
 from pytile.ir.walk import blocks, bound_by, jumps, map_blocks, statements, subexpressions, variables, with_locations
 from pytile.passes import synchronized
 from pytile.passes.history import History
@@ -41,35 +41,30 @@ class Clocked(NamedTuple):
 def with_timeline(lowered: Kernel, history: History, log: Log) -> Clocked:
     """Logs every read."""
     cutter = _Cutter(lowered, history, lambda site: Invoke("log_time", log.state, (site,)), merges_arithmetic=False)
-    body, tracks = cutter.cut_kernel(), tracks_of(synchronized(history))
-    body = *_start(lowered, tracks, log, None), *body, Invoke("end_log", log.state)
+    tracks = tracks_of(synchronized(history))
+    start, end = Invoke("start_timeline", log.state), Invoke("end_timeline", log.state)
+    body = *_opening(log, lowered, tracks), start, *cutter.cut_kernel(), end
     return Clocked(replace(lowered, body=body), tracks, list(cutter.numbers))
 
 
 def with_sums(lowered: Kernel, history: History, log: Log, timed_site: Var) -> Clocked:
-    """Logs two times at the end, as if of two sites: the sum for `timed_site`, and all the rest.
+    """Logs only the time of `timed_site`, and the whole.
 
     ptxas interleaves neighbouring lines of arithmetic, and a read between them would stop that. So they have none.
     """
-    start, (total, last) = Var("start", UINT32), (Buffer(it, (), UINT32, "local") for it in ("cycles", "last_read"))
-    sums = Address(total, ()), Address(last, ()), timed_site
-    cutter = _Cutter(lowered, history, lambda site: Invoke("add_time", sums, (site,)), merges_arithmetic=True)
-    body, tracks = cutter.cut_kernel(), tracks_of(synchronized(history))
-    first = (
-        *_start(lowered, tracks, log, start),
-        *(it for one in (total, last) for it in (Declare(one), Store(one, (), start))),
-    )
-    ends = (Invoke("log_pair", (*log.state, Const(at), Load(it, ()))) for at, it in enumerate((total, last), 1))
-    return Clocked(
-        replace(lowered, body=(*first, *body, *ends, Invoke("end_log", log.state))), tracks, list(cutter.numbers)
-    )
+    sums = Address(Buffer("time_sums", (Const(4),), UINT32, "local"), ())
+    cutter = _Cutter(lowered, history, lambda at: Invoke("add_time", (sums, timed_site), (at,)), merges_arithmetic=True)
+    tracks = tracks_of(synchronized(history))
+    start, end = Invoke("start_sums", (sums,)), Invoke("log_sums", (*log.state, sums))
+    body = Declare(sums.buffer), start, *cutter.cut_kernel(), *_opening(log, lowered, tracks), end
+    return Clocked(replace(lowered, body=body), tracks, list(cutter.numbers))
 
 
-def _start(kernel: Kernel, tracks: list[Track], log: Log, clock: Var | None) -> Block:
+def _opening(log: Log, kernel: Kernel, tracks: list[Track]) -> Block:
     track: Expr = Const(-1)
     for number, it in enumerate(tracks):
         track = Select(binary("==", kernel.thread, it.threads[0]), Const(number), track)
-    return Declare(log.position), Invoke("start_log", (*log.state, log.samples, track), (len(tracks),), result=clock)
+    return Declare(log.position), Invoke("open_log", (*log.state, log.samples, track), (len(tracks),))
 
 
 _InFlight = dict[Buffer | Var, Site]  # registers that loads from global memory are filling

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytile.analysis.cost.demand import Unit
 from pytile.analysis.cost.estimate import estimate
@@ -15,15 +14,13 @@ from pytile.emit.program import Launch, Program
 from pytile.ir.expressions import Var
 from pytile.passes import synchronized
 from pytile.passes.history import History
-from pytile.profiling.clocks import Clocked
-from pytile.profiling.log import blocks_of, runs_of
-from pytile.profiling.replay import Replay
+from pytile.profiling.replay import Replay, Summed
 from pytile.profiling.timeline import Timeline
 from pytile.runtime import devices, toolchains
 from pytile.runtime.usage import Usage
 from pytile.targets.occupancy import resident_blocks
 
-LATENCY = "latency"
+LATENCY = "latency or L2 bandwidth"
 _BUSY = 0.5  # of its peak: a unit that does less bounds nothing
 
 
@@ -94,25 +91,23 @@ class KernelProfile:
 def profiles_of(replay: Replay, sizes: Mapping[Var, int], shapes: str) -> Iterator[KernelProfile]:
     """For each kernel whose grid was not empty."""
     program, target = replay.program, replay.program.target
-    plain, clocked = (usage_of(replay, it) for it in (program, replay.summing.program))
-    for at, launch in enumerate(program.launches):
-        if not (blocks := blocks_of(replay.logs[at])):
-            continue
-        timeline = Timeline(replay.logging.kernels[at], runs_of(replay.logs[at]))
+    plain, clocked = (usage_of(replay, it) for it in (program, replay.summing))
+    for launch, summed, timeline in zip(program.launches, replay.summed, replay.timelines, strict=True):
         before, after = plain[launch.symbol], clocked[launch.symbol]
-        waves = max(1, blocks / (_resident(program, launch, after) * target.sm_count))
-        yield KernelProfile(
-            launch.symbol,
-            shapes,
-            target.gpu.name,
-            replay.seconds[at],
-            replay.summing_seconds[at],
-            _rates(replay.summing.histories[at], replay.seconds[at], before, sizes),
-            list(_costs(replay.summing.kernels[at], replay.sums[at], timeline.cycles_by_line(), waves)),
-            changes=list(_changes(program, launch, before, after)),
-            replay=replay,
-            timeline=timeline,
-        )
+        waves = max(1, summed.blocks / (_resident(program, launch, after) * target.sm_count))
+        if summed.blocks:
+            yield KernelProfile(
+                launch.symbol,
+                shapes,
+                target.gpu.name,
+                summed.plain_seconds,
+                summed.seconds,
+                _rates(summed.history, summed.plain_seconds, before, sizes),
+                list(_costs(summed, timeline.cycles_by_line(), waves)),
+                changes=list(_changes(program, launch, before, after)),
+                replay=replay,
+                timeline=timeline,
+            )
 
 
 def usage_of(replay: Replay, program: Program) -> Mapping[str, Usage]:
@@ -134,20 +129,21 @@ def _changes(program: Program, launch: Launch, before: Usage, after: Usage) -> I
         yield f"left registers for {fewer} of the {usual} blocks on each SM"
 
 
-def _costs(clocked: Clocked, sums: NDArray[np.float64], effort: Counter[FileLine], waves: float) -> Iterator[Cost]:
+def _costs(summed: Summed, effort: Counter[FileLine], waves: float) -> Iterator[Cost]:
     """A line's seconds are those of the average block, times the blocks that run one after another on an SM.
 
     The lines of one site share it by their `effort`. For a wait, that is the time that each took to start its part.
     """
-    for group in dict.fromkeys(track.group for track in clocked.tracks):
-        timed, *by_site = sums[:, [track.group == group for track in clocked.tracks]].mean(1).tolist()
+    groups = np.array([track.group for track in summed.clocked.tracks])
+    for group in dict.fromkeys(groups.tolist()):
         shares: dict[tuple[str, int, str], float] = defaultdict(float)
-        for site, (cycles, all_cycles, _) in zip(clocked.sites, by_site, strict=False):
+        for site, share in zip(summed.clocked.sites, summed.shares[:, groups == group].mean(1).tolist(), strict=False):
             weights = {line: 1 + effort[line] for line in site.lines}
-            for line, weight in weights.items() if cycles else ():
-                shares[*line, site.awaited] += cycles / all_cycles * weight / sum(weights.values())
+            for line, weight in weights.items() if share else ():
+                shares[*line, site.awaited] += share * weight / sum(weights.values())
+        seconds = float(summed.block_seconds[groups == group].mean()) * waves
         for (file, number, awaited), share in sorted(shares.items()):
-            yield Cost(file, number, group, awaited, share / sum(shares.values()), share * timed[2] * 1e-9 * waves)
+            yield Cost(file, number, group, awaited, share / sum(shares.values()), share * seconds)
 
 
 def _rates(history: History, seconds: float, usage: Usage, sizes: Mapping[Var, int]) -> Rates | None:
@@ -155,7 +151,8 @@ def _rates(history: History, seconds: float, usage: Usage, sizes: Mapping[Var, i
     found = estimate(synchronized(history), target, registers=usage.registers, sizes=sizes)
     if not (found and seconds):
         return None
-    loads = {unit: least / seconds for unit, least in found.seconds_at_peak.items()}
+    # L2 has no published peak, and GEMMs pass the model's.
+    loads = {unit: least / seconds for unit, least in found.seconds_at_peak.items() if unit != Unit.L2}
     peak_flops = found.flops_per_cycle * target.sm_count * found.gpu.gigahertz * 1e9
     loads[Unit.TENSOR] = peak_flops and found.flops / seconds / peak_flops  # the model's is of the busiest SM
     busiest = max(loads, key=loads.__getitem__)
@@ -165,6 +162,6 @@ def _rates(history: History, seconds: float, usage: Usage, sizes: Mapping[Var, i
         found.dram_bytes / seconds / 1e12,
         found.gpu.terabytes_per_second,
         busiest,
-        loads[busiest],
+        min(loads[busiest], 1),
         found.assumptions,
     )

@@ -45,6 +45,13 @@ class Run(NamedTuple):
     cycles: NDArray[np.uint32]
 
 
+class Sums(NamedTuple):
+    """For each track of the average block."""
+
+    share: NDArray[np.float64]  # of the site that was timed
+    seconds: NDArray[np.float64]
+
+
 def empty_log(tracks: int, device: torch.device, samples: int = 1024, length: int = 256) -> torch.Tensor:
     samples = max(1, min(samples, _MOST_PAIRS // (tracks * length)))
     return torch.zeros(samples, tracks, length, 2, dtype=torch.int32, device=device).view(torch.uint32)
@@ -68,18 +75,21 @@ def blocks_of(log: torch.Tensor) -> int:
     return int(log.view(torch.int32)[0, 0, 0, 0])
 
 
-def mean_sums(log: torch.Tensor) -> NDArray[np.float64]:
-    """Of a kernel `with_sums`, for each track: the timed site's cycles, all cycles, and all nanoseconds."""
-    words = log.view(torch.int32).cpu().numpy().view(np.uint32)
-    times = words[words[:, 0, 0, 0] > 0, :, :, 1]
-    sums = np.stack([times[..., 3] - times[..., 2], times[..., 4] - times[..., 2], times[..., 5] - times[..., 1]], -1)
-    return np.asarray(sums.sum(0, np.float64) / max(1, len(sums)))
+def mean_sums(log: torch.Tensor) -> Sums:
+    rows = _words(log).reshape(*log.shape[:2], -1)
+    logged = rows[rows[:, 0, 0] > 0]
+    of_site, cycles, nanoseconds = logged[..., 2:5].sum(0, np.float64).T
+    return Sums(of_site / np.maximum(cycles, 1), nanoseconds / max(len(logged), 1) / 1e9)
+
+
+def _words(log: torch.Tensor) -> NDArray[np.uint32]:
+    return log.view(torch.int32).cpu().numpy().view(np.uint32)
 
 
 def runs_of(log: torch.Tensor) -> list[Run]:
     """Those that reached their end."""
     found = []
-    for rows in log.view(torch.int32).cpu().numpy().view(np.uint32):
+    for rows in _words(log):
         for track, row in enumerate(rows):
             if len(ends := np.flatnonzero(row[3:, 0] == _END)):
                 (_, block), (sm, start), pairs = row[0].tolist(), row[1].tolist(), row[2 : 3 + ends[0]]

@@ -1,6 +1,7 @@
 """Runs one call again and again, with and without clock reads, and leaves its tensors as they were."""
 
 import operator
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,12 +22,13 @@ from pytile.passes.history import History, recording
 from pytile.passes.options import Options
 from pytile.passes.place import Setting
 from pytile.profiling.clocks import Clocked, with_sums, with_timeline
-from pytile.profiling.log import Log, empty_log, mean_sums, with_room
+from pytile.profiling.log import Log, blocks_of, empty_log, mean_sums, runs_of, with_room
 from pytile.profiling.rig import NotReplayableError, Rig, restoring
+from pytile.profiling.timeline import Timeline
 
 Arguments = tuple[Any, ...]
 
-_SUMS_LENGTH, _SUMS_SAMPLES = 8, 4096
+_SUMS_LENGTH, _SUMS_SAMPLES = 4, 4096
 _LONGEST = 1.0  # seconds: the clock's 32 bits wrap around after about two
 
 
@@ -38,17 +40,24 @@ class Instrumented(NamedTuple):
     kernels: list[Clocked]
 
 
-class Replay(NamedTuple):
-    """Each list has an item for each of the function's kernels."""
+class Summed(NamedTuple):
+    """Of one kernel, with the clock reads that add up one site in each launch."""
 
+    history: History
+    clocked: Clocked
+    plain_seconds: float
+    seconds: float
+    block_seconds: NDArray[np.float64]  # for each track of the average block
+    shares: NDArray[np.float64]  # of those, for each site and track
+    blocks: int
+
+
+class Replay(NamedTuple):
     kernel: JITKernel
     program: Program  # the variant that the call runs
-    seconds: list[float]
-    summing: Instrumented
-    summing_seconds: list[float]
-    sums: list[NDArray[np.float64]]  # `mean_sums` of a launch for each site, after those of a timed launch
-    logging: Instrumented
-    logs: list[torch.Tensor]
+    summing: Program
+    summed: list[Summed]
+    timelines: list[Timeline]
 
 
 def replay(kernel: JITKernel, arguments: Arguments, device: torch.device) -> Replay:
@@ -56,34 +65,37 @@ def replay(kernel: JITKernel, arguments: Arguments, device: torch.device) -> Rep
         kernel, program = _variant_for(kernel, arguments)
         rig, site = Rig(restore, device), Var("timed_site")
         summing = instrumented(program, partial(with_sums, timed_site=site), site)
-        logs = [empty_log(len(it.tracks), device, _SUMS_SAMPLES, _SUMS_LENGTH) for it in summing.kernels]
-        times = rig.time(
-            _prefixes(kernel, program, arguments) + _prefixes(kernel, summing.program, (*arguments, *logs, 0))
-        )
-        if times[-1] > _LONGEST:
-            raise NotReplayableError(f"it takes over {_LONGEST:g} s, which is too long for the GPU's 32-bit clock")
-        launch, sums = kernel.new_launcher(summing.program), [[*map(mean_sums, logs)]]
-        for number in range(1, 1 + max(len(it.sites) for it in summing.kernels)):
-            rig.run(partial(launch, (*arguments, *logs, number)))
-            sums.append([*map(mean_sums, logs)])
-        logging = instrumented(program, with_timeline)
-        timelines = _timelines(kernel, logging, arguments, rig)
-    plain, clocked = _differences(times[: len(logs)]), _differences(times[len(logs) :])
-    return Replay(
-        kernel, program, plain, summing, clocked, [*map(np.stack, zip(*sums, strict=True))], logging, timelines
-    )
+        summed = _summed(kernel, program, summing, arguments, rig)
+        timelines = _timelines(kernel, instrumented(program, with_timeline), arguments, rig)
+    return Replay(kernel, program, summing.program, summed, timelines)
 
 
-def _timelines(kernel: JITKernel, logging: Instrumented, arguments: Arguments, rig: Rig) -> list[torch.Tensor]:
-    launch, logs = (
-        kernel.new_launcher(logging.program),
-        [empty_log(len(it.tracks), rig.device) for it in logging.kernels],
-    )
+def _summed(kernel: JITKernel, program: Program, summing: Instrumented, arguments: Arguments, rig: Rig) -> list[Summed]:
+    logs = [empty_log(len(it.tracks), rig.device, _SUMS_SAMPLES, _SUMS_LENGTH) for it in summing.kernels]
+    runs = rig.time(_prefixes(kernel, program, arguments) + _prefixes(kernel, summing.program, (*arguments, *logs, 0)))
+    medians = [*map(statistics.median, runs)]
+    if medians[-1] > _LONGEST:
+        raise NotReplayableError(f"it takes over {_LONGEST:g} s, which is too long for the GPU's 32-bit clock")
+    plain, clocked = _differences(medians[: len(logs)]), _differences(medians[len(logs) :])
+    # The logs are of the last run, by which the GPU may have lowered its clock.
+    durations = [mean_sums(it).seconds * medians[-1] / runs[-1][-1] for it in logs]
+    launch, shares = kernel.new_launcher(summing.program), [list[NDArray[np.float64]]() for _ in logs]
+    for number in range(max(len(it.sites) for it in summing.kernels)):
+        rig.run(partial(launch, (*arguments, *logs, number + 1)))
+        for own, log in zip(shares, logs, strict=True):
+            own.append(mean_sums(log).share)
+    columns = summing.histories, summing.kernels, plain, clocked, durations, map(np.stack, shares), map(blocks_of, logs)
+    return list(map(Summed, *columns))
+
+
+def _timelines(kernel: JITKernel, logging: Instrumented, arguments: Arguments, rig: Rig) -> list[Timeline]:
+    launch = kernel.new_launcher(logging.program)
+    logs = [empty_log(len(it.tracks), rig.device) for it in logging.kernels]
     while True:
         rig.run(partial(launch, (*arguments, *logs)))
         tried, logs = logs, [*map(with_room, logs)]
         if all(map(operator.is_, tried, logs)):
-            return logs
+            return list(map(Timeline, logging.kernels, map(runs_of, logs)))
 
 
 def _variant_for(kernel: JITKernel, arguments: Arguments) -> tuple[JITKernel, Program]:

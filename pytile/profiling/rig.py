@@ -1,6 +1,5 @@
 """Repeats a call from the same state each time: its tensors as they were, and a cold L2."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,15 +33,15 @@ class Rig:
         for step in steps:
             step()
 
-    def time(self, calls: Sequence[Callable[[], object]]) -> list[float]:
-        """Each one's median seconds. Taking turns gives them all the same clock speed, and the first turn warms up."""
+    def time(self, calls: Sequence[Callable[[], object]]) -> list[list[float]]:
+        """The seconds of each one's runs, after one to warm up. Taking turns gives them all the same clock speed."""
         events = [[(_event(), _event()) for _ in calls] for _ in range(1 + _RUNS)]
         with torch.cuda.device(self.device):
             for turn in events:
                 for call, (start, end) in zip(calls, turn, strict=True):
                     self.run(start.record, call, end.record)
             torch.cuda.synchronize()
-        return [statistics.median(a.elapsed_time(b) for a, b in it) / 1e3 for it in zip(*events[1:], strict=True)]
+        return [[start.elapsed_time(end) / 1e3 for start, end in it] for it in zip(*events[1:], strict=True)]
 
 
 def _event() -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import re
 import sys
 from collections import Counter
 from itertools import pairwise
@@ -22,7 +23,7 @@ def device(hopper, monkeypatch):
     monkeypatch.setenv("PYTILE_TARGET", "sm_90a")
     if hopper.device == "cpu":
         monkeypatch.setattr(rig, "_FLUSH_BYTES", 0)
-        monkeypatch.setattr(rig.Rig, "time", lambda self, calls: [self.run(call) or 1e-3 for call in calls])
+        monkeypatch.setattr(rig.Rig, "time", lambda self, calls: [self.run(call) or [1e-3] for call in calls])
         monkeypatch.setattr(capture, "_require_gpu", lambda: None)
         monkeypatch.setattr(capture, "_gpu_of", lambda *_: torch.device("cpu"))
     with torch.device(hopper.device):
@@ -98,7 +99,7 @@ def test_each_group_has_its_own_work_and_waits(of_matmul):
     assert sorted((it.block, it.track) for it in kernel.timeline.runs) == [(b, t) for b in range(4) for t in range(3)]
     assert [visits(kernel, it)["T.gemm(a, b, acc)", ""] for it in kernel.timeline.runs] == [5, 5, 0] * 4
     assert kernel.rates.teraflops == pytest.approx(2 * 256 * 256 * 160 / kernel.seconds / 1e12)
-    assert kernel.rates.peak_teraflops == pytest.approx(989, rel=0.01) and kernel.rates.bound == "latency"
+    assert kernel.rates.peak_teraflops == pytest.approx(989, rel=0.01) and kernel.rates.bound.startswith("latency")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
@@ -107,7 +108,7 @@ def test_the_clock_reads_change_no_other_line(target):
     clocked = replay.instrumented(kernel.program, clocks.with_timeline).program
 
     def words(source):
-        kept = (it for it in source.splitlines() if "log_" not in it and "time_log" not in it and "TL_LINE" not in it)
+        kept = (it for it in source.splitlines() if not re.search("log_|time_log|TL_LINE", it))
         return "".join(kept).translate(str.maketrans("", "", " {},)"))
 
     assert "tl::log_time<" in clocked.source and words(clocked.source) == words(kernel.program.source)
