@@ -66,6 +66,12 @@ SPELLINGS = {
         reference=_bshd_reference,
     ),
     "attention_dynamic": _respelled_attention("dynamic", "attention"),
+    **{
+        f"{name}_by_tiles": replace(
+            WORKLOADS[name], kernel=factory("spellings.py", "attention_by_tiles"), libraries={}, plain=name
+        )
+        for name in ("attention", "attention_causal")
+    },
     "topk_builtin": replace(
         FIRST_TRIES["topk_route"], kernel=factory("selection.py", "topk_route"), libraries={}, plain="topk_route"
     ),

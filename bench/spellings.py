@@ -4,6 +4,7 @@ import pytile
 import pytile.language as T
 
 LOG2E = 1.4426950408889634
+FAST_MATH = {pytile.PassConfigKey.TL_ENABLE_FAST_MATH: True}
 
 
 @pytile.jit(out_idx=[2])
@@ -79,7 +80,7 @@ def gemm_batched(L, M, N, K, dtype, bm, bn, bk, stages, threads):
     return main
 
 
-@pytile.jit(out_idx=[3], pass_configs={pytile.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+@pytile.jit(out_idx=[3], pass_configs=FAST_MATH)
 def attention(spelling, B, H, length, D, causal, bm, bn, stages, threads):
     """One thing differs from the plain kernel.
 
@@ -158,5 +159,52 @@ def attention(spelling, B, H, length, D, causal, bm, bn, stages, threads):
                 acc[i, j] /= total[i]
             T.copy(acc, staged)
             T.copy(staged, rows(Out, b, h, tile, bm))
+
+    return main
+
+
+@pytile.jit(out_idx=[3], pass_configs=FAST_MATH)
+def attention_by_tiles(B, H, S, D, causal, bm, bn, stages, threads):
+    """The plain kernel, with tile expressions in place of its parallel loops."""
+    shape = (B, H, S, D)
+    scale = D**-0.5 * LOG2E
+    by_row = T.GemmWarpPolicy.FullRow
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor(shape, "bfloat16"),
+        K: T.Tensor(shape, "bfloat16"),
+        V: T.Tensor(shape, "bfloat16"),
+        Out: T.Tensor(shape, "bfloat16"),
+    ):
+        with T.Kernel(T.ceildiv(S, bm), H, B, threads=threads) as (tile, h, b):
+            q = T.alloc_shared((bm, D), "bfloat16")
+            k = T.alloc_shared((bn, D), "bfloat16")
+            v = T.alloc_shared((bn, D), "bfloat16")
+            scores = T.alloc_fragment((bm, bn), "float32")
+            acc = T.alloc_fragment((bm, D), "float32")
+            peak = T.alloc_fragment((bm,), "float32")
+            total = T.alloc_fragment((bm,), "float32")
+
+            q[:] = Q[b, h, tile * bm : (tile + 1) * bm]
+            acc[:] = 0
+            total[:] = 0
+            peak[:] = -T.infinity("float32")
+            steps = T.min(T.ceildiv(S, bn), T.ceildiv((tile + 1) * bm, bn)) if causal else T.ceildiv(S, bn)
+            for n in T.Pipelined(steps, num_stages=stages):
+                k[:] = K[b, h, n * bn : (n + 1) * bn]
+                T.gemm(q, k, scores, transpose_B=True, policy=by_row, clear_accum=True)
+                if causal or S % bn != 0:
+                    last = tile * bm + T.arange(bm)[:, None] if causal else S - 1
+                    scores[:] = T.where(n * bn + T.arange(bn) <= last, scores, -T.infinity("float32"))
+                new_peak = T.max(T.reduce_max(scores), peak)
+                shrink = T.exp2((peak - new_peak) * scale)
+                peak[:] = new_peak
+                scores[:] = T.exp2(scores * scale - peak[:, None] * scale)
+                total[:] = total * shrink + T.reduce_sum(scores)
+                acc *= shrink[:, None]
+                v[:] = V[b, h, n * bn : (n + 1) * bn]
+                T.gemm(scores.to("bfloat16"), v, acc, policy=by_row)
+            Out[b, h, tile * bm : (tile + 1) * bm] = acc / total[:, None]
 
     return main

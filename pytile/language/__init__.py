@@ -116,6 +116,7 @@ from pytile.language.tiles.atomics import (
 from pytile.language.tiles.copies import clear, copy, fill, transpose
 from pytile.language.tiles.matmul import GemmWarpPolicy, gemm
 from pytile.language.tiles.patches import c2d_im2col, im2col
+from pytile.language.tiles.ranges import arange
 from pytile.language.tiles.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from pytile.language.tiles.reductions import (
     cummax, cumsum, reduce, reduce_absmax, reduce_abssum, reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max,
@@ -185,6 +186,7 @@ __all__ = [
     "im2col", "c2d_im2col", "atomic_add", "atomic_max", "atomic_min", "atomic_addx2", "atomic_addx4", "atomic_load",
     "atomic_store", "atomic_or", "gemm_sp", "mma_gemm_blockscaled", "gemm_blockscaled", "transpose", "reduce",
     "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_argmax", "reduce_argmin", "topk", "sort",
+    "arange",
     # Scalars
     "cast", "Cast", "reinterpret", "infinity", "max_value", "min_value", "min", "max", "floordiv", "floormod",
     "truncdiv", "truncmod", "shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",

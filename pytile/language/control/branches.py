@@ -13,22 +13,22 @@ from pytile.ir.expressions import TRUE, Binary, Call, Const, Expr, Unary, all_of
 from pytile.ir.function import LaunchCheck
 from pytile.ir.walk import subexpressions, variables
 from pytile.language.core import values
-from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.promotion import negation, operate, select
+from pytile.language.core.tile_expressions import elementwise
 from pytile.language.core.trace import current, is_tracing
 from pytile.language.core.values import Scalar, Value, term
 
 _FORM = "write `with T.If(c):` around one `with T.Then():` and at most one `with T.Else():`"
 
 
-@tvm_keywords
+@elementwise
 def if_then_else(cond: Scalar, t: Scalar, f: Scalar) -> Any:
     """`t` where `cond` holds and `f` elsewhere, in their common dtype. Only the chosen side is evaluated."""
     _refuse_atomics(t, f)
     return Select(cond, t, f)
 
 
-@tvm_keywords
+@elementwise
 def Select(condition: Scalar, true_value: Scalar, false_value: Scalar) -> Any:
     """Like T.if_then_else, but both sides may be evaluated."""
     holds = values.condition(condition)
@@ -47,21 +47,21 @@ def _refuse_atomics(*lazy: Scalar) -> None:
         )
 
 
-@tvm_keywords
+@elementwise
 def And(a: Scalar, b: Scalar) -> Value:
     """Whether both hold. `b` is evaluated only where `a` holds."""
     _refuse_atomics(b)
     return Value(operate("and", values.condition(a), values.condition(b)))
 
 
-@tvm_keywords
+@elementwise
 def Or(a: Scalar, b: Scalar) -> Value:
     """Whether either holds. `b` is evaluated only where `a` does not."""
     _refuse_atomics(b)
     return Value(operate("or", values.condition(a), values.condition(b)))
 
 
-@tvm_keywords
+@elementwise
 def Not(a: Scalar) -> Value:
     """Whether `a` does not hold."""
     return Value(negation(values.condition(a)))

@@ -14,6 +14,7 @@ from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ONE, ZERO, Const, Expr, Var
 from pytile.ir.statements import Let, NamedBarrier, Sync
 from pytile.ir.warps import NARROWEST_WARP
+from pytile.language.control.assignments import with_assignments_settled
 from pytile.language.control.exits import without_returns
 from pytile.language.control.fixed_layouts import fragment_layouts
 from pytile.language.control.safe_values import with_late_safe_values
@@ -70,7 +71,7 @@ def Kernel(
         scope.is_certain = True  # a run-time grid may be empty, but no kernel is written for that case alone
         draft.thread_indices = _thread_indices(thread, draft.thread_extents, isinstance(threads, Sequence))
         yield _SingleIndex(bx) if len(blocks) == 1 else tuple(map(Value, draft.blocks[: len(blocks)]))
-    traced = with_late_safe_values(scope.block, draft)
+    traced = with_late_safe_values(with_assignments_settled(scope.block, draft), draft)
     trace.draft = None
     for reducer in trace.reducers.values():
         reducer.check_finalised()

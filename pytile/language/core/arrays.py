@@ -4,38 +4,39 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeGuard
 
 from pytile.errors import CompileError
-from pytile.ir.arithmetic.facts import Facts
-from pytile.ir.dtypes import ALL_DTYPES, DType
-from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, as_index, static
+from pytile.ir.dtypes import DType
+from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr
+from pytile.ir.walk import variables
 from pytile.language.core.buffers import allocate
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.indexing import counts_from_end, without_shifts
+from pytile.language.core.keys import Key, axis_keys, span
 from pytile.language.core.lanes import from_lanes, lanes_of
 from pytile.language.core.moments import Moment
 from pytile.language.core.promotion import common_dtype, operate, select, to_index, typed
 from pytile.language.core.raw_pointers import RawPointer, pointer_to
 from pytile.language.core.reshaping import view_of
-from pytile.language.core.thread_copies import copy_in_each_thread, fill_in_each_thread, shape_mismatch
+from pytile.language.core.thread_copies import copy_in_each_thread, fill_in_each_thread
+from pytile.language.core.tile_expressions import Tile, TileExpression, vector_length
+from pytile.language.core.tile_stores import assign, evaluated, view_expression
 from pytile.language.core.trace import current
 from pytile.language.core.values import (
     ElementType,
     Index,
-    MaybeVector,
     Scalar,
     Value,
     converted,
     extents,
     index,
-    is_scalar,
+    is_vector,
     plain,
     term,
 )
 from pytile.language.core.views import BufferView, Region, Storage, load, owner, reindexed, store, unpacked
-
-Key = Index | slice | tuple[Index | slice, ...]
 
 _SCOPE_NAMES = {
     "shared": "shared.dyn",
@@ -163,7 +164,7 @@ class Gathered(Value):
             element.store(Value(lane))
 
 
-class Array(MaybeVector):
+class Array(Tile):
     """A buffer, or a slice of one. Indexing gives an element, and slicing an alias."""
 
     elem_offset: Index = 0  # from the start of the `data` that it was declared over
@@ -249,57 +250,89 @@ class Array(MaybeVector):
         shape = self.shape if region.buffer.scope == "global" else static_shape(self, "a slice that is viewed")
         return reindexed(region.buffer, extents(shape), lambda at: region.at(at, axes))
 
+    def expression(self) -> TileExpression:
+        return view_expression(self.region, self.axes)
+
+    @property
+    def lanes(self) -> int:
+        """A slice of the last axis can, if it is as long as some vector."""
+        is_run = not self.is_whole and self.region.axes == (len(self.region) - 1,)
+        return vector_length(self.region.extents[-1], self.storage.dtype) if is_run else 0
+
+    @property
+    def is_thread_level(self) -> bool:
+        trace = current()
+        if trace.within("parallel") or self.storage.scope == "local":
+            return True
+        starts = (trace.facts.simplify(trace.facts.expand(start)) for start in self.region.origin)
+        return trace.draft is not None and any(trace.draft.thread in variables(start) for start in starts)
+
     def as_vector(self) -> Expr | None:
-        """Loads a slice of the last axis that is as long as some vector."""
-        region, dtype = self.region, self.storage.dtype
-        lanes = region.extents[-1] if region.axes == (len(region.extents) - 1,) else None
-        if self.is_whole or not isinstance(lanes, Const) or f"{dtype}x{lanes.value}" not in ALL_DTYPES:
+        if not self.lanes:
             return None
-        registers = _registers(dtype, static(lanes))
-        copy_in_each_thread(region, registers.region)
-        return current().let(from_lanes([registers[n].expr for n in range(static(lanes))]), "vector")
+        registers = _registers(self.storage.dtype, self.lanes)
+        copy_in_each_thread(self.region, registers.region)
+        return current().let(from_lanes([registers[n].expr for n in range(self.lanes)]), "vector")
+
+    def updated(self, result: Any) -> Array:
+        self[(slice(None),) * len(self.axes)] = result
+        return self
 
     def __getitem__(self, key: Key) -> Any:
-        keys = tuple(key) if isinstance(key, tuple | list) else (key,)
-        if len(keys) != len(self.axes):
-            raise CompileError(
-                f"`{self.name}` has shape {self.shape}, so it needs {len(self.axes)} indices, not {len(keys)}",
-                "give each axis an index or a slice; `:` takes all of one",
-            )
-        by_axis = dict(zip(self.axes, keys, strict=True))
-        if any(map(_is_vector, keys)):
+        keys = axis_keys(key, self)
+        by_axis = dict(zip(self.axes, (item for item in keys if item is not None), strict=True))
+        if len(keys) > len(by_axis):
+            kept = (item and slice(None) for item in keys if item is None or isinstance(item, slice))
+            return self._sliced(by_axis).expression()[tuple(kept)]
+        if any(map(is_vector, keys)):
             return self._gathered(by_axis)
         return self._sliced(by_axis) if any(isinstance(item, slice) for item in keys) else self._element(by_axis)
 
     def __setitem__(self, key: Key, value: object) -> None:
-        """Each thread that reaches the assignment does all of it, even for a slice."""
         target = self[key]
         if isinstance(target, Element | Gathered):
             target.store(value)
-        elif isinstance(value, Value) and _is_vector(value) and target.dtype.lanes == 1:
-            target[(slice(None),) * len(target.axes)] = _in_registers(value)
-        elif not isinstance(value, Array):
-            fill_in_each_thread(target.region, current().pin(converted(value, target.storage.dtype), "filler"))
-        elif value.region.shape == target.region.shape:
-            copy_in_each_thread(value.region, target.region)
+        elif isinstance(target, Array):
+            target._assign(value)
         else:
-            raise shape_mismatch(value.region, target.region, "an assignment needs equal shapes")
+            target[...] = value
 
-    def __iter__(self) -> NoReturn:
-        raise CompileError(
-            f"`{self.name}` cannot be iterated over", "loop over its indices with T.Parallel or T.serial"
-        )
+    def _assign(self, value: object) -> None:
+        region = self.region
+        if isinstance(value, Value) and is_vector(value) and self.dtype.lanes == 1:
+            value = _in_registers(value)
+        if not isinstance(value, Tile):
+            filler = current().pin(converted(value, self.storage.dtype), "filler")
+            if self._is_moved_by_each_thread(self):
+                fill_in_each_thread(region, filler)
+            else:
+                assign(region, self.axes, TileExpression((), filler))
+        elif not isinstance(value, Array) or value.region.shape != region.shape:
+            assign(region, self.axes, value.expression())
+        elif self._is_moved_by_each_thread(value):
+            copy_in_each_thread(value.region, region)
+        elif value.region != region:  # as in T.copy, axes of 1 are dropped
+            assign(region, region.axes, view_expression(value.region, value.region.axes), value.region)
 
-    def __eq__(self, other: object) -> bool:
-        is_slice = isinstance(other, Array) and other is not self and not (self.is_whole and other.is_whole)
-        if is_slice or is_scalar(other):
-            raise CompileError(f"{self!r} cannot be compared as a whole", "compare one element, as in `A[0] == x`")
-        return self is other
+    def _is_moved_by_each_thread(self, source: Array) -> bool:
+        """A vector in memory is, as in TileLang, so that a thread needs no barrier to read it back."""
+        scopes = self.storage.scope, source.storage.scope
+        return "local" in scopes or current().within("parallel") or (self.lanes > 0 and "fragment" not in scopes)
+
+    def __eq__(self, other: object) -> Tile:  # type: ignore[override]
+        return _Comparison(self, other, True) if self._are_buffers(other) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Tile:  # type: ignore[override]
+        return _Comparison(self, other, False) if self._are_buffers(other) else super().__ne__(other)
+
+    def _are_buffers(self, other: object) -> TypeGuard[Array]:
+        return isinstance(other, Array) and (other is self or (self.is_whole and other.is_whole))
 
     __hash__ = object.__hash__
 
-    def __deepcopy__(self, memo: object) -> Array:
-        return self
+    def __bool__(self) -> bool:
+        """Programs test a tensor that may be absent in this way."""
+        return (self.is_whole and self.storage.scope not in ("fragment", "shared")) or super().__bool__()
 
     def __repr__(self) -> str:
         return f"{'the buffer' if self.is_whole else 'a slice of'} `{self.name}`"
@@ -327,7 +360,7 @@ class Array(MaybeVector):
         count, facts = common_dtype(*map(term, keys.values())).lanes, current().facts
 
         def positions(axis: int, key: Index) -> list[Index]:
-            if not _is_vector(key):
+            if not is_vector(key):
                 return [key] * count
             lanes, size = map(to_index, lanes_of(term(key))), self.region.extents[axis]
             return [plain(facts.simplify(select(lane < 0, operate("+", lane, size), lane))) for lane in lanes]
@@ -340,22 +373,12 @@ class Array(MaybeVector):
         origin, lengths = list(self.region.origin), list(self.region.extents)
         for axis, key in keys.items():
             if isinstance(key, slice):
-                start, extent = self._span(axis, key)
+                start, extent = span(key, self.region.extents[axis], partial(self._position, axis))
             else:
                 start, extent = self._position(axis, key), ONE
             origin[axis], lengths[axis] = trace.pin(self._offset(axis, start), "start"), trace.pin(extent, "length")
-        kept = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
-        return Array(Region(self.region.buffer, tuple(origin), tuple(lengths)), kept)
-
-    def _span(self, axis: int, key: slice) -> tuple[Expr, Expr]:
-        if key.step is not None and index(key.step) != ONE:
-            raise CompileError("a slice cannot have a step", "gather the elements in a T.Parallel loop")
-        start = ZERO if key.start is None else self._position(axis, key.start)
-        stop = self.region.extents[axis] if key.stop is None else self._position(axis, key.stop)
-        # Names are looked through, but not the ranges of loops: a mask must stay one when the grid has a single block.
-        extent = operate("-", stop, start)
-        known = Facts().constant(current().facts.expand(extent))
-        return start, Facts().simplify(extent) if known is None else as_index(max(known, 0))
+        axes = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
+        return Array(Region(self.region.buffer, tuple(origin), tuple(lengths)), axes)
 
     def _position(self, axis: int, key: object) -> Expr:
         position = index(key)
@@ -368,8 +391,58 @@ class Array(MaybeVector):
         return position if start == ZERO else operate("+", start, position)
 
 
-def _is_vector(value: object) -> bool:
-    return isinstance(value, Value) and value.spelled.dtype.lanes > 1
+class Evaluated(Array):
+    """The values of a tile expression."""
+
+    def __init__(self, value: TileExpression) -> None:
+        super().__init__(evaluated(value))
+        self._lanes = value.lanes
+
+    @property
+    def lanes(self) -> int:
+        return self._lanes
+
+
+class _Comparison(Tile):
+    """`a == b` of whole buffers. Python, as when it searches a list, takes it to ask whether they are one object."""
+
+    def __init__(self, left: Array, right: Array, is_equal: bool) -> None:
+        self._sides, self._is_equal = (left, right), is_equal
+        self._elements: Tile | CompileError
+        try:
+            self._elements = (Tile.__eq__ if is_equal else Tile.__ne__)(left, right)
+        except CompileError as error:
+            self._elements = error
+
+    def expression(self) -> TileExpression:
+        if isinstance(self._elements, CompileError):
+            raise self._elements
+        return self._elements.expression()
+
+    def __bool__(self) -> bool:
+        return (self._sides[0] is self._sides[1]) == self._is_equal
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether a name for it is to keep its elements."""
+        return isinstance(self._elements, Tile) and any(it.storage.scope != "global" for it in self._sides)
+
+
+def kept(value: Any) -> Any:
+    """What a name holds of a tile expression: its values, unless it is a view or is computed from indices alone."""
+    if isinstance(value, _Comparison) and value.is_mask:
+        value = value.expression()
+    is_snapshot = isinstance(value, TileExpression) and value.reads_memory and not value.is_view
+    return Evaluated(value) if is_snapshot else value
+
+
+def as_source(value: Any) -> Any:
+    """For an operation that reads a buffer, which gets a tile expression's values in registers."""
+    if not isinstance(value, Tile) or isinstance(value, Array):
+        return value
+    result = Evaluated(value.expression())
+    current().name(result.storage, "operand")
+    return result
 
 
 def _registers(dtype: DType, count: int) -> Array:

@@ -25,7 +25,7 @@ class Moment:
 
     def value_of(self, expr: Expr) -> Expr:
         """What gives, at the present place, the value that `expr` had at this one."""
-        if isinstance(expr, Const | Var) or not self._may_have_changed(expr):
+        if isinstance(expr, Const | Var) or not self.may_have_changed(expr):
             return expr
         if isinstance(expr, Cast):  # small integers are wider under it, until they are named
             return replace(expr, value=self.value_of(expr.value))
@@ -45,7 +45,7 @@ class Moment:
         """Whether a loop has begun since. The rest of its body, still untraced, then runs before a later use."""
         return any(scope.is_loop for scope in self._trace.scope.since(self._scope))
 
-    def _may_have_changed(self, expr: Expr) -> bool:
+    def may_have_changed(self, expr: Expr) -> bool:
         trace = self._trace
         if trace.scope is self._scope and trace.history.clock == self._time:
             return False

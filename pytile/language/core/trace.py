@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pytile.analysis.thread_sets import admitted
 from pytile.errors import CompileError, Location
@@ -103,6 +103,13 @@ class Scope:
         return [scope for scope in self.outwards() if scope not in shared]
 
 
+class Assignment(NamedTuple):
+    """A parallel loop that was written as an assignment to a tile."""
+
+    threads: int  # those that may reach it
+    shortcut: Stmt | None  # a copy or a fill that does the same
+
+
 @record(frozen=False, eq=False)
 class KernelDraft:
     grid: tuple[Expr, Expr, Expr]
@@ -121,6 +128,7 @@ class KernelDraft:
     safe_values: dict[Shaped, Expr] = field(default_factory=dict)  # what a load outside each gives, if not 0
     late_safe_values: set[Shaped] = field(default_factory=set)  # the tensors that were used before they had theirs
     needs_early_safe_value: set[Shaped] = field(default_factory=set)  # those whose loads so far could not be given one
+    assignments: dict[Var, Assignment] = field(default_factory=dict)  # by the first counter of each
     returns: int = 0  # how many T.thread_return have been traced
     swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
     used: set[Buffer] = field(default_factory=set)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast, overload
 
 import numpy as np
 
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     import torch
 
 _LONGEST_PRODUCT = 16  # a constant power up to this one is multiplied out
+Converted = TypeVar("Converted", covariant=True)
+
+
+class _Convertible(Protocol[Converted]):
+    def astype(self, dtype: DTypeLike) -> Converted: ...
 
 
 class dtype(DType):
@@ -36,7 +41,13 @@ class dtype(DType):
     def __new__(cls, spelling: DTypeLike) -> dtype:
         return _interned(cls, dtype_name(spelling))
 
-    def __call__(self, value: Scalar | None = None, *other_lanes: Scalar) -> Value:
+    @overload
+    def __call__(self, value: Scalar | None = None, *other_lanes: Scalar) -> Value: ...
+    @overload
+    def __call__(self, value: _Convertible[Converted]) -> Converted: ...
+    def __call__(self, value: Any = None, *other_lanes: Scalar) -> Any:
+        if isinstance(value, BaseTile) and not other_lanes:
+            return value.astype(self)
         if value is None:  # TVMScript declares a variable so, for T.let or for a run-time size
             return _Declared(current().variable("n", ir_dtype(self)) if is_tracing() else Var("n", ir_dtype(self)))
         if other_lanes:
@@ -74,6 +85,8 @@ def _interned(kind: type[dtype], name: str) -> dtype:
 
 def _operator(op: BinaryOp, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
     def method(self: Value, other: Scalar) -> Value:
+        if isinstance(other, BaseTile):
+            return NotImplemented  # type: ignore[no-any-return]
         left, right = (term(other), self.expr) if swapped else (self.expr, term(other))
         return Value(operate(op, left, right))
 
@@ -172,7 +185,7 @@ class Value:
         return Value(promotion.nominally(Call("abs", (operand,), operand.dtype), dtype))
 
     def __pow__(self, exponent: Scalar) -> Value:
-        return _power(self, exponent)
+        return NotImplemented if isinstance(exponent, BaseTile) else _power(self, exponent)
 
     def __rpow__(self, base: Scalar) -> Value:
         return float_call("pow", base, self)
@@ -249,10 +262,17 @@ def folded(number: Any) -> Any:
     return StaticInt(number) if type(number) is int and is_tracing() else number
 
 
-class MaybeVector:
-    """What may stand for a vector, as a short slice does."""
+class BaseTile:
+    """What scalars need to know of tiles. Their operators give way to a tile's, and a short slice may be a vector."""
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        raise NotImplementedError
 
     def as_vector(self) -> Expr | None:
+        return None
+
+    def astype(self, dtype: DTypeLike) -> Any:
         raise NotImplementedError
 
 
@@ -272,6 +292,10 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, Value | Real | np.bool_)
 
 
+def is_vector(value: object) -> bool:
+    return isinstance(value, Value) and value.spelled.dtype.lanes > 1
+
+
 def term(value: object) -> Term:
     if isinstance(value, Value):
         return value.expr
@@ -279,11 +303,11 @@ def term(value: object) -> Term:
         return bool(value)
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, MaybeVector) and (vector := value.as_vector()) is not None:
+    if isinstance(value, BaseTile) and (vector := value.as_vector()) is not None:
         return vector
     raise CompileError(
         f"a scalar is needed here, not {value!r}",
-        "give a number, a device value or one element of a buffer; a T.Parallel loop works through a whole buffer",
+        "give a number, a device value or one element; to work on a whole tile, assign to a slice or use T.Parallel",
     )
 
 

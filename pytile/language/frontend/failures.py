@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 from pytile.errors import CompileError, Location, PytileError
+from pytile.language.core.values import BaseTile, Value
+from pytile.language.frontend.foreign_names import SPELLINGS
 
 _NOT_THE_USERS = (f"{Path(__file__).parents[2]}{os.sep}", contextlib.__file__)
 
@@ -52,6 +55,12 @@ def _inside_helper(error: Exception, call: Location) -> Location:
 
 
 def _hint(error: Exception) -> str:
+    if isinstance(error, AttributeError) and error.name:
+        language, has_methods = sys.modules["pytile.language"], isinstance(error.obj, BaseTile | Value)
+        if (has_methods or error.obj is language) and error.name in SPELLINGS:
+            return f"in pytile, use {SPELLINGS[error.name]}"
+        if has_methods and error.name in language.__all__:
+            return f"in pytile, it is the function T.{error.name}"
     if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType) and error.name:
         names = getattr(error.obj, "__all__", None) or dir(error.obj)
         if close := difflib.get_close_matches(error.name, names, n=1, cutoff=0.8):

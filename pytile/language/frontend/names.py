@@ -14,7 +14,8 @@ from pytile.errors import CompileError, Location
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Const, Expr
 from pytile.ir.records import record
-from pytile.language.core.arrays import Array, Element, Loaded, Ref
+from pytile.language.core.arrays import Array, Element, Evaluated, Loaded, Ref, kept
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import Scope, current
 from pytile.language.core.values import Inlined, StaticInt, Value, is_scalar
 from pytile.language.frontend.mutation import watch
@@ -64,7 +65,7 @@ class Names:
             if _has_ended(binding):
                 raise CompileError(
                     f"`{name}` was assigned in a device block that has ended, at {binding.location}",
-                    USE_A_VARIABLE.format(name),
+                    _keeping(name, binding),
                 )
             if binding.value is MISSING:
                 raise CompileError(f"`{name}` was deleted at {binding.location}", "assign it again, or keep it")
@@ -131,7 +132,13 @@ class Names:
 
 
 def _is_other_kind(old: object, new: object) -> bool:
-    return (isinstance(old, Array) and is_scalar(new)) or (is_scalar(old) and isinstance(new, Array))
+    return (isinstance(old, Tile) and is_scalar(new)) or (is_scalar(old) and isinstance(new, Tile))
+
+
+def _keeping(name: str, binding: _Binding) -> str:
+    if isinstance(binding.value, Evaluated):
+        return f"to change a tile's elements, store to it: `{name}[:] = ...`"
+    return USE_A_VARIABLE.format(name)
 
 
 def _require_use(name: str, temporary: _Binding) -> None:
@@ -144,7 +151,7 @@ def _lost_assignment(name: str, binding: _Binding) -> CompileError:
     return CompileError(
         f"`{name}` is read and then assigned in a device loop, whose body is traced once, "
         "so the next iteration would not see the new value",
-        USE_A_VARIABLE.format(name) + "; if each iteration is to start afresh, pick a new name",
+        _keeping(name, binding) + "; if each iteration is to start afresh, pick a new name",
         binding.location,
     )
 
@@ -153,7 +160,8 @@ def _has_ended(binding: _Binding) -> bool:
     if binding.scope.is_open:
         return False
     ended = (scope for scope in binding.scope.outwards() if not scope.is_open)
-    return is_dynamic(binding.value) or (binding.replaces_another and any(s.is_control_flow for s in ended))
+    is_computed = is_dynamic(binding.value) or isinstance(binding.value, Evaluated)
+    return is_computed or (binding.replaces_another and any(s.is_control_flow for s in ended))
 
 
 def is_same(old: object, new: object) -> bool:
@@ -195,7 +203,7 @@ def under_name(value: Value, name: Expr) -> Value:
 
 def captured(value: Any, name: str) -> Any:
     """What a name keeps: a device value is evaluated here, once. Whatever is still nameless takes the name."""
-    trace = current()
+    trace, value = current(), kept(value)
     if isinstance(value, Value) and not isinstance(value, Inlined) and not is_declaration(value):
         expr = trace.let(value.expr)
         trace.name(expr, name)

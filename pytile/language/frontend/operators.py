@@ -16,6 +16,7 @@ from pytile.ir.walk import substitute
 from pytile.language.control import branches, loops
 from pytile.language.core import promotion
 from pytile.language.core.arrays import Ref
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value, condition, is_scalar, term
 from pytile.language.scalars import maths
@@ -138,7 +139,8 @@ def _all(items: Iterable[Any]) -> Any:
 def _extremum(python: Callable[..., Any], device: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def function(*args: Any, **options: Any) -> Any:
         items = list(args[0] if len(args) == 1 else args)
-        return reduce(device, items) if any(map(is_dynamic, items)) and not options else python(items, **options)
+        is_on_device = any(is_dynamic(it) or isinstance(it, Tile) for it in items)
+        return reduce(device, items) if is_on_device and not options else python(items, **options)
 
     return function
 

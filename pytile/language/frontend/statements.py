@@ -17,8 +17,9 @@ from pytile.ir.records import record
 from pytile.ir.statements import If
 from pytile.language.control import loops
 from pytile.language.control.host import host_branch
-from pytile.language.core.arrays import Array, Element, Ref
+from pytile.language.core.arrays import Array, Element, Ref, kept
 from pytile.language.core.promotion import negation
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import Scope
 from pytile.language.core.values import Inlined, Value, condition, is_scalar
 from pytile.language.frontend.expressions import BINARY, Evaluator, arguments, unsupported
@@ -156,9 +157,10 @@ class Interpreter(Evaluator):
                 self._assign([target], self.value(value))
             case ast.AugAssign(target, op, value):
                 read, write = self._place(target)
-                write(
-                    getattr(operator, f"__i{BINARY[type(op)]}__")(loaded(read()), with_items_loaded(self.value(value)))
-                )
+                update, old = getattr(operator, f"__i{BINARY[type(op)]}__"), loaded(read())
+                new = update(old, with_items_loaded(self.value(value)))
+                if not (isinstance(old, Array) and new is old):  # which has been changed in place
+                    write(new)
             case ast.Assert():
                 self._assert(node)
             case ast.FunctionDef():
@@ -334,7 +336,7 @@ class Interpreter(Evaluator):
 
     def _held(self, item: Any) -> Any:
         is_read = isinstance(item, Value) and not is_declaration(item)
-        return under_name(item, self.trace.pin(item.expr, "held")) if is_read else item
+        return under_name(item, self.trace.pin(item.expr, "held")) if is_read else kept(item)
 
     def _place(self, target: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         """How to read and how to write a target, whose parts are evaluated once."""
@@ -353,7 +355,7 @@ class Interpreter(Evaluator):
             case _:
                 raise unsupported(target)
 
-        is_on_device = isinstance(owner, Array | Value)
+        is_on_device = isinstance(owner, Tile | Value)
 
         def write(value: Any) -> None:
             if is_on_device:

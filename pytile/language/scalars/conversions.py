@@ -9,10 +9,10 @@ from pytile.ir.dtypes import FLOAT8_E8M0, FLOAT32, TFLOAT32, UINT32, DType
 from pytile.ir.expressions import Call, Const, Expr
 from pytile.language.core.bits import bits_of, from_bits
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
-from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.lanes import from_lanes, lanes_of
 from pytile.language.core.promotion import Term, check_convertible, convert, operate, reinterpreted, typed
 from pytile.language.core.raw_pointers import RawPointer
+from pytile.language.core.tile_expressions import elementwise
 from pytile.language.core.values import Index, Scalar, Value, index, is_scalar, term
 
 _DIRECTIONS = {"rn": "rn", "rz": "rz", "rp": "ru", "rm": "rd"}  # from PTX's names to those of tl::Rounding
@@ -21,7 +21,7 @@ _TFLOAT32_FORMAT = "tl::tfloat32", (2 - 2**-10) * 2.0**127  # and its largest va
 _MODES = ("", *_DIRECTIONS, "rs")
 
 
-@tvm_keywords
+@elementwise
 def cast(value: Scalar, dtype: DTypeLike, round: str = "", sat: bool = True, rbits: Index | None = None) -> Value:
     """Converts a value. Floats round to nearest even, saturate in 8 bits or fewer, and truncate to integers.
 
@@ -71,13 +71,14 @@ def _rounded(x: Expr, target: DType, mode: str, saturates: bool, random: Expr) -
     return Call("round_directed", args, FLOAT32, template)
 
 
-@tvm_keywords
+@elementwise
 def Cast(dtype: DTypeLike, value: Scalar, annotations: dict[str, Any] | None = None) -> Value:
     """T.cast, with its arguments the other way round and its keywords in `annotations`."""
-    return cast(value, dtype, **(annotations or {}))
+    result: Value = cast(value, dtype, **(annotations or {}))
+    return result
 
 
-@tvm_keywords
+@elementwise
 def reinterpret(value: Any, dtype: Any) -> Value:
     """The same bits, read as another dtype of the same size. The arguments may come in either order."""
     if is_scalar(dtype) or isinstance(dtype, RawPointer):

@@ -16,6 +16,7 @@ from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.lanes import lanewise
 from pytile.language.core.promotion import convert, operate, select, typed
+from pytile.language.core.tile_expressions import elementwise
 from pytile.language.core.trace import current, is_tracing
 from pytile.language.core.values import Index, Scalar, Value, float_call, folded, index, single_lane, term
 from pytile.language.scalars.conversions import cast
@@ -59,94 +60,98 @@ def _whole(name: str, x: Scalar) -> Any:
     return float_call(name, x) if typed(term(x)).dtype.lane.is_float else x
 
 
+@elementwise
 def min(a: Scalar, b: Scalar) -> Any:
     """The smaller of two values. It skips a NaN."""
     return _binary("min", a, b)
 
 
+@elementwise
 def max(a: Scalar, b: Scalar) -> Any:
     """The larger of two values. It skips a NaN."""
     return _binary("max", a, b)
 
 
-@tvm_keywords
+@elementwise
 def floordiv(a: Scalar, b: Scalar) -> Any:
     """`a // b`, which rounds down."""
     return _binary("//", a, b)
 
 
-@tvm_keywords
+@elementwise
 def floormod(a: Scalar, b: Scalar) -> Any:
     """`a % b`, which has the sign of `b`."""
     return _binary("%", a, b)
 
 
-@tvm_keywords
+@elementwise
 def truncdiv(a: Scalar, b: Scalar) -> Any:
     """The quotient rounded towards zero, as in C."""
     return _binary("truncdiv", a, b)
 
 
-@tvm_keywords
+@elementwise
 def truncmod(a: Scalar, b: Scalar) -> Any:
     """The remainder with the sign of `a`, as in C."""
     return _binary("truncmod", a, b)
 
 
-@tvm_keywords
+@elementwise
 def shift_left(x: Scalar, y: Scalar) -> Any:
     """`x << y`."""
     return _binary("<<", x, y)
 
 
-@tvm_keywords
+@elementwise
 def shift_right(x: Scalar, y: Scalar) -> Any:
     """`x >> y`, which keeps the sign of x signed integer."""
     return _binary(">>", x, y)
 
 
-@tvm_keywords
+@elementwise
 def bitwise_and(x: Scalar, y: Scalar) -> Any:
     """`x & y`."""
     return _binary("&", x, y)
 
 
-@tvm_keywords
+@elementwise
 def bitwise_or(x: Scalar, y: Scalar) -> Any:
     """`x | y`."""
     return _binary("|", x, y)
 
 
-@tvm_keywords
+@elementwise
 def bitwise_xor(x: Scalar, y: Scalar) -> Any:
     """`x ^ y`."""
     return _binary("^", x, y)
 
 
-@tvm_keywords
+@elementwise
 def bitwise_not(x: Value | int) -> Any:
     """`~x`."""
     return ~x
 
 
-@tvm_keywords
+@elementwise
 def popcount(x: Value | int) -> Value:
     """The number of bits that are set in an integer."""
     return _count("popcount", x)
 
 
-@tvm_keywords
+@elementwise
 def clz(x: Value | int) -> Value:
     """The number of zero bits above an integer's highest one."""
     return _count("clz", x)
 
 
+@elementwise
 def __ffs(value: Value | int) -> Value:
     """The position of an integer's lowest set bit, counted from 1, or 0 if it has none."""
     bits = cast(value, UINT64 if _integer("__ffs", value).dtype.bits > UINT32.bits else UINT32)
     return bits.dtype.bits - cast(clz(bits & -bits), INT32)
 
 
+@elementwise
 def __fns(mask: Value | int, base: Value | int, offset: Value | int) -> Value:
     """The position of the nth set bit of a uint32 from bit `base` on, or 0xFFFFFFFF. A negative n counts down."""
     word, first, nth = (index(it, "an argument of T.__fns") for it in (mask, base, offset))
@@ -181,7 +186,7 @@ def evaluate(value: object) -> None:
     """The same as writing the expression alone on its line."""
 
 
-@tvm_keywords
+@elementwise
 def ceildiv(lhs: Scalar, rhs: Scalar) -> Any:
     """`(lhs + rhs - 1) // rhs`: how many tiles of size `rhs` cover `lhs`."""
     a, b = lhs, rhs
@@ -214,6 +219,7 @@ def _may_overflow(top: Expr, divisor: Scalar) -> bool:
     return is_data and not (isinstance(divisor, int) and trace.facts.bounds(top).fits(INT32))
 
 
+@elementwise
 def align_up(x: Index, y: Index) -> Any:
     """`x` rounded up to a multiple of `y`."""
     return ceildiv(x, y) * y
@@ -234,11 +240,13 @@ def likely(cond: Scalar) -> Scalar:
     return cond
 
 
+@elementwise
 def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
     """`min(max(dst, min_val), max_val)`."""
     return min(max(dst, min_val), max_val)
 
 
+@elementwise
 def clamp_symmetric(x: Scalar, limit: Scalar) -> Value:
     """`x` clamped between `-limit` and a positive `limit`, in the dtype of `x`. Unlike T.clamp, it keeps a NaN."""
     value = typed(term(x))
@@ -248,37 +256,37 @@ def clamp_symmetric(x: Scalar, limit: Scalar) -> Value:
     return Value(lanewise(lambda *pair: Call("clamp_symmetric", pair, value.dtype.lane), value, bound))
 
 
-@tvm_keywords
+@elementwise
 def abs(x: Scalar) -> Any:
     """The magnitude."""
     return x.__abs__()
 
 
-@tvm_keywords
+@elementwise
 def pow(x: Scalar, y: Scalar) -> Value:
     """`x ** y`. A constant whole exponent, zero or negative too, works for any sign of `x`."""
     return x**y if isinstance(x, Value) else float_call("pow", x, y)
 
 
-@tvm_keywords
+@elementwise
 def floor(x: Scalar) -> Any:
     """Rounds down."""
     return _whole("floor", x)
 
 
-@tvm_keywords
+@elementwise
 def ceil(x: Scalar) -> Any:
     """Rounds up."""
     return _whole("ceil", x)
 
 
-@tvm_keywords
+@elementwise
 def trunc(x: Scalar) -> Any:
     """Rounds towards zero."""
     return _whole("trunc", x)
 
 
-@tvm_keywords
+@elementwise
 def round(x: Scalar, rounding_mode: str | None = "ties-to-even") -> Any:
     """Rounds to the nearest whole number. The other mode is "ties-away-from-zero"."""
     if rounding_mode not in (None, "ties-to-even", "ties-away-from-zero"):
@@ -289,19 +297,19 @@ def round(x: Scalar, rounding_mode: str | None = "ties-to-even") -> Any:
     return Value(select(is_tie.expr, away.expr, round(x).expr))
 
 
-@tvm_keywords
+@elementwise
 def isnan(x: Scalar) -> Value:
     """Whether `x` is NaN."""
     return _test("isnan", x, of_integers=False)
 
 
-@tvm_keywords
+@elementwise
 def isinf(x: Scalar) -> Value:
     """Whether `x` is an infinity of either sign."""
     return _test("isinf", x, of_integers=False)
 
 
-@tvm_keywords
+@elementwise
 def isfinite(x: Scalar) -> Value:
     """Whether `x` is neither infinite nor NaN."""
     return _test("isfinite", x, of_integers=True)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from pytile.errors import CompileError
 from pytile.ir.dtypes import FLOAT32, FLOAT64
 from pytile.ir.expressions import Call
 from pytile.language.core.lanes import lanewise
 from pytile.language.core.promotion import common_dtype, convert
+from pytile.language.core.tile_expressions import Elementwise, elementwise
 from pytile.language.core.values import Scalar, Value, float_call, floats, term
 
 _MODES = ("rn", "rz", "ru", "rd")
@@ -29,21 +28,25 @@ def _rounded(name: str, mode: str, *args: Scalar) -> Value:
     return _rounded(name, mode, *(Value(convert(operand, FLOAT32)) for operand in operands)).astype(dtype)
 
 
+@elementwise
 def ieee_add(x: Scalar, y: Scalar, rounding_mode: str = "rn") -> Value:
     """`x + y`, never fused with a product. The modes round to nearest (rn), to zero (rz), up (ru) and down (rd)."""
     return _rounded("add", rounding_mode, x, y)
 
 
+@elementwise
 def ieee_sub(x: Scalar, y: Scalar, rounding_mode: str = "rn") -> Value:
     """`x - y`, rounded as in T.ieee_add."""
     return _rounded("sub", rounding_mode, x, y)
 
 
+@elementwise
 def ieee_mul(x: Scalar, y: Scalar, rounding_mode: str = "rn") -> Value:
     """`x * y`, rounded as in T.ieee_add."""
     return _rounded("mul", rounding_mode, x, y)
 
 
+@elementwise
 def fmul(x: Scalar, y: Scalar) -> Value:
     """`x * y`, never fused with a sum. It takes vectors too."""
     dtype = common_dtype(term(x), term(y))
@@ -51,26 +54,31 @@ def fmul(x: Scalar, y: Scalar) -> Value:
     return Value(lanewise(lambda a, b: ieee_mul(Value(a), Value(b)).expr, *factors))
 
 
+@elementwise
 def ieee_fdiv(x: Scalar, y: Scalar, rounding_mode: str = "rn") -> Value:
     """`x / y`, rounded as in T.ieee_add."""
     return _rounded("div", rounding_mode, x, y)
 
 
+@elementwise
 def ieee_fmaf(x: Scalar, y: Scalar, z: Scalar, rounding_mode: str = "rn") -> Value:
     """`x * y + z`, rounded once, as in T.ieee_add."""
     return _rounded("fma", rounding_mode, x, y, z)
 
 
+@elementwise
 def ieee_frcp(x: Scalar, rounding_mode: str = "rn") -> Value:
     """`1 / x`, rounded as in T.ieee_add."""
     return _rounded("div", rounding_mode, 1, x)
 
 
+@elementwise
 def ieee_fsqrt(x: Scalar, rounding_mode: str = "rn") -> Value:
     """The square root, rounded as in T.ieee_add."""
     return _rounded("sqrt", rounding_mode, x)
 
 
+@elementwise
 def ieee_frsqrt(x: Scalar) -> Value:
     """`1 / sqrt(x)`, rounded to the nearest float32, and from that to a narrower dtype."""
     (operand,) = floats(x)
@@ -79,7 +87,8 @@ def ieee_frsqrt(x: Scalar) -> Value:
     return float_call("ieee_rsqrt", Value(convert(operand, FLOAT32))).astype(operand.dtype)
 
 
-def _fast(name: str) -> Callable[[Scalar], Value]:
+def _fast(name: str) -> Elementwise[[Scalar], Value]:
+    @elementwise
     def function(x: Scalar) -> Value:
         """A fast approximation, computed in float32. Of a float64 it is the precise function."""
         (operand,) = floats(x)

@@ -11,6 +11,7 @@ from pytile.language.core.dtypes import DTypeLike
 from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.lanes import from_lanes, lanes_of, with_lanes
 from pytile.language.core.promotion import common_dtype, convert, operate, typed
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.values import Index, Scalar, Value, index, single_lane, static_int, term
 
 
@@ -40,28 +41,33 @@ def Shuffle(vectors: Sequence[Scalar], indices: Sequence[Index]) -> Value:
     return Value(from_lanes([lanes[number] for number in picked]))
 
 
+def _lanes(vector: Value | Tile) -> int:
+    return vector.lanes if isinstance(vector, Tile) else vector.dtype.lanes
+
+
 def vectorlow(dtype: DTypeLike, vec: Value) -> Value:
     """The first half of a vector."""
-    return Shuffle([vec], range(vec.dtype.lanes // 2)).astype(dtype)
+    return Shuffle([vec], range(_lanes(vec) // 2)).astype(dtype)
 
 
 def vectorhigh(dtype: DTypeLike, vec: Value) -> Value:
     """The second half of a vector."""
-    return Shuffle([vec], range(vec.dtype.lanes // 2, vec.dtype.lanes)).astype(dtype)
+    return Shuffle([vec], range(_lanes(vec) // 2, _lanes(vec))).astype(dtype)
 
 
 def vectorcombine(dtype: DTypeLike, vec1: Value, vec2: Value) -> Value:
     """Two vectors, end to end."""
-    return Shuffle([vec1, vec2], range(vec1.dtype.lanes + vec2.dtype.lanes)).astype(dtype)
+    return Shuffle([vec1, vec2], range(_lanes(vec1) + _lanes(vec2))).astype(dtype)
 
 
 @tvm_keywords
 def extract_lane(vector: Value, lane: Index) -> Value:
     """One lane of a vector. The first lies at the lowest address."""
-    dtype, number = vector.expr.dtype, static_int(lane, "a lane's number")
+    whole = typed(term(vector))
+    dtype, number = whole.dtype, static_int(lane, "a lane's number")
     if dtype.lanes == 1 or not 0 <= number < dtype.lanes:
         raise CompileError(f"{dtype} has no lane {number}", "pass a vector, such as a float16x2, and count from 0")
-    return Value(Call("extract_lane", (vector.expr,), dtype.lane, (number,)))
+    return Value(Call("extract_lane", (whole,), dtype.lane, (number,)))
 
 
 def _pairs(*args: Scalar) -> tuple[Expr, ...]:

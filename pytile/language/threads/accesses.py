@@ -13,13 +13,14 @@ from pytile.ir.dtypes import BOOL, UINT32
 from pytile.ir.expressions import ONE, TRUE, ZERO, BinaryOp, Const, Expr, Scope, indices, static
 from pytile.ir.expressions import all_of as conjunction
 from pytile.ir.statements import Invoke
-from pytile.language.core.arrays import Array, Element, as_array, first_element
+from pytile.language.core.arrays import Array, Element, as_array, as_source, first_element
 from pytile.language.core.guards import branched, guarded, require
 from pytile.language.core.lanes import with_lanes
 from pytile.language.core.promotion import convert, operate, reinterpreted, select, truth, typed
 from pytile.language.core.raw_pointers import further_on, pointer_to
 from pytile.language.core.reshaping import viewed
 from pytile.language.core.serial_loops import each_position
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Value, condition, term
 from pytile.language.core.views import Position, RecastView, Region, Storage, inside, load, store
@@ -170,20 +171,21 @@ def _prefetch(name: str, place: Place, template: tuple[str, ...] = ()) -> None:
         current().emit(Invoke(name, (pointer.address,), template))
 
 
-def any_of(buffer: Place) -> Value:
+def any_of(buffer: Place | Tile) -> Value:
     """Whether any element of a buffer or a slice is nonzero. Each thread reads them all."""
     return _tested("or", buffer)
 
 
-def all_of(buffer: Place) -> Value:
+def all_of(buffer: Place | Tile) -> Value:
     """Whether every element of a buffer or a slice is nonzero. Each thread reads them all."""
     return _tested("and", buffer)
 
 
-def _tested(op: BinaryOp, place: Place) -> Value:
+def _tested(op: BinaryOp, place: Place | Tile) -> Value:
     if isinstance(place, Element):
         return Value(condition(place))
-    region, identity = as_array(place, "what T.any_of or T.all_of tests").region, convert(op == "and", BOOL)
+    region = as_array(as_source(place), "what T.any_of or T.all_of tests").region
+    identity = convert(op == "and", BOOL)
 
     def joined(so_far: Expr, position: Position) -> Expr:
         return operate(op, so_far, truth(load(region.buffer, region.at(position))))

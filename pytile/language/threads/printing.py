@@ -9,11 +9,12 @@ from pytile.ir.dtypes import FLOAT64, INT64, UINT64
 from pytile.ir.expressions import Expr, Text
 from pytile.ir.statements import If, Invoke
 from pytile.language.control import kernels
-from pytile.language.core.arrays import Array
+from pytile.language.core.arrays import Array, as_source
 from pytile.language.core.guards import guarded
 from pytile.language.core.intrinsics import thread_number
 from pytile.language.core.promotion import convert, negation, typed
 from pytile.language.core.serial_loops import nested
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, condition, index, term
 from pytile.language.storage.allocation import scratch
@@ -24,13 +25,13 @@ _PLACE = "msg='%s' BlockIdx=(%d, %d, %d), ThreadIdx=(%d, %d, %d)"
 _DIGITS = {64: 17, 32: 9}  # enough to tell any two floats apart; printf's own 6 do that for the narrower ones
 
 
-def print(obj: Scalar | Array | str | None = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+def print(obj: Scalar | Tile | str | None = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Prints a line for a scalar or a message, from every thread that gets here.
 
     A buffer gets a line for each element, from the first thread of one warp of each block.
     """
-    if isinstance(obj, Array):
-        _print_buffer(obj, str(msg), warp_group_id * WARPS_PER_GROUP + warp_id)
+    if isinstance(obj, Tile):
+        _print_buffer(as_source(obj), str(msg), warp_group_id * WARPS_PER_GROUP + warp_id)
     elif obj is None or isinstance(obj, str):
         _print_line(f"{obj or ''}{msg}", "")
     else:

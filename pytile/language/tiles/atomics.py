@@ -11,12 +11,13 @@ from pytile.ir.expressions import ONE, TRUE, Const, Expr
 from pytile.ir.statements import Atomic, MemoryOrder
 from pytile.ir.walk import variables
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_place, first_element
+from pytile.language.core.arrays import Array, Element, as_place, as_source, first_element
 from pytile.language.core.guards import guarded
 from pytile.language.core.hints import Hints, read_annotations
 from pytile.language.core.lanes import from_lanes
 from pytile.language.core.promotion import convert, operate
 from pytile.language.core.serial_loops import counted, each_position, length
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Value, converted
 from pytile.language.core.views import Position, Storage, as_buffer, load, resolved
@@ -33,7 +34,7 @@ _ORDERS: dict[str | None, MemoryOrder] = {
 
 def atomic_add(
     dst: Operand,
-    value: Scalar | Array,
+    value: Scalar | Tile,
     memory_order: str | None = None,
     return_prev: bool = False,
     use_tma: bool = False,
@@ -48,7 +49,7 @@ def atomic_add(
 
 def atomic_max(
     dst: Operand,
-    value: Scalar | Array,
+    value: Scalar | Tile,
     memory_order: str | None = None,
     return_prev: bool = False,
     annotations: Hints = None,
@@ -59,7 +60,7 @@ def atomic_max(
 
 def atomic_min(
     dst: Operand,
-    value: Scalar | Array,
+    value: Scalar | Tile,
     memory_order: str | None = None,
     return_prev: bool = False,
     annotations: Hints = None,
@@ -68,7 +69,7 @@ def atomic_min(
     return _update("min", dst, value, _annotated(memory_order, annotations), return_prev)
 
 
-def atomic_or(dst: Operand, value: Scalar | Array, memory_order: str | None = None, return_prev: bool = False) -> Any:
+def atomic_or(dst: Operand, value: Scalar | Tile, memory_order: str | None = None, return_prev: bool = False) -> Any:
     """Like T.atomic_add, but sets the bits of an integer that `value` has."""
     return _update("or", dst, value, memory_order, return_prev)
 
@@ -161,9 +162,9 @@ def _memory(target: Operand) -> Storage:
 
 
 def _update(
-    op: _Update, dst: Operand, value: Scalar | Array, memory_order: str | None, return_prev: bool
+    op: _Update, dst: Operand, value: Scalar | Tile, memory_order: str | None, return_prev: bool
 ) -> Value | None:
-    order, dst = _order(memory_order), as_place(dst)
+    order, dst, value = _order(memory_order), as_place(dst), as_source(value)
     buffer = _memory(dst if isinstance(dst, Array) else _element(dst))
     if op == "or" and buffer.dtype.is_float:
         raise CompileError(f"there is no atomic or for {buffer.dtype}", "T.view the buffer as integers")

@@ -10,12 +10,13 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, TRUE, ZERO, Const, Expr, all_of
 from pytile.ir.statements import Stmt, Store
 from pytile.ir.walk import map_blocks
-from pytile.language.core.arrays import Array, Element, as_array, as_place
+from pytile.language.core.arrays import Array, Element, as_array, as_place, as_source
 from pytile.language.core.guards import guarded
 from pytile.language.core.hints import Hints, coalescing, read_annotations
 from pytile.language.core.promotion import check_convertible, negation, operate
 from pytile.language.core.serial_loops import length
 from pytile.language.core.thread_copies import copy_in_each_thread, copy_steps, fill_in_each_thread, shape_mismatch
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import LoopLayout, current, warn
 from pytile.language.core.values import Scalar, converted, plain
 from pytile.language.core.views import Position, Region, owner, reindexed
@@ -27,7 +28,7 @@ _PRIVACY = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2}
 
 
 def copy(
-    src: Operand,
+    src: Operand | Tile,
     dst: Operand,
     *,
     coalesced_width: int | None = None,
@@ -37,14 +38,14 @@ def copy(
     annotations: Hints = None,
     loop_layout: LoopLayout | None = None,
 ) -> None:
-    """Copies a buffer or a slice, converting as T.cast does. `loop_layout` says which thread moves each element.
+    """Copies a tile, converting as T.cast does. `loop_layout` says which thread moves each element.
 
     A point, such as `A[i, j]`, is the origin of a box as large as the other operand. Outside a global tensor, or past a
     slice whose length is known only at run time, loads give zero and stores are skipped.
     """
     given = read_annotations(annotations)  # they win over the keywords, as in TileLang
     loop_layout, disable_tma = given.get("parallel_loop_layout", loop_layout), given.get("disable_tma", disable_tma)
-    src, dst = as_place(src), as_place(dst)
+    src, dst = as_place(as_source(src)), as_place(dst)
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.store(src)
         return
@@ -70,9 +71,10 @@ def copy(
                     copy_by_layout(*step, loop_layout)
 
 
-def transpose(src: Array, dst: Array, annotations: Hints = None) -> None:
+def transpose(src: Tile, dst: Array, annotations: Hints = None) -> None:
     """T.copy, with the last two axes of the source swapped: `dst[..., j, i] = src[..., i, j]`."""
-    source, target = as_array(src, "the source of T.transpose").region, as_array(dst, "the result of T.transpose")
+    src = as_array(as_source(src), "the source of T.transpose")
+    source, target = src.region, as_array(dst, "the result of T.transpose")
     if len(source.extents) < 2 or "tmem" in (source.buffer.scope, target.storage.scope):
         raise CompileError(
             f"`{src.name}` cannot be transposed into `{dst.name}`", "use two or more axes, outside tensor memory"

@@ -12,10 +12,11 @@ from pytile.ir import dtypes
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from pytile.ir.expressions import View, static
 from pytile.ir.statements import Gemm
-from pytile.language.core.arrays import Array, Element, as_array, static_shape
+from pytile.language.core.arrays import Array, Element, as_array, as_source, static_shape
 from pytile.language.core.hints import Hints, check_wg_wait, read_annotations
 from pytile.language.core.mbarriers import Barrier, arrive_after_gemms
 from pytile.language.core.promotion import negation
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, condition
 from pytile.language.tiles.copies import copy
@@ -42,8 +43,8 @@ _MULTIPLIED_AS = {
 
 
 def gemm(
-    A: Array,
-    B: Array,
+    A: Tile,
+    B: Tile,
     C: Array,
     transpose_A: bool = False,
     transpose_B: bool = False,
@@ -67,7 +68,7 @@ def gemm(
         annotations, wg_wait = wg_wait or annotations, 0
     read_annotations(annotations)
     check_wg_wait(wg_wait)
-    operands = _widened(as_array(A, "T.gemm's A"), as_array(B, "T.gemm's B"))
+    operands = _widened(as_array(as_source(A), "T.gemm's A"), as_array(as_source(B), "T.gemm's B"))
     with accumulator(C) as result:
         stmt = checked_gemm(*operands, result, transpose_A, transpose_B, policy, clear_accum)
         current().emit(stmt)

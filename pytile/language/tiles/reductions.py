@@ -7,16 +7,17 @@ from itertools import zip_longest
 from typing import Literal, get_args
 
 from pytile.errors import CompileError
-from pytile.ir.dtypes import INT32
+from pytile.ir.dtypes import FLOAT32, INT32
 from pytile.ir.expressions import ONE, ZERO, Const
 from pytile.ir.statements import Reduce, ReduceOp, Scan
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_array, as_place, static_shape
+from pytile.language.core.arrays import Array, Element, as_array, as_place, as_source, static_shape
 from pytile.language.core.guards import require
 from pytile.language.core.hints import Hints, read_annotations
 from pytile.language.core.promotion import operate
 from pytile.language.core.serial_loops import each_position
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current, warn
 from pytile.language.core.values import Scalar, Value, index, static_int
 from pytile.language.core.views import Region, as_buffer, owner
@@ -27,25 +28,26 @@ from pytile.language.tiles.reducers import COMBINERS, identity
 from pytile.language.tiles.staging import copied, ordinary
 
 _KINDS = (*get_args(ReduceOp), "abssum")
+Output = Array | Element | None
 
 
 def reduce(
-    buffer: Array,
-    out: Array | Element,
+    buffer: Tile,
+    out: Output,
     reduce_type: ReduceOp | Literal["abssum"],
     dim: int,
     clear: bool,
     batch: int = 1,
     annotations: Hints = None,
-) -> None:
+) -> Array:
     """Reduces along `dim`, in the dtype of `out`, whose shape has that axis removed or set to 1.
 
-    Without `clear`, the old `out` is folded in too. `batch` is a hint.
+    Without `clear`, the old `out` is folded in too. With no `out`, it returns a new one. `batch` is a hint.
     """
-    out = as_output(out)
+    buffer = as_array(as_source(buffer), "the input of a reduction")
+    out = whole = _new_output(buffer, reduce_type, dim, clear) if out is None else as_output(out)
     keeps_nan = bool(read_annotations(annotations).get("nan_propagate"))
-    given = as_array(buffer, "the input of a reduction").storage.dtype
-    result = out.storage.dtype
+    given, result = buffer.storage.dtype, out.storage.dtype
     if reduce_type not in _KINDS:
         raise CompileError(f"there is no reduction {reduce_type!r}", f"choose from {', '.join(_KINDS)}")
     if reduce_type.startswith("bit") and (given.is_float or result.is_float):
@@ -59,78 +61,92 @@ def reduce(
         _reduce("max", _magnitudes(buffer, out), out, dim, clear)
     else:
         _reduce(reduce_type, buffer, out, dim, clear, keeps_nan and reduce_type in ("max", "min", "absmax"))
+    return whole
+
+
+def _new_output(src: Array, kind: str, dim: int, clear: bool) -> Array:
+    """Sums have at least 32 bits."""
+    if not clear:
+        raise CompileError("`clear=False` folds in the old `out`, but there is none", "pass `out`")
+    removed, kept = _results(static_shape(src, "the input of a reduction"), axis_of(dim, src))
+    dtype = src.storage.dtype
+    if kind.endswith("sum") and dtype.bits < INT32.bits:
+        dtype = FLOAT32 if dtype.is_float else INT32
+    out = scratch(kind, removed or kept, dtype, "local" if src.storage.scope == "local" else "local.fragment")
+    current().unnamed.add(out.storage)  # the author's name for it is better
+    return out
 
 
 def reduce_sum(
-    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
+    buffer: Tile, out: Output = None, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
+) -> Array:
     """T.reduce, for the sum."""
-    reduce(buffer, out, "sum", dim, clear, batch, annotations)
+    return reduce(buffer, out, "sum", dim, clear, batch, annotations)
 
 
 def reduce_max(
-    buffer: Array,
-    out: Array,
+    buffer: Tile,
+    out: Output = None,
     dim: int = -1,
     clear: bool = True,
     batch: int = 1,
     nan_propagate: bool = False,
     annotations: Hints = None,
-) -> None:
+) -> Array:
     """T.reduce, for the largest element. It skips NaN unless `nan_propagate`."""
-    reduce(buffer, out, "max", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
+    return reduce(buffer, out, "max", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
 
 
 def reduce_min(
-    buffer: Array,
-    out: Array,
+    buffer: Tile,
+    out: Output = None,
     dim: int = -1,
     clear: bool = True,
     batch: int = 1,
     nan_propagate: bool = False,
     annotations: Hints = None,
-) -> None:
+) -> Array:
     """T.reduce, for the smallest element. It skips NaN unless `nan_propagate`."""
-    reduce(buffer, out, "min", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
+    return reduce(buffer, out, "min", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
 
 
 def reduce_absmax(
-    buffer: Array,
-    out: Array,
+    buffer: Tile,
+    out: Output = None,
     dim: int = -1,
     clear: bool = True,
     batch: int = 1,
     nan_propagate: bool = False,
     annotations: Hints = None,
-) -> None:
+) -> Array:
     """T.reduce, for the largest magnitude. It skips NaN unless `nan_propagate`."""
-    reduce(buffer, out, "absmax", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
+    return reduce(buffer, out, "absmax", dim, clear, batch, {"nan_propagate": nan_propagate, **(annotations or {})})
 
 
-def reduce_abssum(buffer: Array, out: Array, dim: int = -1, batch: int = 1, annotations: Hints = None) -> None:
+def reduce_abssum(buffer: Tile, out: Output = None, dim: int = -1, batch: int = 1, annotations: Hints = None) -> Array:
     """T.reduce, for the sum of magnitudes."""
-    reduce(buffer, out, "abssum", dim, True, batch, annotations)
+    return reduce(buffer, out, "abssum", dim, True, batch, annotations)
 
 
 def reduce_bitand(
-    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
+    buffer: Tile, out: Output = None, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
+) -> Array:
     """T.reduce, for the `&` of integers or bools."""
-    reduce(buffer, out, "bitand", dim, clear, batch, annotations)
+    return reduce(buffer, out, "bitand", dim, clear, batch, annotations)
 
 
 def reduce_bitor(
-    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
+    buffer: Tile, out: Output = None, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
+) -> Array:
     """T.reduce, for the `|` of integers or bools."""
-    reduce(buffer, out, "bitor", dim, clear, batch, annotations)
+    return reduce(buffer, out, "bitor", dim, clear, batch, annotations)
 
 
 def reduce_bitxor(
-    buffer: Array, out: Array, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
+    buffer: Tile, out: Output = None, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
+) -> Array:
     """T.reduce, for the `^` of integers or bools."""
-    reduce(buffer, out, "bitxor", dim, clear, batch, annotations)
+    return reduce(buffer, out, "bitxor", dim, clear, batch, annotations)
 
 
 def _as_counted(src: Array, dst: Array, dim: int) -> tuple[Array, Array]:
@@ -256,27 +272,24 @@ def _reduce_in_each_thread(op: ReduceOp, src: Array, dst: Array, axis: int, clea
         total.store(folded)
 
 
-def cumsum(
-    src: Array, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None
-) -> None:
+def cumsum(src: Tile, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
     """Inclusive running sums along `dim` of a 1-D or 2-D shared buffer or fragment, in place without `dst`.
 
     With `reverse`, each element becomes the sum of itself and all that follow it.
     """
     read_annotations(annotations)
-    _scan("sum", src, src if dst is None else dst, dim, reverse)
+    _scan("sum", as_source(src), src if dst is None else dst, dim, reverse)
 
 
-def cummax(
-    src: Array, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None
-) -> None:
+def cummax(src: Tile, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
     """Like T.cumsum, for the running maximum."""
     read_annotations(annotations)
-    _scan("max", src, src if dst is None else dst, dim, reverse)
+    _scan("max", as_source(src), src if dst is None else dst, dim, reverse)
 
 
-def _scan(op: Literal["sum", "max"], src: Array, dst: Array, dim: int, reverse: bool) -> None:
-    scopes = [as_array(side, "an operand of a scan").storage.scope for side in (src, dst)]
+def _scan(op: Literal["sum", "max"], src: Array, dst: Tile, dim: int, reverse: bool) -> None:
+    src, dst = (as_array(side, "an operand of a scan") for side in (src, dst))
+    scopes = [side.storage.scope for side in (src, dst)]
     if scopes[0] not in ("shared", "fragment"):
         raise CompileError(
             f"a scan works in shared memory or fragments, but `{src.name}` is {scopes[0]}",

@@ -9,9 +9,10 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ, INT32, UINT32
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_array, static_shape
+from pytile.language.core.arrays import Array, Element, as_array, as_source, static_shape
 from pytile.language.core.dtypes import DTypeLike
 from pytile.language.core.serial_loops import counted
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, extents, index, static_int
 from pytile.language.scalars import maths
@@ -27,18 +28,18 @@ Ranked = Callable[[At], tuple[Value, Value]]  # the key and the tag of the eleme
 _SORTABLE = (*DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ)
 
 
-def reduce_argmax(buffer: Array, out: Array | Element, dim: int = -1) -> None:
+def reduce_argmax(buffer: Tile, out: Array | Element, dim: int = -1) -> None:
     """The index of the first largest element along `dim`, or of the first NaN. `out` has the shape of a reduction's."""
     _first("T.reduce_argmax", buffer, out, dim, largest=True)
 
 
-def reduce_argmin(buffer: Array, out: Array | Element, dim: int = -1) -> None:
+def reduce_argmin(buffer: Tile, out: Array | Element, dim: int = -1) -> None:
     """Like T.reduce_argmax, for the first smallest element, or the first NaN."""
     _first("T.reduce_argmin", buffer, out, dim, largest=False)
 
 
 def topk(
-    src: Array, values: Array | None = None, indices: Array | None = None, dim: int = -1, largest: bool = True
+    src: Tile, values: Array | None = None, indices: Array | None = None, dim: int = -1, largest: bool = True
 ) -> None:
     """The first k elements of T.sort(descending=largest), where k is the outputs' length along `dim`."""
     rows = _Rows("T.topk", src, dim)
@@ -55,19 +56,19 @@ def topk(
 
 
 def sort(
-    src: Array, values: Array | None = None, indices: Array | None = None, dim: int = -1, descending: bool = False
+    src: Tile, values: Array | None = None, indices: Array | None = None, dim: int = -1, descending: bool = False
 ) -> None:
     """A stable sort along `dim`, in which NaN is the largest. With neither output, it sorts `src` in place."""
     rows = _Rows("T.sort", src, dim)
-    values = src if values is None and indices is None else values
+    values = as_array(src, "what T.sort sorts in place") if values is None and indices is None else values
     rows.write_first(rows.length, values, indices, bool(static_int(descending, "`descending`")))
 
 
-def _first(name: str, src: Array, out: Array | Element, dim: int, largest: bool) -> None:
+def _first(name: str, src: Tile, out: Array | Element, dim: int, largest: bool) -> None:
     rows, out = _Rows(name, src, dim), as_output(out)
     check_reduced_shape(rows.shape, rows.axis, out)
     rows.check_output(out, is_indices=True)
-    order = Order(src.storage.dtype, rows.length, largest, nan_first=True, keeps_values=False)
+    order = Order(rows.dtype, rows.length, largest, nan_first=True, keeps_values=False)
     words, least = rows.packed(order, 1)[0], rows.tile("least", 1, UINT32)
     reduce_min(words, least, rows.axis)
     with rows.each(1) as at:
@@ -78,8 +79,9 @@ def _first(name: str, src: Array, out: Array | Element, dim: int, largest: bool)
 class _Rows:
     """A tile, as rows that run along one of its axes."""
 
-    def __init__(self, operation: str, src: Array, dim: int) -> None:
-        self._operation, self._src = operation, as_array(src, f"the input of {operation}")
+    def __init__(self, operation: str, tile: Tile, dim: int) -> None:
+        src = as_array(as_source(tile), f"the input of {operation}")
+        self._operation, self._src, self.dtype = operation, src, src.storage.dtype
         self.shape, self.axis = static_shape(src, f"the input of {operation}"), axis_of(dim, src)
         self.length = self.shape[self.axis]
         self._check_scope(src)

@@ -11,16 +11,16 @@ from pytile.ir import expressions as ir
 from pytile.language.control.branches import Select
 from pytile.language.core.arrays import Array, Element, Gathered, as_array
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
-from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.promotion import common_dtype, typed
+from pytile.language.core.tile_expressions import Elementwise, elementwise
 from pytile.language.core.values import ElementType, Index, Scalar, StaticInt, Value, term
 from pytile.language.core.views import Range
 from pytile.language.scalars import elementary, maths
 from pytile.language.scalars.conversions import Cast
 
 
-def _node(function: Callable[[Any, Any], Any]) -> Callable[..., Value]:
-    @tvm_keywords
+def _node(function: Callable[[Any, Any], Any]) -> Elementwise[[Scalar, Scalar], Value]:
+    @elementwise
     def node(a: Scalar, b: Scalar) -> Value:
         """The operator of this name. Its result is a device value, even for two Python numbers."""
         left = a if isinstance(a, Value) or isinstance(b, Value) else Value(typed(term(a)))
@@ -39,6 +39,7 @@ FloorDiv, FloorMod, Min, Max = map(_node, (maths.floordiv, maths.floormod, maths
 EQ, NE, LT, LE, GT, GE = map(_node, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge))
 
 
+@elementwise
 def where(condition: Scalar, x: Scalar | None = None, y: Scalar | None = None) -> Any:
     """T.Select, under NumPy's name."""
     if x is None or y is None:

@@ -23,6 +23,7 @@ from .origins import Origin, Origins
 from .spellings import callee, is_same, items, names_in, plain
 from .tiles import ATOMICS, OPERATIONS, copy
 from .transfers import Transfers
+from .whole_tiles import WholeTiles
 
 _MOST_ITERATIONS = 400
 _EXTREMES = {"max": Mode.RAISE, "min": Mode.LOWER}
@@ -106,10 +107,10 @@ def _as_update(stmt: ast.stmt) -> tuple[ast.expr, ast.expr, Mode] | None:
     return None
 
 
-def _has_barriers(stmt: ast.stmt) -> bool:
+def _has_barriers(stmt: ast.stmt, tiles: WholeTiles) -> bool:
     """Whether all threads surely go through its inner statements together."""
     inner = list(ast.walk(stmt))
-    if any(callee(node) in (*OPERATIONS, "Parallel") for node in inner):
+    if any(callee(node) in (*OPERATIONS, "Parallel") or tiles.is_assignment(node) for node in inner):
         return True
     is_counted = isinstance(stmt, ast.For) and all(isinstance(bound, ast.Constant) for bound in stmt.iter.args)
     return is_counted and not any(isinstance(node, ast.Break | ast.Continue) for node in inner)
@@ -130,7 +131,7 @@ def _persistent_order(domain: list[int], group_size: int) -> list[tuple[int, ...
 class _Interpreter(Evaluator):
     def __init__(self, origins: Origins) -> None:
         super().__init__()
-        self._origins, self._flags = origins, Flags(self)
+        self._origins, self._flags, self._tiles = origins, Flags(self), WholeTiles(self, self._view)
         self._conflicts: Conflicts | None = None  # within T.Parallel
         self._serialized = 0  # iterations
         self.lines_run: set[int] = set()
@@ -154,7 +155,7 @@ class _Interpreter(Evaluator):
             self.lines_run.add(stmt.lineno)
             self.line = stmt.lineno
             if stmt not in self._barriers:
-                self._barriers[stmt] = _has_barriers(stmt) or self._is_uniform_store(stmt)
+                self._barriers[stmt] = _has_barriers(stmt, self._tiles) or self._is_uniform_store(stmt)
             claims = self.claims
             if claims is None and not self._barriers[stmt]:
                 self.claims = {}
@@ -174,6 +175,9 @@ class _Interpreter(Evaluator):
 
     def _statement(self, stmt: ast.stmt, is_in_step: bool) -> None:
         match stmt:
+            case _ if self._tiles.is_assignment(stmt):
+                require(len(self.active) == self.lanes and self.outer_locals is None, "some threads miss an assignment")
+                self._tiles.assign(stmt)
             case ast.Assign() | ast.AugAssign() if (update := _as_update(stmt)) and self._counts_all(*update):
                 self._fold(*update)
             case ast.AugAssign(ast.Subscript()) | ast.Expr() if self._runs_once(stmt):
@@ -243,7 +247,7 @@ class _Interpreter(Evaluator):
             return False
         match stmt:
             case ast.Expr(ast.Call(_, [target, value]) as call) if callee(call) in ATOMICS:
-                is_once = not any(map(self._is_tile, call.args)) and Origin.FRAGMENT in self._origins.of(value)
+                is_once = not any(map(self._tiles.is_tile, call.args)) and Origin.FRAGMENT in self._origins.of(value)
             case ast.AugAssign(target, _, value):
                 is_once = self.buffer(target)[0].scope in ("global", "shared")
             case _:
@@ -358,7 +362,7 @@ class _Interpreter(Evaluator):
         if name.startswith("atomic_") and call.args[2:]:  # it has a memory order
             self._flags.release(call)
             return
-        if name in ATOMICS and not any(map(self._is_tile, call.args)):
+        if name in ATOMICS and not any(map(self._tiles.is_tile, call.args)):
             self._fold(*call.args, ATOMICS[name])
             return
         require(len(self.active) == self.lanes and self.outer_locals is None, "some threads miss a tile operation")
@@ -370,17 +374,14 @@ class _Interpreter(Evaluator):
         numbers = [uniform(self.value(argument)) for argument in call.args[tiles:]]
         OPERATIONS[name](*map(self._view, call.args[:tiles]), *numbers, **options)
 
-    def _is_tile(self, node: ast.expr) -> bool:
-        if isinstance(node, ast.Name):
-            return bool(getattr(self.names[node.id], "shape", ()))
-        return any(isinstance(inner, ast.Slice) for inner in ast.walk(node))
-
     def _view(self, node: ast.expr) -> View:
         def position(key: ast.expr | None, default: int = 0) -> int:
             value = self.value(key) if key else number(default)
             require(not value.is_static or value.data >= 0, "a constant counts from the end")
             return uniform(value)
 
+        if not isinstance(node, ast.Name | ast.Subscript):
+            return self._tiles.held(node)
         buffer, keys = self.buffer(node)
         keys = keys or [ast.Slice()] * len(buffer.shape)
         origin = tuple(position(key.lower if isinstance(key, ast.Slice) else key) for key in keys)

@@ -7,7 +7,20 @@ import random
 from collections.abc import Callable, Sequence
 
 from ..draft import Draft
-from . import counts, integers, mainloops, ordering, patches, python, ranges, sorting, sparse, updates, vectors
+from . import (
+    counts,
+    integers,
+    mainloops,
+    ordering,
+    patches,
+    python,
+    ranges,
+    sorting,
+    sparse,
+    updates,
+    vectors,
+    whole_tiles,
+)
 
 FAMILIES: dict[str, Callable[[Draft], None]] = {
     step.__name__: step
@@ -23,9 +36,19 @@ FAMILIES: dict[str, Callable[[Draft], None]] = {
         sparse.sparse_gemm,
         mainloops.mainloop,
         patches.convolution,
+        whole_tiles.tile_expressions,
     )
 }
-_WEIGHTS = {"scatter": 3, "mainloop": 3, "block_hand_off": 2, "lookup": 2, "reducer": 2, "in_order": 2, "nest": 0.5}
+_WEIGHTS = {
+    "scatter": 3,
+    "mainloop": 3,
+    "block_hand_off": 2,
+    "lookup": 2,
+    "reducer": 2,
+    "in_order": 2,
+    "tile_expressions": 3,
+    "nest": 0.5,
+}
 
 
 def families_for(seed: int, among: Sequence[str] | None = None) -> list[str]:

@@ -1,0 +1,59 @@
+"""Reads what stands in a tile's brackets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any
+
+from pytile.errors import CompileError
+from pytile.ir.arithmetic.facts import Facts
+from pytile.ir.expressions import ONE, ZERO, Const, Expr, as_index
+from pytile.language.core.promotion import operate
+from pytile.language.core.trace import current
+from pytile.language.core.values import BaseTile, Index, index
+
+AxisKey = Index | slice | EllipsisType | None
+Key = AxisKey | tuple[AxisKey, ...]
+
+
+def axis_keys(key: Key, tile: BaseTile) -> list[Any]:
+    """An index or a slice for each axis, and None for each new one. After a slice, the last axes may be left out."""
+    keys: list[Any] = list(key) if isinstance(key, tuple | list) else [key]
+    if not any(it is ... for it in keys) and any(it is None or isinstance(it, slice) for it in keys):
+        keys.append(...)
+    gaps = [place for place, it in enumerate(keys) if it is ...]
+    rank, given = len(tile.shape), sum(it is not None and it is not ... for it in keys)
+    if len(gaps) > 1 or given > rank or (given < rank and not gaps):
+        raise CompileError(
+            f"{tile!r} has shape {tile.shape}, so it needs {rank} indices, not {given}",
+            "give each axis an index or a slice; `:` takes all of one, and a single `...` all the others",
+        )
+    for place in gaps:
+        keys[place : place + 1] = [slice(None)] * (rank - given)
+    return keys
+
+
+def span(key: slice, size: Expr, position: Callable[[Any], Expr]) -> tuple[Expr, Expr]:
+    """A slice's start and length. `position` reads one of its bounds."""
+    if key.step is not None and index(key.step) != ONE:
+        raise CompileError("a slice cannot have a step", "gather the elements in a T.Parallel loop")
+    start = ZERO if key.start is None else position(key.start)
+    stop = size if key.stop is None else position(key.stop)
+    # Names are looked through, but not the ranges of loops: a mask must stay one when the grid has a single block.
+    extent = operate("-", stop, start)
+    known = Facts().constant(current().facts.expand(extent))
+    return start, Facts().simplify(extent) if known is None else as_index(max(known, 0))
+
+
+def checked_span(key: Any, size: Expr, tile: BaseTile) -> tuple[Expr, Expr]:
+    """Of an index or a slice of a tile expression, which has no buffer to guard it."""
+
+    def position(bound: Index) -> Expr:
+        at = current().pin(index(bound), "start")
+        return operate("+", size, at) if isinstance(at, Const) and at.value < 0 else at
+
+    start, extent = span(key, size, position) if isinstance(key, slice) else (position(key), ONE)
+    if any(map(current().facts.proves, (start < 0, operate("+", start, extent) > size))):
+        raise CompileError(f"this reaches outside {tile!r}", "only global tensors are guarded: keep within the shape")
+    return start, extent
