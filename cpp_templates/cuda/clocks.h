@@ -3,9 +3,10 @@
 
 namespace tl {
 
+// ptxas reads the 32-bit clock into a uniform register, which takes longer.
 TL_INLINE u32 sm_cycles() {
-  u32 now;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  u64 now;
+  asm volatile("mov.u64 %0, %%clock64;" : "=l"(now));
   return now;
 }
 // The same on every SM. It may move in steps of a microsecond.

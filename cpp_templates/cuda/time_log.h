@@ -33,7 +33,7 @@ template <int Site> TL_INLINE void log_time(u32 *at, u32 *log, int length) {
 TL_INLINE void end_timeline(u32 *at, u32 *log, int length) { log_pair(at, log, length, ~0u, gpu_nanoseconds()); }
 
 // Sums. A store at each read slows a mainloop by up to a quarter, so these add up only one site, and each site gets a
-// launch. All of a warp's lanes have the same values, so ptxas can keep them in uniform registers.
+// launch.
 
 enum { kSiteCycles, kFirstRead, kLastRead, kFirstNanoseconds };
 
