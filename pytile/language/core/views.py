@@ -186,7 +186,7 @@ def store(buffer: Storage, at: Position, value: Expr) -> None:
     with guarded(guard):
         if isinstance(buffer, RecastView):
             _store_recast(buffer, at, value)
-        elif reducer := current().reducers.get(buffer):
+        elif (reducer := current().reducers.get(buffer)) is not None:
             reducer.assign(at, value)
         elif buffer.scope == "local" and (choice := _choice_to_keep(Load(buffer, at), value)) is not None:
             # A compaction's cursor lies past the end of a full array, where C++ forbids even a store of what is there.

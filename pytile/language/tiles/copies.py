@@ -109,7 +109,7 @@ def _overwriting(target: Region) -> Iterator[None]:
     reducers = current().reducers
     reducer = reducers.pop(owner(target.buffer), None)
     yield
-    if reducer:
+    if reducer is not None:
         reducers[reducer.storage], reducer.is_final = reducer, False
 
 

@@ -120,7 +120,7 @@ def reducer_init(reducer: Array, init: Scalar | None = None) -> None:
 def reducer_update(target: Element, value: Scalar) -> None:
     """Folds a value into an element, once for each parallel iteration or, outside such a loop, for each thread."""
     target = as_place(target)
-    if not isinstance(target, Element) or not (reducer := current().reducers.get(owner(target.storage))):
+    if not isinstance(target, Element) or (reducer := current().reducers.get(owner(target.storage))) is None:
         raise CompileError(f"{target!r} is not an element of a reducer", "write T.reducer_update(reducer[i], value)")
     target.store(reducer.combine(target, target.dtype(value)))
 
