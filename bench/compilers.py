@@ -34,5 +34,13 @@ def load(file: Path, compiler: str) -> ModuleType:
 
 
 def factory(file: str, name: str) -> Callable[..., Kernel]:
-    """A jit function of a file under this folder, which takes the compiler before its own arguments."""
-    return lambda compiler, *arguments: getattr(load(Path(__file__).parent / file, compiler), name)(*arguments)
+    """A jit function of a file under this folder, which takes the compiler before its own arguments.
+
+    Given the compiler alone, it gives the function itself.
+    """
+
+    def build(compiler: str, *arguments: Any) -> Kernel:
+        function: Callable[..., Kernel] = getattr(load(Path(__file__).parent / file, compiler), name)
+        return function(*arguments) if arguments else function
+
+    return build

@@ -127,20 +127,24 @@ class Trial:
         """What is timed for this job. It raises if the result is wrong."""
         if job not in self._checked:
             if job.who in COMPILERS:
-                built = kernel(self._settings, job)
-                if DEVICE == "cuda":  # the simulator poisons new outputs by itself
-                    self._bind(poisoning(built))()
-                call = self._bind(built)
+                self._checked[job] = self.checked_kernel(kernel(self._settings, job))
             else:
                 call = _library_call(self.load, job, self.inputs)
-            self._poison_written()
-            result = call()
-            if job.who != "bare":
-                self.check(result)
-            self._checked[job] = call
+                self._poison_written()
+                result = call()
+                if job.who != "bare":
+                    self.check(result)
+                self._checked[job] = call
         return self._checked[job]
 
-    def _bind(self, built: Kernel) -> Call:
+    def checked_kernel(self, built: Kernel) -> Call:
+        if DEVICE == "cuda":  # the simulator poisons new outputs by itself
+            self.bind(poisoning(built))()
+        self._poison_written()
+        self.check((call := self.bind(built))())
+        return call
+
+    def bind(self, built: Kernel) -> Call:
         return partial(self.load.call, built, *self.inputs) if self.load.call else partial(built, *self.inputs)
 
     def _poison_written(self) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, overload
+from weakref import WeakSet
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
+from pytile.analysis.coverage import Coverage, coverage
 from pytile.autotuner.candidates import (
+    Call,
     Candidate,
     Config,
     Configs,
@@ -19,9 +23,11 @@ from pytile.autotuner.candidates import (
     settings_for,
     tunables,
 )
+from pytile.autotuner.guided import GuidedSearch
+from pytile.autotuner.listed import ListedSearch
 from pytile.autotuner.options import Options
-from pytile.autotuner.search import Search
 from pytile.autotuner.trials import check_inputs_can_be_made_up, get_autotune_inputs
+from pytile.autotuner.wanted import Wanted
 from pytile.autotuner.winners import Winner
 from pytile.errors import ArgumentError
 from pytile.ir.function import PrimFunc
@@ -39,6 +45,17 @@ class _Choice:
     function: JITFunction[...]  # with the configuration's pass_configs
     config: Config
     winner: Winner | None  # None if the caller left nothing to tune
+    tuned_on: Coverage | None = None  # if made-up values may serve other sizes than they were checked at
+    fitting: WeakSet[JITKernel] = field(default_factory=WeakSet)
+
+    def fits(self, kernel: JITKernel) -> bool:
+        """Whether its tiles cover and divide all that they did in the search."""
+        if self.tuned_on and kernel not in self.fitting:
+            found, then = coverage(kernel.prim_func, {}), self.tuned_on
+            if not (found.short <= then.short and found.ragged <= then.ragged and found.overrun <= then.overrun):
+                return False
+            self.fitting.add(kernel)
+        return True
 
 
 class TunedFunction:
@@ -49,7 +66,7 @@ class TunedFunction:
     def __init__(
         self,
         function: JITFunction[...],
-        configs: Configs | Callable[..., Configs],
+        configs: Configs | Callable[..., Configs] | Wanted,
         do_not_specialize: Collection[str],
         options: Options,
     ) -> None:
@@ -59,7 +76,9 @@ class TunedFunction:
             raise ArgumentError(f"do_not_specialize names {min(unknown)!r}, which is not a parameter")
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self.do_not_specialize = function, options, do_not_specialize
-        self.configs = configs if callable(configs) else list(configs)
+        self.configs = configs if isinstance(configs, Wanted) or callable(configs) else list(configs)
+        if isinstance(configs, Wanted):
+            configs.check(function, options)
         parameters = function.signature.parameters.values()
         self._positional = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
         self._tuner_cache: dict[object, _Choice] = {}  # programs clear it by this name, which is TileLang's
@@ -102,8 +121,9 @@ class TunedFunction:
 
     def tuned_call(self, *args: Any, **kwargs: Any) -> tuple[JITFunction[...], tuple[Any, ...], dict[str, Any]]:
         """The winner's call of the jit function, while torch traces. A search makes up data for fake tensors."""
+        are_real = not any(map(is_fake, (*args, *kwargs.values())))
         with outside_the_trace():
-            choice, _ = self._tune(example(args), {name: example(value) for name, value in kwargs.items()})
+            choice, _ = self._tune(example(args), {name: example(value) for name, value in kwargs.items()}, are_real)
         fixed = self._fixed(self._given(args, kwargs))
         return choice.function, *self._completed(args, kwargs, keywords(choice.config, fixed))
 
@@ -112,7 +132,7 @@ class TunedFunction:
             return dict(zip(self._positional, args, strict=False)) | kwargs
         return self.function.signature.bind_partial(*args).arguments | kwargs
 
-    def _tune(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Choice, JITKernel]:
+    def _tune(self, args: tuple[Any, ...], kwargs: dict[str, Any], are_real: bool = True) -> tuple[_Choice, JITKernel]:
         given = self._given(args, kwargs)
         has_inputs = self.function.is_eager and any(isinstance(value, torch.Tensor) for value in given.values())
         # A call that the shared winner does not fit has a winner of its own.
@@ -125,9 +145,10 @@ class TunedFunction:
             except Exception as error:
                 if isinstance(error, ArgumentError) or not choice.winner:
                     raise
-                table, free = self._misfits, ()
+            if not (kernel and choice.fits(kernel)):
+                table, free, kernel = self._misfits, (), None
         if not (choice and kernel):
-            choice = self._choose(args, kwargs, given, has_inputs)
+            choice = self._choose(args, kwargs, has_inputs, are_real)
             kernel = self._compile(choice, args, kwargs, given)
             if self.function.is_eager:
                 self._run_time_params = {param.name: param for param in kernel.params}
@@ -162,13 +183,9 @@ class TunedFunction:
         names = sorted(given.keys() - free)
         return target.name, gpu, *((name, _static_part(given[name], self._run_time_params.get(name))) for name in names)
 
-    def _choose(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any], has_inputs: bool
-    ) -> _Choice:
-        function, fixed = self.function, self._fixed(given)
-        configs = checked(self.configs(*args, **kwargs) if callable(self.configs) else self.configs, function.signature)
-        if (names := tunables(configs)) and names <= fixed.keys():
-            return _Choice(function, {}, None)
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_inputs: bool, are_real: bool) -> _Choice:
+        function, given = self.function, self._given(args, kwargs)
+        fixed = self._fixed(given)
 
         def variant(config: Config) -> JITFunction[...]:
             return function.with_settings(**settings_for(config, function.settings))
@@ -178,27 +195,61 @@ class TunedFunction:
             own = variant(config)
             positional, named = self._completed(args, kwargs, keywords(config, fixed))
             trace = functools.partial(own.get_tir, *positional, **named)
-            return Candidate(config, own.settings, trace, functools.partial(own.compile, *positional, **named))
+            build = functools.partial(own.compile, *positional, **named)
+            return Candidate(config, own.settings, own.out_idx, trace, build)
 
-        configs = overridden(configs, fixed)
-        inputs = get_autotune_inputs()
-        if inputs is None and not self.options.supply_prog and has_inputs:
-            inputs = function.run_time_arguments(*args, **kwargs)
-        winner = Search(function.factory, given, [candidate(config) for config in configs], self.options, inputs).run()
-        return _Choice(variant(configs[winner.position]), configs[winner.position], winner)
+        call = Call(function.factory, given, candidate, get_autotune_inputs())
+        if call.inputs is None and not self.options.supply_prog and has_inputs:
+            call = replace(call, inputs=function.run_time_arguments(*args, **kwargs), has_real_inputs=are_real)
+        if isinstance(self.configs, Wanted):
+            wanted = self.configs.for_call(function, fixed, given)
+            if not (winner := GuidedSearch(call, self.options, wanted).run() if wanted.values else None):
+                return _Choice(function, {}, None)
+            tuned_on = coverage(candidate(winner.config).trace(), {}) if self.do_not_specialize else None
+            return _Choice(variant(winner.config), winner.config, winner, tuned_on)
+        configs = checked(self.configs(*args, **kwargs) if callable(self.configs) else self.configs, function.signature)
+        if (names := tunables(configs)) and names <= fixed.keys():
+            return _Choice(function, {}, None)
+        winner = ListedSearch(call, self.options, overridden(configs, fixed)).run()
+        return _Choice(variant(winner.config), winner.config, winner)
 
 
+@overload
+def autotune(function: JITFunction[...], /) -> TunedFunction: ...
+@overload
 def autotune(
-    *, configs: Configs | Callable[..., Configs], do_not_specialize: Collection[str] | None = None, **options: Any
-) -> Callable[[JITFunction[...]], TunedFunction]:
-    """Decorates a jit function, so that it tries each configuration and uses the fastest.
+    *names: str | Mapping[str, Iterable[Any]],
+    configs: Configs | Callable[..., Configs] | None = None,
+    do_not_specialize: Collection[str] | None = None,
+    **values_and_options: Any,
+) -> Callable[[JITFunction[...]], TunedFunction]: ...
+def autotune(
+    *names: Any,
+    configs: Configs | Callable[..., Configs] | None = None,
+    do_not_specialize: Collection[str] | None = None,
+    **values_and_options: Any,
+) -> TunedFunction | Callable[[JITFunction[...]], TunedFunction]:
+    """Decorates a jit function, so that it uses the fastest values of some parameters.
 
-    `configs` is a list of dicts of keyword arguments, or a function of the call's arguments that returns one. A change
-    in a parameter named in `do_not_specialize` starts no new search, unless the winner no longer compiles.
-    The other keywords are the fields of `Options`.
+    Give their names, or their values as keywords, as in `autotune("bm", "bn", threads=[128, 256])`. With neither, it
+    tunes the tile parameters that a call leaves out. Or give `configs`: a list of dicts of keyword arguments, or a
+    function of the call's arguments that returns one. A change in a parameter named in `do_not_specialize` starts no
+    new search, unless the winner no longer fits. The other keywords are the fields of `Options`.
     """
+    if names and callable(function := names[0]):
+        return autotune(*names[1:], configs=configs, do_not_specialize=do_not_specialize, **values_and_options)(
+            function
+        )
+    options = {it.name: values_and_options.pop(it.name) for it in fields(Options) if it.name in values_and_options}
+    wanted = Wanted.given(names, values_and_options)
+    if configs is not None and wanted.values:
+        raise ArgumentError(
+            f"{min(wanted.values)!r} is no option of autotune, and cannot be tuned beside configs",
+            f"put it in each configuration, or choose from {', '.join(it.name for it in fields(Options))}",
+        )
+    space = wanted if configs is None else configs
     return functools.partial(
-        TunedFunction, configs=configs, do_not_specialize=do_not_specialize or (), options=Options(**options)
+        TunedFunction, configs=space, do_not_specialize=do_not_specialize or (), options=Options(**options)
     )
 
 

@@ -24,6 +24,7 @@ class Options:
     max_mismatched_ratio: float | None = None
     warmup: float = 25  # milliseconds
     rep: float = 100  # milliseconds
+    budget: float | None = None  # seconds, for a search with no list
     timeout: float = 100  # seconds, for one run
     backend: Backend = "event"
     early_stop: bool = False
@@ -33,6 +34,10 @@ class Options:
     @property
     def tolerance(self) -> Tolerance:
         return Tolerance.given(self.rtol, self.atol, self.max_mismatched_ratio)
+
+    @property
+    def compares_candidates(self) -> bool:
+        return not (self.skip_check or self.ref_prog)
 
     @property
     def reference(self) -> Callable[..., Any] | None:

@@ -9,16 +9,21 @@ from typing import Any
 
 import torch
 
+from pytile.analysis.indexing import index_tensors
+from pytile.autotuner.candidates import Call
 from pytile.autotuner.options import Options
 from pytile.errors import ArgumentError, PytileError
-from pytile.ir.expressions import Var
+from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
 from pytile.ir.walk import variables
 from pytile.jit.kernel import JITKernel
 from pytile.profiler.comparison import Run, check_kernel, copies, listed, run_kernel, run_reference
-from pytile.profiler.inputs import expendable, input_params
+from pytile.profiler.inputs import device_of, expendable, generate, input_params, scratch_positions, varied
 from pytile.profiler.timing import Work, do_bench
+from pytile.runtime.params import KernelParam
+from pytile.runtime.signature import inputs_of
 
+_GLIMPSE = 8  # milliseconds
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune inputs", default=None)
 
 
@@ -56,29 +61,59 @@ def check_inputs_can_be_made_up(function: PrimFunc) -> None:
         )
 
 
+def made_up_indices(
+    call: Call, options: Options, function: PrimFunc, params: list[Buffer | Var]
+) -> ArgumentError | None:
+    """The error to give, if inputs that may be indices or lengths would be made up."""
+    is_real = call.has_real_inputs if call.inputs is not None else options.supply_prog
+    if is_real or not (found := [it for it in params if it in index_tensors(function)]):
+        return None
+    return ArgumentError(
+        f"{found[0].name} may hold indices or lengths, for which made-up data would not do",
+        "tune inside `with set_autotune_inputs(...)`, or give a supply_prog",
+        function.location,
+    )
+
+
 class Trials:
     """Candidates whose parameters agree, as most do, share their inputs and the reference's results."""
 
-    def __init__(self, options: Options, given: Sequence[Any] | None) -> None:
-        self.options, self.given = options, given
-        self.inputs: Sequence[Any] = ()
+    def __init__(self, options: Options, given: Sequence[Any] | None, varies: bool = False) -> None:
+        self.options, self.given, self._varies = options, given, varies
+        self.inputs: Sequence[Any] = given or ()
+        self.version = 0  # it changes with the data that candidates read
         self._expected = Run([], [])
-        self._prepared_for: str | None = None
+        self._prepared_for: list[str] | None = None
+
+    def supplied(self, params: list[Buffer | Var]) -> Sequence[Any]:
+        """The user's arguments for these parameters, if there are any."""
+        if self.given is None and self.options.supply_prog:
+            return listed(self.options.supply_prog([KernelParam.of(it) for it in params]))
+        return self.given or ()
 
     def prepare(self, kernel: JITKernel) -> None:
         """An error here lies in the user's supply or reference, and is no fault of the candidate's."""
-        params, options = input_params(kernel), self.options
-        if repr(params) == self._prepared_for:
+        signature, options = [repr(it) for it in input_params(kernel)], self.options
+        if signature == self._prepared_for:
             return
-        if self.given is not None:
-            self.inputs = self.given
-        elif options.supply_prog:
-            self.inputs = listed(options.supply_prog(params))
-        else:
-            self.inputs = kernel.get_profiler(options.supply_type).inputs()
+        if self.given is None and not options.supply_prog:
+            self._make_up(kernel, signature)
+        elif self.given is None or self._prepared_for is None:
+            self.inputs = self.supplied(inputs_of(kernel.prim_func, kernel.out_idx))
+            self.inputs = varied(kernel, self.inputs) if self._varies else self.inputs
+            self.version += 1
         if options.reference:
             self._expected = run_reference(options.reference, self.inputs)
-        self._prepared_for = repr(params)
+        self._prepared_for = signature
+
+    def _make_up(self, kernel: JITKernel, signature: list[str]) -> None:
+        """Only the tensors that have changed, so that a workspace's shape does not prevent a comparison."""
+        kept = dict(zip(self._prepared_for or (), self.inputs, strict=True))
+        supply = self.options.supply_type, device_of(kernel.target), dict[str, int]()
+        params = zip(signature, input_params(kernel), strict=True)
+        self.inputs = [kept[text] if text in kept else generate(param, *supply) for text, param in params]
+        changed = {at for at, text in enumerate(signature) if text not in kept}
+        self.version += bool(changed - {*scratch_positions(kernel)})
 
     def run_first(self, kernel: JITKernel) -> None:
         """Runs it on the GPU, and waits no longer than the timeout."""
@@ -104,6 +139,11 @@ class Trials:
             if glimpse > best * self.options.early_stop_factor:
                 return glimpse
         return self._time(run)
+
+    def glimpse(self, kernel: JITKernel, expected: float) -> float:
+        """A brief timing, of a kernel that should take about `expected` milliseconds."""
+        run, count = partial(kernel, *expendable(kernel, self.inputs)), min(max(int(_GLIMPSE / expected), 1), 15)
+        return float(do_bench(run, n_warmup=1, n_repeat=count, backend=self.options.backend, return_mode="median"))
 
     def time_reference(self) -> float | None:
         reference = self.options.ref_prog

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, Unpack
 
-from pytile.autotuner.candidates import Candidate, Config, Configs, checked, keywords, settings_for
+from pytile.autotuner.candidates import Call, Candidate, Config, Configs, checked, keywords, settings_for
+from pytile.autotuner.listed import ListedSearch
 from pytile.autotuner.options import Options
-from pytile.autotuner.search import Search
 from pytile.autotuner.trials import get_autotune_inputs
 from pytile.ir.function import PrimFunc
 from pytile.jit.kernel import JITKernel, OutIdx, Settings, check_settings, compile
@@ -69,12 +69,11 @@ class AutoTuner:
         budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
         options = {name: value for name, value in options.items() if name not in ABOUT_WORKERS}
         options |= {name: value for name, value in budgets.items() if value is not None}
-        candidates = [self._candidate(config) for config in self.configs]
-        winner = Search(self.fn, {}, candidates, replace(self.options, **options), get_autotune_inputs()).run()
-        config, kernel = self.configs[winner.position], candidates[winner.position].compile()
-        kernel.update_tuner_result(winner.latency, config, winner.ref_latency)
-        dropped = [(self.configs[position], reason) for position, reason in winner.dropped]
-        return AutotuneResult(kernel, config, winner.latency, winner.ref_latency, dropped)
+        call = Call(self.fn, {}, self._candidate, get_autotune_inputs())
+        winner = ListedSearch(call, replace(self.options, **options), self.configs).run()
+        kernel = self._candidate(winner.config).compile()
+        kernel.update_tuner_result(winner.latency, winner.config, winner.ref_latency)
+        return AutotuneResult(kernel, winner.config, winner.latency, winner.ref_latency, winner.dropped)
 
     __call__ = run
 
@@ -83,4 +82,4 @@ class AutoTuner:
             return self.fn(**keywords(config))
 
         settings = settings_for(config, self.settings)
-        return Candidate(config, settings, trace, lambda: compile(trace(), self.out_idx, **settings))
+        return Candidate(config, settings, self.out_idx, trace, lambda: compile(trace(), self.out_idx, **settings))

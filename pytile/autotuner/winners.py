@@ -2,33 +2,38 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any, ClassVar
 
 from pytile import version
 from pytile.autotuner.candidates import Config
 from pytile.autotuner.keys import described
 from pytile.runtime import cache
 
-FORMAT = 1
+Dropped = list[tuple[Config, str]]  # with the reasons
 
 
 @dataclass(frozen=True)
 class Winner:
-    position: int  # among the candidates
+    config: Config
     latency: float  # milliseconds
     ref_latency: float | None
-    dropped: list[tuple[int, str]]  # positions, with the reasons
+    dropped: Dropped
 
 
-class WinnerFile:
+class WinnerFile(ABC):
     """`fingerprint` covers what `key` cannot see, such as a helper's helpers, but only one release can compare it."""
 
-    def __init__(self, name: str, key: str, fingerprint: str, configs: list[Config]) -> None:
+    FORMAT: ClassVar[int]
+
+    def __init__(self, name: str, key: str, fingerprint: Callable[[Config], str | None]) -> None:
         self.stem = re.sub(r"\W", "", name, flags=re.ASCII)[:64]
         self.path = cache.folder() / "tuned" / f"{self.stem}-{key[:32]}.json"
-        self.fingerprint, self.configs = fingerprint, configs
+        self.fingerprint = fingerprint  # given the winner
 
     def load(self) -> Winner | None:
         """The key changes with things that no trace shows, such as a comment, so the fingerprint may find another."""
@@ -39,25 +44,67 @@ class WinnerFile:
         """None if the file is missing, damaged, of an unknown format, or out of date."""
         try:
             stored = json.loads(path.read_bytes())
-            position, reference = stored["position"], stored["ref_latency"]
-            dropped = [(at, reason) for at, reason in stored["dropped"]]
-            winner = Winner(
-                position, float(stored["latency"]), None if reference is None else float(reference), dropped
-            )
+            if stored["format"] != self.FORMAT:
+                return None
+            (config, dropped), reference = self._decoded(stored), stored["ref_latency"]
+            winner = Winner(config, float(stored["latency"]), None if reference is None else float(reference), dropped)
             is_inherited = path == self.path and stored["pytile"] != version.__version__
-            is_usable = (
-                stored["format"] == FORMAT
-                and stored["config"] == described(self.configs[position])
-                and all(type(at) is int and 0 <= at < len(self.configs) for at in [position, *dict(dropped)])
-                and (is_inherited or stored["fingerprint"] == self.fingerprint)
-            )
-        except (OSError, ValueError, LookupError, TypeError):
+            is_current = is_inherited or stored["fingerprint"] == self.fingerprint(config)
+            if stored["config"] != described(config) or not is_current:
+                return None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
-        if is_usable and is_inherited:
+        if is_inherited:
             self.store(winner)  # with this release's fingerprint, so that later edits are noticed
-        return winner if is_usable else None
+        return winner
 
     def store(self, winner: Winner) -> None:
-        header = {"format": FORMAT, "pytile": version.__version__, "fingerprint": self.fingerprint}
-        content = header | {"config": described(self.configs[winner.position])} | asdict(winner)
-        cache.keep(self.path, json.dumps(content, indent=2).encode() + b"\n")
+        header = {"format": self.FORMAT, "pytile": version.__version__, "fingerprint": self.fingerprint(winner.config)}
+        result = {"config": described(winner.config), "latency": winner.latency, "ref_latency": winner.ref_latency}
+        cache.keep(self.path, json.dumps(header | result | self._extras(winner), indent=2).encode() + b"\n")
+
+    @abstractmethod
+    def _decoded(self, stored: dict[str, Any]) -> tuple[Config, Dropped]: ...
+
+    def _extras(self, winner: Winner) -> dict[str, object]:
+        return {}
+
+
+class ListedFile(WinnerFile):
+    FORMAT = 1
+
+    def __init__(self, name: str, key: str, fingerprint: str, configs: list[Config]) -> None:
+        super().__init__(name, key, lambda _: fingerprint)
+        self._configs = configs
+
+    def _decoded(self, stored: dict[str, Any]) -> tuple[Config, Dropped]:
+        by_position = dict(enumerate(self._configs))
+        return by_position[stored["position"]], [(by_position[at], reason) for at, reason in stored["dropped"]]
+
+    def _extras(self, winner: Winner) -> dict[str, object]:
+        positions = {id(config): position for position, config in enumerate(self._configs)}
+        dropped = [(positions[id(config)], reason) for config, reason in winner.dropped]
+        return {"position": positions[id(winner.config)], "dropped": dropped}
+
+
+class GuidedFile(WinnerFile):
+    FORMAT = 2
+
+    def __init__(
+        self,
+        name: str,
+        key: str,
+        fingerprint: Callable[[Config], str | None],
+        choices: Mapping[str, Sequence[Any] | None],
+    ) -> None:
+        super().__init__(name, key, fingerprint)
+        self._choices = choices  # None for a made-up count
+
+    def _decoded(self, stored: dict[str, Any]) -> tuple[Config, Dropped]:
+        return {name: self._value(name, value) for name, value in stored["config"].items()}, []
+
+    def _value(self, name: str, stored: Any) -> object:
+        if name == "pass_configs":
+            return stored
+        choices = self._choices[name]
+        return choices[[described(it) for it in choices].index(stored)] if choices else int(stored)

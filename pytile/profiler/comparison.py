@@ -44,7 +44,7 @@ def check_kernel(kernel: CompiledKernel, inputs: Sequence[Any], expected: Run, t
     written = [at for at in written_positions(kernel) if isinstance(inputs[at], torch.Tensor)]
     # The reference may leave out a workspace or, if tolerances are given, all but the outputs, as in TileLang.
     optional = written if tolerance.fixed and outputs else scratch_positions(kernel)
-    needed = [at for at in written if at not in optional or not _same(expected.arguments[at], inputs[at])]
+    needed = [at for at in written if at not in optional or not same_bits(expected.arguments[at], inputs[at])]
     if len(wanted) == outputs + len(written):
         needed = written
     elif len(wanted) == outputs:
@@ -74,9 +74,14 @@ def listed(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, list | tuple) else [returned]
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bit for bit, since a workspace may hold NaN."""
     return torch.equal(*(it.detach().contiguous().view(-1).view(torch.uint8) for it in (a, b)))
+
+
+def poison_of(tensor: torch.Tensor) -> int:
+    """The byte that fills an output before a check: NaN, or an unlikely integer."""
+    return 0xFF if tensor.is_floating_point() else 0x7B
 
 
 class _PoisonedOutputs(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -89,5 +94,5 @@ class _PoisonedOutputs(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is torch.ops.aten.new_empty_strided.default:
-            result.untyped_storage().fill_(0xFF if result.is_floating_point() else 0x7B)
+            result.untyped_storage().fill_(poison_of(result))
         return result

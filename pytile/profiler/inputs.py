@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from pytile.analysis.indexing import index_tensors
 from pytile.errors import ArgumentError
 from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.dtypes import POINTER
 from pytile.ir.effects import accesses
-from pytile.ir.expressions import Var
+from pytile.ir.expressions import Buffer, Var
 from pytile.ir.walk import variables
 from pytile.language.core.values import Index, Value
 from pytile.profiler.kernels import CompiledKernel
@@ -89,6 +90,30 @@ def expendable(kernel: CompiledKernel, inputs: Sequence[Any]) -> list[Any]:
         copied_with_strides(one) if position in written and isinstance(one, torch.Tensor) else one
         for position, one in enumerate(inputs)
     ]
+
+
+def varied(kernel: CompiledKernel, inputs: Sequence[Any]) -> list[Any]:
+    """With made-up data for each tensor that is all one value, as a warm-up's may be. Indices are left as they are."""
+    kept = index_tensors(kernel.prim_func) | kernel.program.written
+
+    def vary(param: Buffer | Var, one: Any) -> Any:
+        if isinstance(param, Var) or param in kept or param.dtype == POINTER or not _is_constant(one):
+            return one
+        supply = KernelParam.of(param), TensorSupplyType.Auto, one.device
+        return copied_with_strides(one, lambda span: _numbers(len(span), *supply).view(one.dtype))
+
+    return list(map(vary, inputs_of(kernel.prim_func, kernel.out_idx), inputs))
+
+
+def _is_constant(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.numel() < 2:
+        return False
+    bits = as_bits(value)
+    return bool(bits.min() == bits.max())
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64))
 
 
 def _unknown(extents: Sequence[Index], sizes: Sizes) -> list[str]:

@@ -61,7 +61,8 @@ def do_bench(
             scratch.fill_(1)
 
         flush()
-        each = _cost_with_flush(fn, flush)
+        needs_estimate = not (n_warmup and n_repeat) or early_stop_baseline is not None
+        each = _cost_with_flush(fn, flush) if needs_estimate else math.nan
         if early_stop_baseline is not None and each > early_stop_baseline:
             times = [each]
         else:

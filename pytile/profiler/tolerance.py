@@ -32,7 +32,7 @@ class Tolerance:
         """`rounding` is the relative error of the coarsest step that led to `actual`, if that is known."""
         if actual.shape != expected.shape:
             raise AssertionError(f"{name} has the shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
-        ours, theirs = _comparable(actual, expected)
+        ours, theirs = comparable(actual, expected)
         if self.fixed:
             rtol, atol = self.fixed
             wrong = ~torch.isclose(ours, theirs, rtol, atol, equal_nan)
@@ -47,6 +47,12 @@ class Tolerance:
             _require(
                 wrong, self.max_mismatched_ratio or 0, ours, theirs, name, "pass rtol and atol if this is only rounding"
             )
+
+    def outliers(self, actual: Tensor, expected: Tensor, rounding: float) -> Tensor:
+        """Which elements are outside both the default tolerance and the caller's."""
+        wrong = _beyond_rounding(actual, expected, rounding, equal_nan=True)
+        ours, theirs = comparable(actual, expected)
+        return wrong & ~torch.isclose(ours, theirs, *self.fixed) if self.fixed else wrong
 
 
 def rounding_of(dtype: torch.dtype) -> float:
@@ -70,7 +76,7 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != _FLOAT4_PAIRS
 
 
-def _comparable(*tensors: Tensor) -> list[Tensor]:
+def comparable(*tensors: Tensor) -> list[Tensor]:
     """torch has little arithmetic on 8-bit floats and wide unsigned integers, and rounds a difference of halves."""
     if all(_is_float(it) and it.dtype != torch.float64 for it in tensors):
         common = torch.float32
@@ -83,7 +89,7 @@ def _comparable(*tensors: Tensor) -> list[Tensor]:
 
 def _beyond_rounding(actual: Tensor, expected: Tensor, rounding: float | None, equal_nan: bool) -> Tensor:
     """An integer, an infinity and a NaN each match only their like."""
-    ours, theirs = _comparable(actual, expected)
+    ours, theirs = comparable(actual, expected)
     differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan() & equal_nan)
     if not _is_float(actual) or not differs.any():
         return differs

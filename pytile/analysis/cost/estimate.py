@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -113,15 +114,20 @@ def estimate(
     return _estimate(kernel, target, gpu or target.gpu, registers, sizes or {}, MANY)
 
 
-def rough_estimate(kernel: Kernel, target: Target, facts: Facts) -> Estimate:
-    """From few samples, so that every compile can afford it, and with run-time sizes that fill the GPU."""
+def rough_estimate(
+    kernel: Kernel, target: Target, facts: Facts, given: Mapping[Var, int] | None = None, is_interior: bool = False
+) -> Estimate:
+    """From few samples, so that every compile can afford it. Run-time sizes that are not given fill the GPU.
+
+    With `is_interior`, an edge tile costs as much as any, so it does not matter which the samples fall on.
+    """
     for size in (USUAL_SIZE, USUAL_SIZE * 64):
         sizes = {var: min(max(size, (known := facts.bounds(var)).low), known.high) for var in _sizes_in(kernel)}
-        sizes |= unit_steps(named_buffers(*kernel.body))
+        sizes |= {**unit_steps(named_buffers(*kernel.body)), **(given or {})}
         samples = Samples.of_threads(kernel.thread, np.arange(1), sizes)
         if math.prod(int(samples.guess(extent)) for extent in kernel.grid) >= _FULL_GRID:
             break
-    return _estimate(kernel, target, target.gpu, None, sizes, FEW)
+    return _estimate(kernel, target, target.gpu, None, sizes, FEW, is_interior)
 
 
 def _sizes_in(kernel: Kernel) -> set[Var]:
@@ -130,9 +136,17 @@ def _sizes_in(kernel: Kernel) -> set[Var]:
 
 
 def _estimate(
-    kernel: Kernel, target: Target, gpu: Gpu, registers: int | None, sizes: Mapping[Var, int], count: int
+    kernel: Kernel,
+    target: Target,
+    gpu: Gpu,
+    registers: int | None,
+    sizes: Mapping[Var, int],
+    count: int,
+    is_interior: bool = False,
 ) -> Estimate:
-    samples = Samples.of_threads(kernel.thread, np.arange(kernel.threads), sizes, count)
+    samples = replace(
+        Samples.of_threads(kernel.thread, np.arange(kernel.threads), sizes, count), is_interior=is_interior
+    )
     grid = [min(max(1, int(samples.guess(extent))), _LARGEST_GRID) for extent in kernel.grid]
     limits = resident_blocks(
         target, kernel.threads, kernel.shared_bytes, registers or reported_registers(kernel, target)

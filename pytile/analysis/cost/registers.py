@@ -7,7 +7,7 @@ from pytile.ir.effects import own_accesses, touched
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
 from pytile.ir.liveness import Liveness
-from pytile.ir.statements import Block, For, Gemm, Invoke, MoveRegisters
+from pytile.ir.statements import Block, For, Gemm, Invoke, MoveRegisters, Reduce
 from pytile.ir.walk import statements
 from pytile.math import cdiv
 from pytile.targets import Target
@@ -42,18 +42,22 @@ def reported_registers(kernel: Kernel, target: Target) -> int:
     most = registers_at_entry(kernel.threads, target)
     if any(isinstance(stmt, MoveRegisters) for stmt in statements(kernel.body)):
         return most
-    registers, fused = Registers(kernel), _only_reduced(kernel.body)
-    peak = max((registers.of(live - fused) for live in set(registers.liveness.before.values())), default=0)
     has_gemms = any(isinstance(stmt, Gemm) for stmt in statements(kernel.body))
     overhead = _PLAIN_OVERHEAD * (2 if has_gemms else 1)  # a mainloop also keeps stages, phases and descriptors
-    return min(most, max(_FREE_REGISTERS, peak + overhead))
+    return min(most, max(_FREE_REGISTERS, held_registers(kernel) + overhead))
+
+
+def held_registers(kernel: Kernel) -> int:
+    """The most that a thread's fragments take at once."""
+    registers, fused = Registers(kernel), _only_reduced(kernel.body)
+    return max((registers.of(live - fused) for live in set(registers.liveness.before.values())), default=0)
 
 
 def _only_reduced(body: Block) -> set[Buffer]:
     """Such as the squares of a norm. Each element is folded as soon as it is computed, so they are never all held."""
     reduced, others = set[Buffer](), set[Buffer]()
     for stmt in statements(body):
-        is_reduction = isinstance(stmt, Invoke) and stmt.intrinsic.reduces
+        is_reduction = isinstance(stmt, Reduce) or (isinstance(stmt, Invoke) and stmt.intrinsic.reduces)
         used = (it.buffer for it in own_accesses(stmt) if not it.writes or isinstance(stmt, Gemm))
         (reduced if is_reduction else others).update(used)
     return reduced - others

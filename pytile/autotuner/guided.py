@@ -1,0 +1,263 @@
+"""The search with no list. The cost model ranks the space, and each round of timings corrects it for the next."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, as_completed
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from itertools import chain, islice
+
+from pytile.autotuner import keys
+from pytile.autotuner.agreement import Evidence
+from pytile.autotuner.candidates import Call, Config
+from pytile.autotuner.fingerprints import fingerprint
+from pytile.autotuner.options import Options
+from pytile.autotuner.ranking import Ranking
+from pytile.autotuner.roles import largest_tensor
+from pytile.autotuner.sandbox import Sandbox, needs_sandbox
+from pytile.autotuner.search import Search, log
+from pytile.autotuner.space import SWITCHES, Point
+from pytile.autotuner.surrogate import most_promising
+from pytile.autotuner.survey import Survey, first_trace
+from pytile.autotuner.trials import Trials, TuningError, check_inputs_can_be_made_up, made_up_indices
+from pytile.autotuner.wanted import Wanted
+from pytile.autotuner.winners import GuidedFile, Winner
+from pytile.jit.kernel import JITKernel
+from pytile.jit.workers import Pool, WorkerError
+from pytile.runtime import devices
+
+_MOST_WORKERS = 16
+_RATINGS = 32  # in each step on the model, if there are cores for them
+_STEPS = 4  # on the model alone, before anything is built
+_PATIENCE = 32  # candidates in a row that gain nothing
+_GAIN = 0.99
+_FINALISTS, _FINAL_ROUNDS, _CLOSE = 5, 5, 1.06
+_MOST_SIMULATED = 2**17  # elements of a tensor
+_SHOWN = 3  # reasons, and configurations for each
+
+
+class GuidedSearch(Search[Point]):
+    def __init__(self, call: Call, options: Options, wanted: Wanted) -> None:
+        super().__init__(call, options, Trials(options, call.inputs, varies=options.compares_candidates))
+        self._wanted, self._workers = wanted, min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        self._budget = max(20, 120 / self._workers) if options.budget is None else options.budget
+        self._kernels: dict[Point, JITKernel] = {}
+        self._sandbox = Sandbox()
+
+    def _config(self, key: Point) -> Config:
+        return self._space.config(key)
+
+    def _evidence(self, key: Point, kernel: JITKernel | None = None) -> Evidence:
+        flaws, doubts = self._evidence_from(self._config(key), self._ranking.ratings[key].coverage)
+        doubts |= {"an odd extent"} if self._space.odd_extents(key) else set()
+        if self.agreement.may_differ:  # nothing else would show that a made-up value is wrong
+            flaws |= doubts - {"not the default"}
+        return Evidence(flaws, doubts)
+
+    def _file(self, circumstances: tuple[object, ...], options: Options) -> GuidedFile:
+        settings = [self.call.candidate({}).settings.get(name) for name in ("pass_configs", "compile_flags")]
+        circumstances = self._wanted.values, self._wanted.is_inferred, settings, *circumstances
+
+        def digest(config: Config) -> str | None:
+            with suppress(Exception):
+                return fingerprint([self.call.candidate(config).trace(), options, keys.described(circumstances)])
+            return None
+
+        choices = self._wanted.values
+        return GuidedFile(self.name, keys.key(self.call.function, self.call.arguments, *circumstances), digest, choices)
+
+    @contextmanager
+    def _ranked(self, count: int, deadline: float) -> Iterator[None]:
+        """Finds the space, and descends on the model by steps of `count` ratings."""
+        base, function = first_trace(self.call, self._wanted)
+        params = self.call.candidate(base).inputs_of(function)
+        if self.call.inputs is None and not self.options.supply_prog:
+            check_inputs_can_be_made_up(function)
+        if error := made_up_indices(self.call, self.options, function, params):
+            raise error
+        sizes = self.call.candidate(base).sizes_in(function, self.trials.supplied(params))
+        survey = Survey(self.call, self._wanted, base, sizes, self.target)
+        self._space, start, self._elements = survey.space, survey.start(), largest_tensor(function, sizes)
+        with closing(Pool(self._workers)) as pool, closing(self._sandbox):
+            ranking = self._ranking = Ranking(self.call, self._space, start, sizes, self.target, pool)
+            first = [self._space.point(base)] if self.call.is_default(base) and self._space.has(base) else []
+            ranking.rate(chain(first, [start.point], self._space.sample(32 * count)), 2 * count)
+            if not ranking.ratings:
+                ranking.rate_around([start.point], count)
+            if not ranking.ratings:
+                ranking.rate_the_least_crowded(count)
+            if not ranking.ratings:
+                raise self._none_works(self._listing(ranking.dropped, _SHOWN))
+            for _ in range(_STEPS):
+                if time.monotonic() < deadline:
+                    ranking.rate_around(islice(self._promising(), 4), count)
+            yield
+
+    def _promising(self, taken: Collection[Point] = ()) -> Iterator[Point]:
+        ratings, standings = self._ranking.ratings, self._standings()
+        points = list(ratings)
+        tried = {at: standings.get(it, math.inf) for at, it in enumerate(points) if self._was_tried(it)}
+        places, estimates = [*map(self._space.coordinates, points)], [*map(self._ranking.seconds, points)]
+        return (points[at] for at in most_promising(places, estimates, tried, [*map(points.index, taken)]))
+
+    def _was_tried(self, point: Point) -> bool:
+        return point in self._kernels or point in self.errors
+
+    def _witnesses(self, present: Collection[Point]) -> list[Point]:
+        """Those to check as well, so that each doubt is lifted by one, and each parameter has two values."""
+        if not (self.options.compares_candidates and present):
+            return []
+        ratings, found = self._ranking.ratings, list[Point]()
+        first = next(iter(present))
+        doubts = self._evidence(first).doubts
+
+        def shows(point: Point) -> set[object]:
+            others = (axis for axis, it in enumerate(point.positions) if it != first.positions[axis])
+            return {*others, *(doubts - self._evidence(point).doubts)}
+
+        shown = {it: shows(it) for it in sorted(ratings, key=self._ranking.seconds) if it not in self.errors}
+        missing = set().union(*shown.values()).difference(*(shown[it] for it in present))
+        while missing:
+            found.append(best := max(shown, key=lambda it: len(shown[it] & missing)))
+            missing -= shown[best]
+        return found
+
+    def _fastest(self) -> Winner:
+        began = time.monotonic()
+        deadline, count = began + self._budget, _RATINGS if self._workers > 4 else _RATINGS // 2
+        with self._progress() as progress:
+            task = progress.add_task(f"{self.name}: ranking", total=self._budget)
+            with self._ranked(count, began + self._budget / 3):
+                for _ in self._rounds(count, deadline):
+                    description = f"{self.name}: timed {len(self.latencies)} of {len(self._ranking.ratings)}"
+                    progress.update(task, completed=time.monotonic() - began, description=description)
+            self._require_a_winner(self._standings())
+            best = self._playoff()
+            progress.update(task, completed=self._budget)
+        self.trials.prepare(kernel := self._kernels[best])
+        return self._winner(best, kernel, self.trials.time(kernel, math.inf))
+
+    def _rounds(self, count: int, deadline: float) -> Iterator[None]:
+        """Yields after each candidate. Slow builds run on into the next round."""
+        size, building = max(4, self._workers), dict[Future[None], Point]()
+        best, tried_by_then = math.inf, 0
+        while True:
+            standings, tried = self._standings(), len({*self._kernels, *self.errors})
+            if min(standings.values(), default=math.inf) < best * _GAIN:
+                best, tried_by_then = min(standings.values()), tried
+            is_over = tried - tried_by_then >= _PATIENCE or (standings and time.monotonic() > deadline)
+            chosen = [] if is_over else self._next(size - len(building), count, list(building.values()))
+            # Whatever the time, the leader must have been compared with its witnesses.
+            present = [*standings, *(it for it in self.latencies if it not in standings)]
+            witnesses = self._witnesses(present if is_over or not chosen else [*present, *building.values(), *chosen])
+            chosen += [it for it in witnesses if it not in building.values()]
+            if not (chosen or witnesses or (building and not is_over)):
+                return
+            building |= {self._build(it): it for it in chosen}
+            with suppress(TimeoutError):
+                has_limit = standings and not is_over
+                for future in as_completed(list(building), max(0, deadline - time.monotonic()) if has_limit else None):
+                    self._try(building.pop(future), future)
+                    yield
+                    if len(building) <= size // 4 or (has_limit and time.monotonic() > deadline):
+                        break
+
+    def _next(self, size: int, count: int, building: list[Point]) -> list[Point]:
+        """The leader with each of the compiler's choices undone, and the most promising of the rest."""
+        ranking, variants = self._ranking, []
+        if leaders := list(self._standings())[:3]:
+            applied = (it for it in SWITCHES if it in ranking.ratings[leaders[0]].applied)
+            variants = [leaders[0]._replace(without=tuple(sorted({*leaders[0].without, it}))) for it in applied]
+            ranking.rate(variants, len(variants))
+            ranking.rate_around(leaders, 2 * count)
+        untried = (it for it in variants if it in ranking.ratings and not self._was_tried(it) and it not in building)
+        chosen = list(islice(untried, max(1, size // 3)))
+        return chosen + list(islice(self._promising([*building, *chosen]), max(0, size - len(chosen))))
+
+    def _build(self, point: Point) -> Future[None]:
+        return self._ranking.build(point, devices.architecture(self.target, devices.current_capability()))
+
+    def _try(self, point: Point, build: Future[None]) -> None:
+        rating = self._ranking.ratings[point]
+        try:
+            build.result()
+            kernel = self.call.candidate(self._config(point)).compile()
+        except Exception as error:
+            self.errors[point] = error
+            return
+        self.trials.prepare(kernel)
+        if needs_sandbox(kernel, rating.coverage):
+            try:
+                self._sandbox.run(kernel, self.trials.inputs, min(self.options.timeout, 5 + 100 * rating.seconds))
+            except WorkerError as error:
+                self.errors[point] = error
+                return
+        self._kernels[point] = kernel
+        expected = min(self._standings().values(), default=rating.seconds * 1000)
+        self._measure(point, kernel, partial(self.trials.glimpse, expected=expected))
+
+    def _playoff(self) -> Point:
+        """The leaders are timed again in turns, so that all see the same clock."""
+        standings = self._standings()
+        best = min(standings.values())
+        times = {it: [latency] for it, latency in islice(standings.items(), _FINALISTS) if latency <= best * _CLOSE}
+        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+            for point, found in times.items():
+                self.trials.prepare(self._kernels[point])
+                found.append(self.trials.glimpse(self._kernels[point], best))
+        return min(times, key=lambda it: statistics.median(times[it]))
+
+    def _require_a_winner(self, survivors: Collection[Point]) -> None:
+        self._require_agreement()
+        if not survivors:
+            raise self._none_works(self._listing(self._reasons(), _SHOWN))
+        if self.agreement.is_void:
+            raise TuningError(
+                f"{self.name} gives only NaN, or writes nothing, so its configurations cannot be compared",
+                "call it inside `with set_autotune_inputs(...)`, with inputs that suit it",
+            )
+        if reasons := self._reasons():
+            log.info("pytile: %s dropped %d configurations:\n%s", self.name, len(reasons), self._listing(reasons))
+
+    def _without_timing(self) -> Config:
+        with self._ranked(_RATINGS // 2, math.inf):
+            order = sorted(self._ranking.ratings, key=self._ranking.seconds)
+        is_unchecked = self.options.compares_candidates and self._elements > _MOST_SIMULATED
+        if is_unchecked:
+            order.sort(key=lambda it: len(self._evidence(it).doubts - {"not the default"}))
+        for point in order[:_PATIENCE]:
+            self._simulate(point, is_unchecked)
+            while (
+                point in self._kernels and not is_unchecked and (witnesses := self._witnesses([point, *self._kernels]))
+            ):
+                self._simulate(witnesses[0], is_unchecked)
+            if point in self._kernels and point not in self.agreement.rejected():
+                break
+        survivors = [it for it in order if it in self._kernels and it not in self.agreement.rejected()]
+        self._require_a_winner(survivors)
+        note = ", which is too large to check in the simulator" if is_unchecked else ""
+        config = self._config(survivors[0])
+        log.warning(
+            "pytile: with no GPU to time it on, %s takes the model's first choice%s: %s", self.name, note, config
+        )
+        return config
+
+    def _simulate(self, point: Point, is_unchecked: bool) -> None:
+        if self._was_tried(point):
+            return
+        try:
+            kernel = self.call.candidate(self._config(point)).compile()
+        except Exception as error:
+            self.errors[point] = error
+            return
+        if not (is_unchecked or self.options.skip_check):
+            self.trials.prepare(kernel)
+            try:
+                self._check(point, kernel)
+            except Exception as error:
+                self.errors[point] = error
+                return
+        self._kernels[point] = kernel
