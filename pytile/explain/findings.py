@@ -68,7 +68,8 @@ class Findings:
     tiles: list[Tile]
     shared_bytes: int
     layouts: dict[Buffer, Layout]
-    timings: dict[FileLine, list[Timing]] = field(default_factory=dict)  # from a profile
+    timings: dict[FileLine, list[Timing]] = field(default_factory=dict)  # these two come from a profile
+    costliest: Sequence[tuple[FileLine, float]] = ()
 
 
 def changes(history: History) -> dict[str, str]:

@@ -72,13 +72,17 @@ def _timings(kernel: KernelProfile) -> dict[FileLine, list[Timing]]:
     return found
 
 
+def _ranked(kernel: KernelProfile) -> list[tuple[FileLine, float]]:
+    return [(line, share) for line, share in kernel.costliest[:_MOST_RANKED] if share >= _LEAST_RANKED]
+
+
 def _summary(kernel: KernelProfile) -> dict[str, str]:
     summary = {"Time": f"{_time(kernel.seconds)} on the {kernel.gpu}; {_launches(kernel.launches)}"}
     if rates := kernel.rates:
         summary["Achieved"] = "; ".join([*_achieved(rates), *(f"assumes that {it}" for it in rates.assumptions)])
         load = f"{rates.busiest}, at {rates.load:.0%} of peak"
         summary["Bound by"] = f"{LATENCY}: the busiest unit is {load}" if rates.bound == LATENCY else load
-    ranked = [(line, share) for line, share in kernel.costliest[:_MOST_RANKED] if share >= _LEAST_RANKED]
+    ranked = _ranked(kernel)
     has_several_files = len({cost.file for cost in kernel.costs}) > 1
     places = (f"{Path(file).name}:{line}" if has_several_files else f"line {line}" for (file, line), _ in ranked)
     summary["Costliest"] = ", ".join(f"{place} ({share:.0%})" for place, (_, share) in zip(places, ranked, strict=True))
@@ -103,8 +107,10 @@ def _time(seconds: float) -> str:
 
 def _explained(kernel: KernelProfile) -> Explanation:
     replay = kernel.replay
-    name = f"{replay.program.function.name}({kernel.shapes})"
+    name = f"{kernel.symbol}({kernel.shapes})"
     whole = explain_variant(name, replay.kernel, replay.program, usage_of(replay, replay.program))
     own = next(it for it in whole.kernels if it.symbol == kernel.symbol)
-    unmeasured = {topic: text for topic, text in own.summary.items() if topic not in ("Estimate", "Costliest")}
-    return whole._replace(kernels=[replace(own, summary=_summary(kernel) | unmeasured, timings=_timings(kernel))])
+    summary = _summary(kernel)
+    summary |= {topic: text for topic, text in own.summary.items() if topic != "Estimate"}
+    del summary["Costliest"]  # the page has buttons for those
+    return whole._replace(kernels=[replace(own, summary=summary, timings=_timings(kernel), costliest=_ranked(kernel))])
