@@ -39,7 +39,6 @@ def causal_attention(heads: int, length: int, dim: int, bm: int = 128, bn: int =
             k = T.alloc_shared((bn, dim), "float16")
             v = T.alloc_shared((bn, dim), "float16")
             scores = T.alloc_fragment((bm, bn), "float32")
-            weights = T.alloc_fragment((bm, bn), "float16")
             acc = T.alloc_fragment((bm, dim), "float32")
             row_max = T.alloc_fragment((bm,), "float32")
             correction = T.alloc_fragment((bm,), "float32")
@@ -52,24 +51,19 @@ def causal_attention(heads: int, length: int, dim: int, bm: int = 128, bn: int =
             for n in T.Pipelined(T.ceildiv((tile + 1) * bm, bn), num_stages=2):
                 T.copy(K[head, n * bn, 0], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
-                for i, j in T.Parallel(bm, bn):
-                    scores[i, j] = scores[i, j] * scale if n * bn + j <= tile * bm + i else -T.infinity("float32")
+                is_visible = n * bn + T.arange(bn) <= tile * bm + T.arange(bm)[:, None]
+                scores[:] = T.where(is_visible, scores * scale, -T.infinity("float32"))
                 # Online softmax: when a row's maximum rises, its sum and its accumulator are rescaled.
                 T.copy(row_max, correction)
                 T.reduce_max(scores, row_max, dim=1, clear=False)
-                for i in T.Parallel(bm):
-                    correction[i] = T.exp2(correction[i] - row_max[i])
-                    total[i] *= correction[i]
-                for i, j in T.Parallel(bm, bn):
-                    scores[i, j] = T.exp2(scores[i, j] - row_max[i])
+                correction[:] = T.exp2(correction - row_max)
+                total *= correction
+                scores[:] = T.exp2(scores - row_max[:, None])
                 T.reduce_sum(scores, total, dim=1, clear=False)
-                for i, j in T.Parallel(bm, dim):
-                    acc[i, j] *= correction[i]
-                T.copy(scores, weights)
+                acc *= correction[:, None]
                 T.copy(V[head, n * bn, 0], v)
-                T.gemm(weights, v, acc)
-            for i, j in T.Parallel(bm, dim):
-                Out[head, tile * bm + i, j] = acc[i, j] / total[i]
+                T.gemm(scores.to("float16"), v, acc)
+            Out[head, tile * bm : (tile + 1) * bm] = acc / total[:, None]
 
     return main
 

@@ -101,17 +101,14 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
             first, count = q_packing.positions(tile_id)
             out = T.alloc_fragment((bm, value_width), "float32")
             d_out = T.alloc_fragment((bm, value_width), "float32")
-            delta = T.alloc_fragment((bm,), "float32")
-            shifts, largest = T.alloc_fragment((bm,), "float32"), T.alloc_fragment((1,), "float32")
-            lses, d_lses, inv_sums, row_maxes = (T.alloc_fragment((bm,), "float32") for _ in range(4))
+            shifts, lses, d_lses, inv_sums, row_maxes = (T.alloc_fragment((bm,), "float32") for _ in range(5))
             for i in T.Parallel(bm):  # in a loop of their own, so that all these loads are in flight together
                 lses[i], d_lses[i] = Lse[b, first + i, head], dLse[b, first + i, head]
                 inv_sums[i], row_maxes[i] = Norms[b, first + i, head, INV_SUM], Norms[b, first + i, head, ROW_MAX]
             load(Out, out, b, first, head)
             load(dOut, d_out, b, first, head)
-            for i, j in T.Parallel(bm, value_width):
-                out[i, j] *= d_out[i, j]
-            T.reduce_sum(out, delta, dim=1)
+            out *= d_out
+            delta = T.reduce_sum(out)
             for i in T.Parallel(bm):
                 whole = delta[i] - d_lses[i] if i < count and lses[i] != MASKED else 0.0
                 # An inverse sum of 0 gives weights of 0 to a row that saw nothing, or is not this sequence's.
@@ -123,9 +120,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                 Stats[b, head, tile_id, DELTA, i] = whole
                 if i < count:
                     Delta[b, first + i, head] = whole
-            T.reduce_absmax(shifts, largest)
-            for i in T.Parallel(bm):
-                Stats[b, head, tile_id, HAS_SHIFTS, i] = largest[0]
+            Stats[b, head, tile_id, HAS_SHIFTS, :] = T.reduce_absmax(shifts)
             if not deterministic:
                 T.clear(dQSum[b, head, tile_id, :, :])
 
@@ -172,8 +167,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                     if not deterministic:
                         add_to_sum(head, queries.first_tile + query // bm)
 
-            for j, feature in T.Parallel(bn, width):
-                d_k[j, feature] *= scale
+            d_k *= scale
             T.copy(d_k, block.k)
             T.copy(d_v, block.v)
             store(block.k, dK, b, keys.start + first, part, keys.length - first)
@@ -205,8 +199,7 @@ def backward(heads: Heads, pattern: Pattern, tiles: Tiles, deterministic: bool, 
                     d_q[i, j] = dQSum[b, head, tile_id, *_permuted(i, j, width)]
             else:
                 T.copy(dQSum[b, head, tile_id, :, :], d_q)
-            for i, j in T.Parallel(bm, width):
-                d_q[i, j] *= scale
+            d_q *= scale
             store(d_q, dQ, b, first, head, count)
 
     return attention_backward
@@ -229,8 +222,7 @@ def add_parts(dtype: str, dim: int) -> Any:
             total = T.alloc_fragment((height, pytile.next_power_of_2(dim)), "float32")
             T.clear(total)
             for part in T.unroll(each, unroll_factor=2):
-                for i, j in T.Parallel(*total.shape):
-                    total[i, j] += Parts[b, first + i, part, j]
+                total += Parts[b, first : first + height, part, : total.shape[1]]
             for i, j in T.Parallel(*total.shape):
                 Whole[b, (first + i) // heads, (first + i) % heads, j] = total[i, j]
 

@@ -57,8 +57,7 @@ def cross_entropy(how: Loss, tile: RowTile) -> Any:
                 picked[i] = (1 - smoothing) * capped(T.float32(X[piece.row + i, target])) if is_own else 0.0
             if how.smoothed:
                 logits = reduce_rows("sum", piece, lambda value, _, column: logit(value, column, 0.0))
-                for i in T.Parallel(tile.rows):
-                    picked[i] += logits[i] * (smoothing / classes)
+                picked += logits * (smoothing / classes)
             return [peak, total, picked]
 
         def merge(summaries: Any, count: Any) -> list[Any]:

@@ -116,8 +116,7 @@ def decode(heads: Heads, how: Decoding, tiles: Tiles) -> Any:
                 block.pv_gemm()
             block.softmax.end(block.acc)
             if how.fp8:
-                for i, j in T.Parallel(*block.acc.shape):
-                    block.acc[i, j] *= v_scale
+                block.acc *= v_scale
             splits.store(split, block.acc, block.softmax, real_rows, row)
         splits.merge(softmax_scale)
 

@@ -42,6 +42,7 @@ class GradientBlock:
         needs_originals = adds_gradients and len(mods.load_slopes) > 0
         # What the chain rule needs of each score before its score_mod: the score itself, or just the slope there.
         kept = T.alloc_fragment(shape, "float32") if needs_originals or mods.slope is not None else None
+        keys, queries = key + T.arange(shape[0])[:, None], query + T.arange(shape[1])
 
         T.gemm(self.k, self.q, scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
         T.gemm(self.v, self.d_out, d_scores, transpose_B=True, policy=BY_ROW, clear_accum=True)
@@ -52,18 +53,15 @@ class GradientBlock:
                 scores[j, i] = value(mods.score)
                 if kept is not None:
                     kept[j, i] = original if needs_originals else value(mods.slope)
-            for j, i in T.Parallel(*shape):  # past the last query, a score_mod may have given anything
-                scores[j, i] = scores[j, i] if query + i < mask.queries else MASKED
+            # Past the last query, a score_mod may have given anything.
+            scores[:] = T.where(queries < mask.queries, scores, MASKED)
         if mods.mask is not None and is_partial:
             for j, i in T.Parallel(*shape):
                 scores[j, i] = T.if_then_else(scoring.sees(query + i, key + j), scores[j, i], MASKED)
-        for j, i in T.Parallel(*shape):
-            scores[j, i] = scores[j, i] if mask.sees(query + i, key + j) else MASKED
+        scores[:] = T.where(mask.sees(queries, keys), scores, MASKED)
         if stats[HAS_SHIFTS, 0] != 0:  # a huge score may round differently here, past the row's maximum
-            for j, i in T.Parallel(*shape):
-                scores[j, i] = at_most(scores[j, i] - stats[SHIFT, i], stats[OFFSET, i] / self.gain)
-        for j, i in T.Parallel(*shape):
-            scores[j, i] = T.exp2(T.fma(scores[j, i], self.gain, -stats[OFFSET, i]))
+            scores[:] = at_most(scores - stats[SHIFT, :], stats[OFFSET, :] / self.gain)
+        scores[:] = T.exp2(T.fma(scores, self.gain, -stats[OFFSET, :]))
         T.copy(scores, self.weights)
         for j, i in T.Parallel(*shape):
             gradient = scores[j, i] * (d_scores[j, i] - stats[DELTA, i])

@@ -81,8 +81,7 @@ def qk_and_softmax(pipeline: Pipeline, Queries: Any, steps: Any, softmax: Online
     for n in T.serial(steps):
         wraps, stage = divmod(n, STAGES)
         T.barrier_wait(pipeline.full[stage], wraps % 2)
-        for i, j in T.Parallel(TILE, TILE):
-            scores[i, j] = T.if_then_else(pipeline.present[stage, j], 0.0, MASKED)
+        scores[:] = T.where(pipeline.present[stage, :], 0.0, MASKED)
         T.wgmma_gemm(q_tail, tiles[stage, :, value_dim:], scores, transpose_B=True)
         T.wgmma_gemm(q_rest, tiles[stage, :, held:value_dim], scores, transpose_B=True)
         T.wgmma_gemm(q, tiles[stage, :, :held], scores, transpose_B=True)
@@ -122,8 +121,7 @@ def pv_and_load(pipeline: Pipeline, keys: Keys, start: Any, steps: Any, acc: Any
             gather.look_up(start + n + 1)
 
     def rescale(stage: Any) -> None:
-        for i, j in T.Parallel(TILE, value_dim):
-            acc[i, j] *= pipeline.factors[stage, i]
+        acc[:] *= pipeline.factors[stage, :, None]
 
     gather.look_up(start)
     for n in T.serial(STAGES - 1):

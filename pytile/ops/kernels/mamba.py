@@ -84,16 +84,13 @@ def chunk_scan(dim: int, state_size: int, dtype: str, dt_dtype: str, resumes: bo
                 T.cumsum(decay)
                 for i, j in T.Parallel(chunk, FEATURES):
                     faded_x[i, j] = x[i, j] * (T.exp2(decay[chunk - 1] - decay[i]) * dt[i])
-                kept = T.exp2(decay[chunk - 1])
-                for i, j in T.Parallel(FEATURES, width):
-                    state[i, j] *= kept
+                state *= T.exp2(decay[chunk - 1])
                 T.gemm(faded_x, b, state, transpose_A=True, policy=BY_ROW)
 
                 for i, j in T.Parallel(chunk, chunk):
                     weight = scores[i, j] * T.exp2(decay[i] - decay[j]) * dt[j]
                     weights[i, j] = weight if j <= i else 0.0
-                for i, j in T.Parallel(chunk, FEATURES):
-                    y[i, j] = y[i, j] * T.exp2(decay[i]) + skip * x[i, j]
+                y[:] = y * T.exp2(decay[:, None]) + skip * x
                 T.gemm(weights, x, y, policy=BY_ROW)
                 T.copy(y, Y[sequence, start:stop, head, feature : feature + FEATURES])
             T.copy(state, Final[sequence, head, feature, 0])

@@ -44,8 +44,7 @@ def nvfp4_matmul(out_dtype: str, has_gain: bool, tiles: Tiles, cut: bool) -> Any
                     sf_b_granularity_k=BLOCK,
                 )
             if has_gain:
-                for i, j in T.Parallel(*acc.shape):
-                    acc[i, j] *= Gain[0]
+                acc *= Gain[0]
 
         cover(C, tiles, T.ceildiv(length, tiles.depth // 2), workers if cut else None, accumulate)
 

@@ -47,8 +47,8 @@ class OnlineSoftmax:
     @T.macro
     def step(self, scores: Any) -> None:
         """Turns scores into weights, relative to each row's running maximum."""
-        tile_max, gain, offset = (T.alloc_fragment((self.rows,), "float32") for _ in range(3))
-        T.reduce_max(scores, tile_max, dim=1)
+        gain, offset = (T.alloc_fragment((self.rows,), "float32") for _ in range(2))
+        tile_max = T.reduce_max(scores)
         for i in T.Parallel(self.rows):
             row_max = tile_max[i] if (tile_max[i] - self.row_max[i]) * self.gain > _HEADROOM else self.row_max[i]
             gain[i] = self.round_gain if T.abs(row_max * self.gain) > _HUGE else self.gain
@@ -56,8 +56,7 @@ class OnlineSoftmax:
             residue = T.fma(row_max, gain[i], -offset[i])
             self.correction[i] = T.exp2((self.row_max[i] - row_max) * self.gain + (residue - self.residue[i]))
             self.row_max[i], self.residue[i] = row_max, residue
-        for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = T.exp2(T.fma(scores[i, j], gain[i], -offset[i]))
+        scores[:] = T.exp2(T.fma(scores, gain[:, None], -offset[:, None]))
         self._add_up(scores)
 
     @T.macro
@@ -85,8 +84,7 @@ class OnlineSoftmax:
             lse[i] = top + T.log(total)
         self.lse = lse
         if acc is not None:
-            for i, j in T.Parallel(*acc.shape):
-                acc[i, j] *= self.correction[i]
+            acc *= self.correction[:, None]
 
     def store_norm(self, Norms: Any, place: tuple[Any, ...], row: Any) -> None:
         """After `end`. A weight is `exp((score - row_max) * scale) * inv_sum`. A large `lse` would be too coarse."""
@@ -95,10 +93,7 @@ class OnlineSoftmax:
 
     @T.macro
     def _add_up(self, weights: Any) -> None:
-        part = T.alloc_fragment((self.rows,), "float32")
-        T.reduce_sum(weights, part, dim=1)
-        for i in T.Parallel(self.rows):
-            self.total[i] = self.total[i] * self.correction[i] + part[i]
+        self.total[:] = self.total * self.correction + T.reduce_sum(weights)
 
 
 class SoftmaxInLanes(OnlineSoftmax):

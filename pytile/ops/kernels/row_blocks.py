@@ -119,12 +119,10 @@ def merge(all_sums: Sequence[ColumnSums]) -> None:
     workers, length = all_sums[0].Parts.shape
     with T.Kernel(T.ceildiv(length, _SUMMED_COLUMNS), len(all_sums), threads=256) as (block, which):
         sums = T.alloc_fragment((_SUMMED_ROWS, _SUMMED_COLUMNS), "float32")
-        total = T.alloc_fragment((_SUMMED_COLUMNS,), "float32")
+        columns = slice(block * _SUMMED_COLUMNS, (block + 1) * _SUMMED_COLUMNS)
         for number, it in enumerate(all_sums):
             if which == number:
                 T.clear(sums)
                 for first in T.unroll(0, workers, _SUMMED_ROWS, unroll_factor=3):
-                    for i, j in T.Parallel(*sums.shape):
-                        sums[i, j] += it.Parts[first + i, block * _SUMMED_COLUMNS + j]
-                T.reduce_sum(sums, total, dim=0)
-                T.copy(total, it.Result[block * _SUMMED_COLUMNS])
+                    sums += it.Parts[first : first + _SUMMED_ROWS, columns]
+                it.Result[columns] = T.reduce_sum(sums, dim=0)

@@ -36,9 +36,7 @@ def rms_norm(dtype: str, weight_dtype: str | None, tile: RowTile) -> Any:
             return [reduce_pieces("sum", count, tile, lambda n: summaries[n, 0])]
 
         def finish(piece: Piece, squares: Any) -> None:
-            gain = T.alloc_fragment((tile.rows,), "float32")
-            for i in T.Parallel(tile.rows):
-                gain[i] = T.rsqrt(squares[i] / N + eps)
+            gain = T.rsqrt(squares / N + eps)
             piece.store(lambda value, i, _: value * gain[i], W if weight_dtype else None)
 
         normalise(X, Y, tile, 0.0, 1, summarise, merge, finish)
@@ -57,9 +55,7 @@ def softmax(dtype: str, tile: RowTile) -> Any:
             return [peak, reduce_rows("sum", piece, lambda value, i, _: exp(value - peak[i]))]
 
         def finish(piece: Piece, peak: Any, total: Any) -> None:
-            scale = T.alloc_fragment((tile.rows,), "float32")
-            for i in T.Parallel(tile.rows):
-                scale[i] = 1.0 / total[i]
+            scale = 1.0 / total
             piece.store(lambda value, i, _: exp(value - peak[i]) * scale[i])
 
         normalise(X, Y, tile, MASKED, 2, summarise, partial(softmax_of_pieces, tile=tile), finish)

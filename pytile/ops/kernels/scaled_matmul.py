@@ -43,16 +43,14 @@ def scaled_matmul(a_dtype: str, b_dtype: str, out_dtype: str, tiles: Tiles, cut:
 
             read_scales(first)
             for start in range(first, last, _RUN):
-                for k, i in T.Parallel(*scales.shape):
-                    scales[k, i] = next_a_scales[k, i] * next_b_scales[k]
+                scales[:] = next_a_scales * next_b_scales[:, None]
                 read_scales(start + _RUN)
                 for k in T.Pipelined(T.min(last - start, _RUN), num_stages=tiles.stages):
                     T.copy(A[row, (start + k) * tiles.depth], a)
                     T.copy(B[column, (start + k) * tiles.depth], b)
                     T.gemm(a, b, part, transpose_B=True, clear_accum=True)
                     T.copy(scales[k, :], scale)
-                    for i, j in T.Parallel(*acc.shape):
-                        acc[i, j] += part[i, j] * scale[i]
+                    acc += part * scale[:, None]
 
         cover(C, tiles, T.ceildiv(K, tiles.depth), workers if cut else None, accumulate)
 

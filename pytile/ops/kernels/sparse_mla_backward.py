@@ -45,7 +45,6 @@ def sparse_mla_backward(sizes: Sizes, tiles: Tiles) -> Any:
             mean = T.alloc_shared((tiles.heads,), "float32")  # of the weights' gradients, weighted
             weights = T.alloc_shared((tiles.heads, tiles.keys), dtype)
             d_scores = T.alloc_shared((tiles.heads, tiles.keys), dtype)
-            products = T.alloc_fragment((tiles.heads, value_dim), "float32")
             scores = T.alloc_fragment((tiles.heads, tiles.keys), "float32")
             d_weights = T.alloc_fragment((tiles.heads, tiles.keys), "float32")
             d_q = [T.alloc_fragment((tiles.heads, len(part)), "float32") for part in parts]
@@ -60,9 +59,7 @@ def sparse_mla_backward(sizes: Sizes, tiles: Tiles) -> Any:
 
             T.copy(Q[query, head, 0], q)
             T.copy(DOut[query, head, 0], d_out)
-            for i, j in T.Parallel(tiles.heads, value_dim):
-                products[i, j] = T.float32(d_out[i, j]) * T.float32(Out[query, head + i, j])
-            T.reduce_sum(products, mean, dim=1)
+            T.reduce_sum(T.float32(d_out) * T.float32(Out[query, head : head + tiles.heads]), mean)
             for i in T.Parallel(tiles.heads):
                 mean[i] -= DLse[query, head + i]
                 norms[i, ROW_MAX] = Norms[query, head + i, ROW_MAX]

@@ -88,7 +88,6 @@ class Splits:
             inv_sums = T.alloc_fragment((MAX_SPLITS,), "float32")
             shares = T.alloc_shared((MAX_SPLITS,), "float32")
             row_max = T.alloc_fragment((1,), "float32")
-            total = T.alloc_fragment((1,), "float32")
             acc = T.alloc_fragment((dim,), "float32")
 
             wait_for_previous_kernel()
@@ -97,11 +96,9 @@ class Splits:
                 inv_sums[split] = self.PartNorms[row, split, INV_SUM] if split < self.count else 0.0
             T.fill(row_max, INITIAL_MAX)
             T.reduce_max(weights, row_max, clear=False)
-            for split in T.Parallel(MAX_SPLITS):
-                weights[split] = sum_of_part(weights[split] - row_max[0], inv_sums[split], scale)
-            T.reduce_sum(weights, total)
-            for split in T.Parallel(MAX_SPLITS):
-                shares[split] = T.if_then_else(total[0] == 0, 0.0, weights[split] / total[0])
+            weights[:] = sum_of_part(weights - row_max, inv_sums, scale)
+            total = T.reduce_sum(weights)
+            shares[:] = T.where(total == 0, 0.0, weights / total)
 
             T.clear(acc)
             for first in T.serial(0, T.min(self.count, MAX_SPLITS), _AT_ONCE):

@@ -109,8 +109,7 @@ def _equal_shares(C: Any, tiles: Tiles, steps: Any, workers: Any, start: Any, ac
         T.clear(total)
         wait_for_previous_kernel()
         for worker in T.unroll(first, last + 1, unroll_factor=4):
-            for i, j in T.Parallel(height, tiles.columns):
-                total[i, j] += Parts[worker + tile, y * height + i, j]
+            total += Parts[worker + tile, y * height : (y + 1) * height]
         for i, j in T.Parallel(height, tiles.columns):
             if row + y * height + i >= tile % down * tiles.rows:  # the tile above may have rounded otherwise
                 C[row + y * height + i, column + j] = total[i, j]
