@@ -23,7 +23,6 @@ from pytile.autotuner.candidates import (
     settings_for,
     tunables,
 )
-from pytile.autotuner.guided import GuidedSearch
 from pytile.autotuner.listed import ListedSearch
 from pytile.autotuner.options import Options
 from pytile.autotuner.trials import check_inputs_can_be_made_up, get_autotune_inputs
@@ -202,6 +201,8 @@ class TunedFunction:
         if call.inputs is None and not self.options.supply_prog and has_inputs:
             call = replace(call, inputs=function.run_time_arguments(*args, **kwargs), has_real_inputs=are_real)
         if isinstance(self.configs, Wanted):
+            from pytile.autotuner.guided import GuidedSearch  # it brings in every pass
+
             wanted = self.configs.for_call(function, fixed, given)
             if not (winner := GuidedSearch(call, self.options, wanted).run() if wanted.values else None):
                 return _Choice(function, {}, None)

@@ -18,7 +18,7 @@ from pytile.autotuner.options import Options
 from pytile.autotuner.ranking import Ranking
 from pytile.autotuner.roles import largest_tensor
 from pytile.autotuner.sandbox import Sandbox, needs_sandbox
-from pytile.autotuner.search import Search, log
+from pytile.autotuner.search import NOT_THE_DEFAULT, Search, log
 from pytile.autotuner.space import SWITCHES, Point
 from pytile.autotuner.surrogate import most_promising
 from pytile.autotuner.survey import Survey, first_trace
@@ -33,9 +33,11 @@ _MOST_WORKERS = 16
 _RATINGS = 32  # in each step on the model, if there are cores for them
 _STEPS = 4  # on the model alone, before anything is built
 _PATIENCE = 32  # candidates in a row that gain nothing
-_GAIN = 0.99
-_FINALISTS, _FINAL_ROUNDS, _CLOSE = 5, 5, 1.06
+_GAIN = 0.99  # less is within the noise
+_FINALISTS, _FINAL_ROUNDS, _CLOSE = 6, 5, 1.1
+_PLAYOFF_SHARE = 0.1  # of the budget, and beyond it
 _MOST_SIMULATED = 2**17  # elements of a tensor
+_MOST_SIMULATIONS = 12
 _SHOWN = 3  # reasons, and configurations for each
 
 
@@ -47,15 +49,22 @@ class GuidedSearch(Search[Point]):
         self._kernels: dict[Point, JITKernel] = {}
         self._sandbox = Sandbox()
 
+    @property
+    def _tried(self) -> set[Point]:
+        return {*self._kernels, *self.errors}
+
     def _config(self, key: Point) -> Config:
         return self._space.config(key)
 
-    def _evidence(self, key: Point, kernel: JITKernel | None = None) -> Evidence:
+    def _evidence(self, key: Point) -> Evidence:
         flaws, doubts = self._evidence_from(self._config(key), self._ranking.ratings[key].coverage)
         doubts |= {"an odd extent"} if self._space.odd_extents(key) else set()
         if self.agreement.may_differ:  # nothing else would show that a made-up value is wrong
-            flaws |= doubts - {"not the default"}
+            flaws |= doubts - {NOT_THE_DEFAULT}
         return Evidence(flaws, doubts)
+
+    def _count_of_doubts(self, point: Point) -> int:
+        return len(self._evidence(point).doubts - {NOT_THE_DEFAULT})
 
     def _file(self, circumstances: tuple[object, ...], options: Options) -> GuidedFile:
         settings = [self.call.candidate({}).settings.get(name) for name in ("pass_configs", "compile_flags")]
@@ -97,14 +106,10 @@ class GuidedSearch(Search[Point]):
             yield
 
     def _promising(self, taken: Collection[Point] = ()) -> Iterator[Point]:
-        ratings, standings = self._ranking.ratings, self._standings()
-        points = list(ratings)
-        tried = {at: standings.get(it, math.inf) for at, it in enumerate(points) if self._was_tried(it)}
+        points, standings = list(self._ranking.ratings), self._standings()
+        tried = {points.index(it): standings.get(it, math.inf) for it in self._tried}
         places, estimates = [*map(self._space.coordinates, points)], [*map(self._ranking.seconds, points)]
         return (points[at] for at in most_promising(places, estimates, tried, [*map(points.index, taken)]))
-
-    def _was_tried(self, point: Point) -> bool:
-        return point in self._kernels or point in self.errors
 
     def _witnesses(self, present: Collection[Point]) -> list[Point]:
         """Those to check as well, so that each doubt is lifted by one, and each parameter has two values."""
@@ -145,10 +150,11 @@ class GuidedSearch(Search[Point]):
         size, building = max(4, self._workers), dict[Future[None], Point]()
         best, tried_by_then = math.inf, 0
         while True:
-            standings, tried = self._standings(), len({*self._kernels, *self.errors})
+            standings, tried = self._standings(), len(self._tried)
             if min(standings.values(), default=math.inf) < best * _GAIN:
                 best, tried_by_then = min(standings.values()), tried
-            is_over = tried - tried_by_then >= _PATIENCE or (standings and time.monotonic() > deadline)
+            is_late, is_stale = time.monotonic() > deadline, tried - tried_by_then >= _PATIENCE
+            is_over = (is_late or is_stale) if standings else (is_late and is_stale)
             chosen = [] if is_over else self._next(size - len(building), count, list(building.values()))
             # Whatever the time, the leader must have been compared with its witnesses.
             present = [*standings, *(it for it in self.latencies if it not in standings)]
@@ -167,14 +173,20 @@ class GuidedSearch(Search[Point]):
 
     def _next(self, size: int, count: int, building: list[Point]) -> list[Point]:
         """The leader with each of the compiler's choices undone, and the most promising of the rest."""
-        ranking, variants = self._ranking, []
-        if leaders := list(self._standings())[:3]:
-            applied = (it for it in SWITCHES if it in ranking.ratings[leaders[0]].applied)
-            variants = [leaders[0]._replace(without=tuple(sorted({*leaders[0].without, it}))) for it in applied]
-            ranking.rate(variants, len(variants))
-            ranking.rate_around(leaders, 2 * count)
-        untried = (it for it in variants if it in ranking.ratings and not self._was_tried(it) and it not in building)
-        chosen = list(islice(untried, max(1, size // 3)))
+        ranking, standings, taken = self._ranking, self._standings(), {*self._tried, *building}
+        if ranked := sorted(standings, key=lambda it: _handicapped(it, standings[it])):
+            leader = ranked[0]
+            applied = (it for it in SWITCHES if it in ranking.ratings[leader].applied)
+            first = [leader._replace(without=tuple(sorted({*leader.without, it}))) for it in applied]
+            ranking.rate(first, len(first))
+            ranking.rate_around(list(dict.fromkeys(Point(it.positions) for it in ranked))[:3], 2 * count)
+        else:  # if all so far were wrong, the next fastest may well be too
+            first = (
+                sorted(ranking.ratings, key=lambda it: (self._count_of_doubts(it), ranking.seconds(it)))
+                if taken
+                else []
+            )
+        chosen = [it for it in first if it in ranking.ratings and it not in taken][: max(1, size // 3)]
         return chosen + list(islice(self._promising([*building, *chosen]), max(0, size - len(chosen))))
 
     def _build(self, point: Point) -> Future[None]:
@@ -182,11 +194,9 @@ class GuidedSearch(Search[Point]):
 
     def _try(self, point: Point, build: Future[None]) -> None:
         rating = self._ranking.ratings[point]
-        try:
-            build.result()
-            kernel = self.call.candidate(self._config(point)).compile()
-        except Exception as error:
-            self.errors[point] = error
+        if isinstance(failure := build.exception(), Exception):
+            self.errors[point] = failure
+        if failure or not (kernel := self._compiled(point)):
             return
         self.trials.prepare(kernel)
         if needs_sandbox(kernel, rating.coverage):
@@ -204,11 +214,12 @@ class GuidedSearch(Search[Point]):
         standings = self._standings()
         best = min(standings.values())
         times = {it: [latency] for it, latency in islice(standings.items(), _FINALISTS) if latency <= best * _CLOSE}
-        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+        affordable = int(self._budget * _PLAYOFF_SHARE / (3 * len(times) * best / 1000))  # a glimpse takes three runs
+        for _ in range(min(_FINAL_ROUNDS, affordable) if len(times) > 1 else 0):
             for point, found in times.items():
                 self.trials.prepare(self._kernels[point])
                 found.append(self.trials.glimpse(self._kernels[point], best))
-        return min(times, key=lambda it: statistics.median(times[it]))
+        return min(times, key=lambda it: _handicapped(it, statistics.median(times[it])))
 
     def _require_a_winner(self, survivors: Collection[Point]) -> None:
         self._require_agreement()
@@ -226,34 +237,34 @@ class GuidedSearch(Search[Point]):
         with self._ranked(_RATINGS // 2, math.inf):
             order = sorted(self._ranking.ratings, key=self._ranking.seconds)
         is_unchecked = self.options.compares_candidates and self._elements > _MOST_SIMULATED
-        if is_unchecked:
-            order.sort(key=lambda it: len(self._evidence(it).doubts - {"not the default"}))
-        for point in order[:_PATIENCE]:
-            self._simulate(point, is_unchecked)
-            while (
-                point in self._kernels and not is_unchecked and (witnesses := self._witnesses([point, *self._kernels]))
-            ):
-                self._simulate(witnesses[0], is_unchecked)
-            if point in self._kernels and point not in self.agreement.rejected():
-                break
-        survivors = [it for it in order if it in self._kernels and it not in self.agreement.rejected()]
-        self._require_a_winner(survivors)
-        note = ", which is too large to check in the simulator" if is_unchecked else ""
-        config = self._config(survivors[0])
+        order = sorted(order, key=self._count_of_doubts) if is_unchecked else order
+        while len(self._tried) < _MOST_SIMULATIONS and (point := self._next_to_simulate(order, is_unchecked)):
+            self._simulate(point, is_checked=not (is_unchecked or self.options.skip_check))
+        self._require_a_winner(survivors := self._survivors(order))
+        note, config = ", too large to check in the simulator" if is_unchecked else "", self._config(survivors[0])
         log.warning(
             "pytile: with no GPU to time it on, %s takes the model's first choice%s: %s", self.name, note, config
         )
         return config
 
-    def _simulate(self, point: Point, is_unchecked: bool) -> None:
-        if self._was_tried(point):
+    def _survivors(self, order: list[Point]) -> list[Point]:
+        rejected = self.agreement.rejected()
+        return [it for it in order if it in self._kernels and it not in rejected]
+
+    def _next_to_simulate(self, order: list[Point], is_unchecked: bool) -> Point | None:
+        untried, tried = [it for it in order if it not in self._tried], self._tried
+        if not (survivors := self._survivors(order)):
+            return min(untried, key=self._count_of_doubts if tried else order.index, default=None)
+        if not is_unchecked and (witnesses := self._witnesses([*survivors, *self._kernels])):
+            return witnesses[0]
+        seen = {it for point in tried for it in enumerate(point.positions)}
+        novel = (it for it in sorted(untried, key=self._count_of_doubts) if {*enumerate(it.positions)} - seen)
+        return next(novel, None) if self.agreement.dispute() else None
+
+    def _simulate(self, point: Point, is_checked: bool) -> None:
+        if not (kernel := self._compiled(point)):
             return
-        try:
-            kernel = self.call.candidate(self._config(point)).compile()
-        except Exception as error:
-            self.errors[point] = error
-            return
-        if not (is_unchecked or self.options.skip_check):
+        if is_checked:
             self.trials.prepare(kernel)
             try:
                 self._check(point, kernel)
@@ -261,3 +272,8 @@ class GuidedSearch(Search[Point]):
                 self.errors[point] = error
                 return
         self._kernels[point] = kernel
+
+
+def _handicapped(point: Point, latency: float) -> float:
+    """The compiler's own choice stands, unless it is measurably worse."""
+    return latency / _GAIN ** len(point.without)

@@ -40,7 +40,7 @@ class ListedSearch(Search[int]):
         function = self.traces[position]
         return coverage(function, self.candidates[position].sizes_in(function, self.trials.inputs))
 
-    def _evidence(self, key: int, kernel: JITKernel) -> Evidence:
+    def _evidence(self, key: int) -> Evidence:
         return self._evidence_from(self.configs[key], self._coverage(key))
 
     def _file(self, circumstances: tuple[object, ...], options: Options) -> ListedFile:
@@ -55,10 +55,7 @@ class ListedSearch(Search[int]):
         """The first that works. With nothing to check it, one that leaves out part of a tensor comes last."""
         short = {at: len(self._coverage(at).short) * self.options.compares_candidates for at in self.traces}
         for position in sorted(self.traces, key=short.__getitem__):
-            try:
-                kernel = self.candidates[position].compile()
-            except Exception as error:
-                self.errors[position] = error
+            if not (kernel := self._compiled(position)):
                 continue
             if self.options.reference:
                 self.trials.prepare(kernel)

@@ -20,7 +20,7 @@ from pytile.jit.workers import Pool, WorkerError, reason_of
 from pytile.runtime import devices
 from pytile.targets import Target
 
-_ODD_EXTENT = 1.04  # the model does not see its narrower swizzles and vectors
+_ODD_EXTENT = 1.04  # the model sees only part of what it costs in narrower vectors and idle lanes
 _TRACES_PER_RATING = 4
 _RATING_SECONDS, _BUILD_SECONDS = 30, 120  # for one candidate
 

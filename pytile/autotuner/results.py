@@ -42,12 +42,17 @@ class Results:
         self._noise: dict[str, Difference] | None = None
 
     @property
+    def are_hidden(self) -> bool:
+        """As when it writes only through pointers."""
+        return not self._tensors
+
+    @property
     def is_whole(self) -> bool:
         return not any(bool(_is_poison(it).any()) for it in self._tensors.values())
 
     @property
     def is_void(self) -> bool:
-        return bool(self._tensors) and all(it.numel() and _is_poison(it).all() for it in self._tensors.values())
+        return not self.are_hidden and all(it.numel() and _is_poison(it).all() for it in self._tensors.values())
 
     def match(self, other: "Results", checks_bias: bool) -> bool:
         rounding = max(self._rounding, other._rounding)
@@ -58,7 +63,7 @@ class Results:
                 noise = self._sensitivity()[name]
                 if found.outliers > 2 * noise.outliers or found.squares > 4 * noise.squares:
                     return False
-        return True
+        return not self.are_hidden
 
     def _sensitivity(self) -> dict[str, Difference]:
         """How far its own results move if its inputs are off by a rounding error, as at a tie or on unstable data."""

@@ -32,6 +32,8 @@ Key = TypeVar("Key", bound=Hashable)  # of a candidate
 # A winner for one of these serves the other too, and format 1 stores both under the second name.
 _SAME_INSTRUCTIONS = {"sm_86": "sm_80", "sm_87": "sm_80"}
 
+NOT_THE_DEFAULT = "not the default"
+
 log = logging.getLogger("pytile")
 
 
@@ -47,7 +49,7 @@ class Search(ABC, Generic[Key]):
     def _config(self, key: Key) -> Config: ...
 
     @abstractmethod
-    def _evidence(self, key: Key, kernel: JITKernel) -> Evidence: ...
+    def _evidence(self, key: Key) -> Evidence: ...
 
     @abstractmethod
     def _file(self, circumstances: tuple[object, ...], options: Options) -> WinnerFile:
@@ -100,17 +102,22 @@ class Search(ABC, Generic[Key]):
         return True
 
     def _evidence_from(self, config: Config, covered: Coverage) -> Evidence:
-        return Evidence(
-            covered.short, covered.ragged | (set() if self.call.is_default(config) else {"not the default"})
-        )
+        return Evidence(covered.short, covered.ragged | (set() if self.call.is_default(config) else {NOT_THE_DEFAULT}))
+
+    def _compiled(self, key: Key) -> JITKernel | None:
+        try:
+            return self.call.candidate(self._config(key)).compile()
+        except Exception as error:
+            self.errors[key] = error
+            return None
 
     def _check(self, key: Key, kernel: JITKernel) -> None:
         """Against the reference, or else the other candidates."""
         self.trials.check(kernel)
         if self.options.compares_candidates:
-            self.agreement.may_differ |= depends_on_schedule(kernel.prim_func)
             results = Results(kernel, self.trials.inputs, self.options.tolerance)
-            self.agreement.add(key, self._config(key), results, self.trials.version, self._evidence(key, kernel))
+            self.agreement.may_differ |= depends_on_schedule(kernel.prim_func) or results.are_hidden
+            self.agreement.add(key, self._config(key), results, self.trials.version, self._evidence(key))
 
     def _measure(self, key: Key, kernel: JITKernel, time: Callable[[JITKernel], float]) -> None:
         self.trials.prepare(kernel)

@@ -95,7 +95,7 @@ class Survey:
         if not rungs:
             raise ArgumentError(f"no values can be made up for {name}", f"give them, as in autotune({name}=[...])")
         if rungs.role is Role.OTHER and len({*map(fingerprint, self._probes[name].values())}) == 1:
-            choices = [0, self._base[name] or 1] if self._trace(self._base | {name: 0}) else [self._base[name]]
+            choices = [it for it in (0, 1) if self._trace(self._base | {name: it})] or [self._base[name]]
             return Parameter(name, choices, choices)  # a flag, or of no effect
         self._check_run_time_sizes(name)
         divisors = self._divisors(name) if rungs.role in (Role.EXTENT, Role.GEMM_EXTENT, Role.SPLITS) else set()

@@ -5,6 +5,7 @@ no guard, in a notebook, and after CUDA has started.
 """
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -39,7 +40,8 @@ class Worker:
         try:
             if self._is_closed:
                 raise EOFError
-            connection.send((function, arguments))
+            # `send` would share tensors' memory, which a faulty kernel could then spoil.
+            connection.send_bytes(pickle.dumps((function, arguments)))
             if not connection.poll(timeout):
                 self.stop()
                 raise WorkerError(f"it was stopped after {timeout:.3g} s")

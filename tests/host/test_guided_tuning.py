@@ -12,6 +12,7 @@ import time
 import pytest
 import torch
 from host_kernels import scale
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import pytile
 import pytile.language as T
@@ -147,6 +148,46 @@ def test_without_a_gpu_a_row_fits_its_tile_whatever_the_default(no_gpu, caplog):
     torch.testing.assert_close(kernel(x), x.sum(1))
     assert math.isnan(kernel.latency) and "the model's first choice" in caplog.text
     assert tuned(row_sums, configs=[{"block": 64}, {"block": 128}])(100).config == {"block": 128}
+
+
+def test_without_a_gpu_the_simulator_settles_who_is_right(no_gpu):
+    def softmax(block):
+        """Right only if a block has the whole row."""
+
+        @T.prim_func
+        def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
+            with T.Kernel(64 // block, threads=32) as tile:
+                x, total = T.alloc_fragment((block,), "float32"), T.alloc_fragment((1,), "float32")
+                for i in T.Parallel(block):
+                    x[i] = T.exp(X[tile * block + i])
+                T.reduce_sum(x, total, dim=0)
+                for i in T.Parallel(block):
+                    Y[tile * block + i] = x[i] / total[0]
+
+        return main
+
+    with pytest.raises(TuningError, match="nothing tells which is right"):
+        tuned(softmax, block=[16, 32, 64])()
+    assert tuned(softmax, block=[16, 32, 64], ref_prog=lambda x: x.softmax(0))().config == {"block": 64}
+
+
+def test_an_eager_function_is_tuned_on_its_own_indices_but_not_on_fake_ones(gpu):
+    @pytile.autotune
+    @pytile.jit
+    def gather(X, Index, block):
+        n = T.dynamic("n")
+        X: T.Tensor((32,), "float32")
+        Index: T.Tensor((n,), "int32")
+        Y = T.empty((n,), "float32")
+        with T.Kernel(T.ceildiv(n, block), threads=32) as tile:
+            for i in T.Parallel(block):
+                Y[tile * block + i] = X[Index[tile * block + i]]
+        return Y
+
+    x, index = torch.randn(32), torch.randint(32, (50,), dtype=torch.int32)
+    with FakeTensorMode() as mode, pytest.raises(ValueError, match="Index may hold indices"):
+        gather(mode.from_tensor(x), mode.from_tensor(index))
+    assert torch.equal(gather(x, index), x[index]) and torch.equal(gather(x, index[:7]), x[index[:7]])
 
 
 def test_a_bare_decorator_leaves_what_is_no_tile_parameter(no_gpu):

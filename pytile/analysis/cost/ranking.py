@@ -10,18 +10,31 @@ from pytile.analysis.cost.registers import LEAST_OVERHEAD, held_registers, most_
 from pytile.ir.effects import written
 from pytile.ir.expressions import Buffer
 from pytile.ir.function import Kernel
+from pytile.ir.statements import TmaCopy
 from pytile.targets import Target
 
 _NORM = 3  # of the roofs. Units overlap imperfectly, so of two kernels with one bound the other roofs decide
 _SPILL = 0.03  # of the time, for each register that a thread lacks
+_LINE = 128  # bytes
 _REFILL_LATENCY = 2 * LOAD_LATENCY  # with the barriers at both ends, and L2 busy
 
 
 def ranking_seconds(kernel: Kernel, found: Estimate, target: Target) -> float:
     roofs = {**found.roofs, CRITICAL_PATH: max([found.roofs[CRITICAL_PATH], *_paths_with_refills(kernel, found)])}
+    roofs[Unit.L2] *= _for_narrow_boxes(found)
     smooth: float = sum(roof**_NORM for roof in roofs.values()) ** (1 / _NORM)
     lacking = held_registers(kernel) + LEAST_OVERHEAD - most_registers(kernel, target)
     return smooth * (1 + _SPILL * max(lacking, 0)) + found.seconds - found.roofs[found.bound]
+
+
+def _for_narrow_boxes(found: Estimate) -> float:
+    """TMA fetches a box a row at a time. Rows of half a line take about 1.6 times as long, and of a quarter 2.6."""
+    extra = 0.0
+    total = sum(it.runs * it.demand.cycles[Unit.L2] for it in found.statements)
+    for stmt, runs, demand in found.statements:
+        if isinstance(stmt, TmaCopy) and stmt.map and stmt.map.swizzle:
+            extra += runs * demand.cycles[Unit.L2] * ((_LINE / stmt.map.swizzle) ** 0.7 - 1)
+    return 1 + (extra and extra / total)
 
 
 def _paths_with_refills(kernel: Kernel, found: Estimate) -> Iterator[float]:
