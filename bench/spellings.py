@@ -205,6 +205,7 @@ def attention_by_tiles(B, H, S, D, causal, bm, bn, stages, threads):
                 acc *= shrink[:, None]
                 v[:] = V[b, h, n * bn : (n + 1) * bn]
                 T.gemm(scores.to("bfloat16"), v, acc, policy=by_row)
-            Out[b, h, tile * bm : (tile + 1) * bm] = acc / total[:, None]
+            acc /= total[:, None]
+            Out[b, h, tile * bm : (tile + 1) * bm] = acc
 
     return main
