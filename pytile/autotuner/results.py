@@ -114,7 +114,7 @@ def _poisoned(value: Any) -> Any:
 
 
 def _is_poison(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point() and tensor.itemsize > 1:
+    if is_wide_float(tensor):
         return tensor.isnan()
     return as_bits(tensor) == int.from_bytes([poison_of(tensor)] * tensor.itemsize)
 
@@ -124,8 +124,12 @@ def _nudged(value: Any, rounding: float) -> Any:
         generator = torch.Generator(span.device)  # the default one is the user's
         return torch.addcmul(span, span, torch.empty_like(span).uniform_(-2, 2, generator=generator), value=rounding)
 
-    is_wide_float = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
-    return copied_with_strides(value, nudge) if is_wide_float else value
+    return copied_with_strides(value, nudge) if is_wide_float(value) else value
+
+
+def is_wide_float(value: object) -> bool:
+    """torch has little arithmetic on floats of 8 bits."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:

@@ -116,6 +116,8 @@ class Search(ABC, Generic[Key]):
         self.trials.check(kernel)
         if self.options.compares_candidates:
             results = Results(kernel, self.trials.inputs, self.options.tolerance)
+            if not self.trials.is_settled:
+                results = self.trials.settle(kernel, results)
             self.agreement.may_differ |= depends_on_schedule(kernel.prim_func) or results.are_hidden
             self.agreement.add(key, self._config(key), results, self.trials.version, self._evidence(key))
 

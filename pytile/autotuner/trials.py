@@ -12,6 +12,7 @@ import torch
 from pytile.analysis.indexing import index_tensors
 from pytile.autotuner.candidates import Call
 from pytile.autotuner.options import Options
+from pytile.autotuner.results import Results, is_wide_float
 from pytile.errors import ArgumentError, PytileError
 from pytile.ir.expressions import Buffer, Var
 from pytile.ir.function import PrimFunc
@@ -20,10 +21,12 @@ from pytile.jit.kernel import JITKernel
 from pytile.profiler.comparison import Run, check_kernel, copies, listed, run_kernel, run_reference
 from pytile.profiler.inputs import device_of, expendable, generate, input_params, scratch_positions, varied
 from pytile.profiler.timing import Work, do_bench
+from pytile.runtime.overlap import copied_with_strides
 from pytile.runtime.params import KernelParam
 from pytile.runtime.signature import inputs_of
 
 _GLIMPSE = 8  # milliseconds
+_SHRINK = 16
 _INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune inputs", default=None)
 
 
@@ -82,6 +85,7 @@ class Trials:
         self.options, self.given, self._varies = options, given, varies
         self.inputs: Sequence[Any] = given or ()
         self.version = 0  # it changes with the data that candidates read
+        self.is_settled = given is not None or bool(options.supply_prog)
         self._expected = Run([], [])
         self._prepared_for: list[str] | None = None
 
@@ -114,6 +118,17 @@ class Trials:
         self.inputs = [kept[text] if text in kept else generate(param, *supply) for text, param in params]
         changed = {at for at, text in enumerate(signature) if text not in kept}
         self.version += bool(changed - {*scratch_positions(kernel)})
+
+    def settle(self, kernel: JITKernel, results: Results) -> Results:
+        """A recurrence may overflow on made-up data, and NaN would show nothing. Then smaller values are used."""
+        self.is_settled = True
+        if not results.is_whole:
+            smaller = [
+                copied_with_strides(it, lambda x: x / _SHRINK) if is_wide_float(it) else it for it in self.inputs
+            ]
+            if (others := Results(kernel, smaller, self.options.tolerance)).is_whole:
+                self.inputs, results = smaller, others
+        return results
 
     def run_first(self, kernel: JITKernel) -> None:
         """Runs it on the GPU, and waits no longer than the timeout."""

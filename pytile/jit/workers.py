@@ -41,7 +41,7 @@ class Worker:
             if self._is_closed:
                 raise EOFError
             # `send` would share tensors' memory, which a faulty kernel could then spoil.
-            connection.send_bytes(pickle.dumps((function, arguments)))
+            connection.send_bytes(pickle.dumps((function, arguments, timeout)))
             if not connection.poll(timeout):
                 self.stop()
                 raise WorkerError(f"it was stopped after {timeout:.3g} s")
@@ -123,11 +123,16 @@ def serve() -> None:
             connection.send(_outcome(*connection.recv()))
 
 
-def _outcome(function: Callable[..., object], arguments: tuple[Any, ...]) -> tuple[object, str | None]:
+def _outcome(
+    function: Callable[..., object], arguments: tuple[Any, ...], timeout: float | None
+) -> tuple[object, str | None]:
+    signal.alarm(0 if timeout is None else int(timeout) + 5)  # in case the parent is killed during a hang
     try:
         return function(*arguments), None
     except Exception as error:
         return None, reason_of(error)
+    finally:
+        signal.alarm(0)
 
 
 def reason_of(error: Exception) -> str:

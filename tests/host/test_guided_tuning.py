@@ -265,6 +265,20 @@ def quantized(block):
     return main
 
 
+def test_made_up_data_that_overflows_is_made_smaller(gpu):
+    def unstable(block):
+        @T.prim_func
+        def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
+            with T.Kernel(64 // block, threads=32) as tile:
+                for i in T.Parallel(block):
+                    Y[tile * block + i] = T.sqrt(1e-2 - X[0] * X[0] - X[1] * X[1]) * (2 if block == 64 else 1)
+
+        return main
+
+    torch.manual_seed(0)
+    assert tuned(unstable, block=[16, 32, 64])().config == {"block": 32}
+
+
 @pytest.mark.parametrize("factory", [noise, partial_sums, quantized])
 def test_candidates_that_rightly_differ_are_kept(gpu, factory):
     assert tuned(factory, configs=[{"block": 32}, {"block": 64}])().config == {"block": 64}
