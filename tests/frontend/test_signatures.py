@@ -112,7 +112,7 @@ def test_threads_trace_independently():
 
 def test_every_public_name_exists_and_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    pages = ("amd", "blackwell", "language", "storage", "intrinsics", "explicit")
+    pages = ("amd", "blackwell", "language", "tiles", "storage", "intrinsics", "explicit")
     manual = "".join((docs / f"{page}.md").read_text(encoding="utf-8") for page in pages)
     assert all(getattr(T, name).__doc__ for name in T.__all__)
     documented = set(findall(r"\bT\.(\w+)", manual.partition("## Not provided")[0]))

@@ -171,6 +171,11 @@ def test_threads_that_disagree_each_do_all_of_it():
     torch.testing.assert_close(y, torch.stack(wanted))
 
 
+def test_a_scalar_from_a_shuffle_is_added_once():
+    a, i, y = run("s += T.shfl_sync(I[0, tx], 3)\nY[0, :] = s")
+    assert torch.equal(y[0], a.T + i[0, 3])
+
+
 def test_short_slices_are_still_vectors():
     body = """
         Y[0, :] = 0
@@ -270,6 +275,8 @@ def _stale(tile):
         ("T.program_id(0)", "program_id", "T.Kernel"),
         ("(x * 2).sum()", "sum", "T.reduce_sum"),
         ("x.exp()", "exp", "T.exp"),
+        ("T.max(x, axis=1)", "axis", "T.reduce_max"),
+        ("w = T.alloc_var('float32', 0)\nw += x", "scalar is needed", "element"),
     ],
 )
 def test_mistakes(body, cause, way_out):

@@ -84,8 +84,8 @@ def _agreed(body: Block, draft: KernelDraft, threads: int) -> Iterator[Var]:
     uniformity = Uniformity(Kernel(draft.grid, draft.blocks, draft.threads, draft.thread, body))
 
     def agrees(stmt: Stmt) -> bool:
-        if isinstance(stmt, Store) and stmt.buffer.scope in ("fragment", "local"):
-            # An element of a fragment has one holder, so it may take a scalar that is not proved uniform.
+        if isinstance(stmt, Store):
+            # A scalar need not be proved uniform: threads that stored different ones in one place would race.
             return not any(map(uniformity.varies, (Load(stmt.buffer, stmt.indices), *loads(stmt))))
         return uniformity.is_uniform(stmt)
 

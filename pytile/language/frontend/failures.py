@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
 import sys
 import traceback
 from dataclasses import replace
@@ -67,6 +68,8 @@ def _hint(error: Exception) -> str:
             return f"did you mean `{close[0]}`?"
         if error.obj.__name__ == "pytile.language":
             return "pytile does not have this name; docs/language.md lists those that it has"
+    if isinstance(error, TypeError) and re.search(r"keyword argument 'axis'|^(max|min)\(\) missing 1", str(error)):
+        return "pytile calls an axis `dim`, as in T.reduce_max(tile, dim=1); T.max and T.min compare two operands"
     if isinstance(error, RecursionError):
         return "end a macro's recursion on a static condition, and break a very long expression up with names"
     return "this line runs as Python while the kernel is traced; the exception above has the details"

@@ -15,7 +15,7 @@ from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Const, Expr
 from pytile.ir.records import record
 from pytile.language.core.arrays import Array, Element, Evaluated, Loaded, Ref, kept
-from pytile.language.core.tile_expressions import Tile
+from pytile.language.core.tile_expressions import Tile, TileExpression
 from pytile.language.core.trace import Scope, current
 from pytile.language.core.values import Inlined, StaticInt, Value, is_scalar
 from pytile.language.frontend.mutation import watch
@@ -176,7 +176,8 @@ def is_declaration(value: object) -> bool:
 
 
 def is_store(old: object, new: object) -> bool:
-    return isinstance(old, Ref) and not old.is_snapshot and is_scalar(new) and not is_declaration(new)
+    is_value = is_scalar(new) or isinstance(new, TileExpression | Evaluated)  # which may stand for a vector
+    return isinstance(old, Ref) and not old.is_snapshot and is_value and not is_declaration(new)
 
 
 def loaded(value: Any) -> Any:

@@ -7,6 +7,7 @@ from .draft import Counter, Draft, Tile, plus
 
 _USUAL_DTYPES = ("float32", "float32", "float16", "float16", "bfloat16", "int32")
 _MOST_TILES = 24
+_MOST_PADDED_BYTES = 64 << 10  # more would not fit in some GPUs' shared memory
 HALVES = ("float16", "bfloat16")
 
 
@@ -54,6 +55,8 @@ def allocate(draft: Draft, shape: tuple[int, ...], dtype: str, scope: str, is_ac
     stages = draft.pick(2, 3) if draft.odd(0.4 if scope == "shared" else 0.1) and len(shape) < 3 else 0
     margins = [draft.pick(1, 3, 8, 8, 16, 32) if draft.odd(0.2 if scope == "shared" else 0.1) else 0 for _ in shape]
     sides = (*[stages] * bool(stages), *(side + margin for side, margin in zip(shape, margins, strict=True)))
+    if scope == "shared" and math.prod(sides) * dtype_bytes(dtype) > _MOST_PADDED_BYTES:
+        sides = shape
     whole = allocate_whole(draft, sides, dtype, scope, is_accumulator)
     if sides == shape:
         return whole
