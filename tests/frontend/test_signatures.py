@@ -112,10 +112,11 @@ def test_threads_trace_independently():
 
 def test_every_public_name_exists_and_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    pages = ("amd", "blackwell", "language", "tiles", "storage", "intrinsics", "explicit")
-    manual = "".join((docs / f"{page}.md").read_text(encoding="utf-8") for page in pages)
+    pages = ("amd", "blackwell", "language", "storage", "intrinsics", "explicit", "tiles")
+    texts = ((docs / f"{page}.md").read_text(encoding="utf-8") for page in pages)
+    manual = "".join(text.partition("## Not provided")[0] for text in texts)
     assert all(getattr(T, name).__doc__ for name in T.__all__)
-    documented = set(findall(r"\bT\.(\w+)", manual.partition("## Not provided")[0]))
+    documented = set(findall(r"\bT\.(\w+)", manual))
     assert set(T.__all__) == documented | set(VECTOR_NAMES)  # which follow a rule
     offered = {name for name, value in vars(T).items() if not name.endswith("__") and not ismodule(value)}
     assert sorted(offered) == sorted(T.__all__)

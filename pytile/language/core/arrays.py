@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NoReturn, Self, TypeGuard
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import DType
@@ -274,7 +274,7 @@ class Array(Tile):
         copy_in_each_thread(self.region, registers.region)
         return current().let(from_lanes([registers[n].expr for n in range(self.lanes)]), "vector")
 
-    def updated(self, result: Any) -> Array:
+    def updated(self, result: Any) -> Self:
         self[(slice(None),) * len(self.axes)] = result
         return self
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, wraps
 from itertools import zip_longest
-from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar, overload
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import ALL_DTYPES, INT32
@@ -36,6 +36,7 @@ from pytile.language.core.views import Position
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
+Updated = TypeVar("Updated", bound="Tile")
 
 
 @cache
@@ -58,7 +59,7 @@ def _operator(
     return method
 
 
-def _update(function: Callable[[Any, Any], Any]) -> Callable[[Any, Tile | Scalar], Any]:
+def _update(function: Callable[[Any, Any], Any]) -> Callable[[Updated, Tile | Scalar], Updated]:
     return lambda self, other: self.updated(function(self, other))
 
 
@@ -102,7 +103,7 @@ class Tile(BaseTile):
 
     to = astype
 
-    def updated(self, result: Any) -> Tile:
+    def updated(self, result: Any) -> Self:
         """What an in-place operator leaves."""
         raise NotImplementedError
 
