@@ -2,7 +2,6 @@
 
 import math
 import os
-import statistics
 import time
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, as_completed
@@ -34,7 +33,7 @@ _RATINGS = 32  # in each step on the model, if there are cores for them
 _STEPS = 4  # on the model alone, before anything is built
 _PATIENCE = 32  # candidates in a row that gain nothing
 _GAIN = 0.99  # less is within the noise
-_FINALISTS, _FINAL_ROUNDS, _CLOSE = 6, 5, 1.1
+_FINALISTS, _CLOSE, _REST = 16, 1.15, 0.01  # the rest is in seconds
 _PLAYOFF_SHARE = 0.1  # of the budget, and beyond it
 _MOST_SIMULATED = 2**17  # elements of a tensor
 _MOST_SIMULATIONS = 12
@@ -210,16 +209,21 @@ class GuidedSearch(Search[Point]):
         self._measure(point, kernel, partial(self.trials.glimpse, expected=expected))
 
     def _playoff(self) -> Point:
-        """The leaders are timed again in turns, so that all see the same clock."""
-        standings = self._standings()
+        """The leaders are timed again in turns, and the slowest third drop out in each round.
+
+        A GPU's clock sags under load, which only ever adds time. So each runs after a rest, and its best time counts.
+        """
+        standings, deadline = self._standings(), time.monotonic() + self._budget * _PLAYOFF_SHARE
         best = min(standings.values())
-        times = {it: [latency] for it, latency in islice(standings.items(), _FINALISTS) if latency <= best * _CLOSE}
-        affordable = int(self._budget * _PLAYOFF_SHARE / (3 * len(times) * best / 1000))  # a glimpse takes three runs
-        for _ in range(min(_FINAL_ROUNDS, affordable) if len(times) > 1 else 0):
-            for point, found in times.items():
+        times = {it: latency for it, latency in islice(standings.items(), _FINALISTS) if latency <= best * _CLOSE}
+        left = sorted(times, key=lambda it: _handicapped(it, times[it]))
+        while len(left) > 1 and time.monotonic() + 3 * len(left) * best / 1000 < deadline:  # a glimpse takes three runs
+            for point in left:
                 self.trials.prepare(self._kernels[point])
-                found.append(self.trials.glimpse(self._kernels[point], best))
-        return min(times, key=lambda it: _handicapped(it, statistics.median(times[it])))
+                time.sleep(_REST)
+                times[point] = min(times[point], self.trials.glimpse(self._kernels[point], best))
+            left = sorted(left, key=lambda it: _handicapped(it, times[it]))[: len(left) * 2 // 3]
+        return left[0]
 
     def _require_a_winner(self, survivors: Collection[Point]) -> None:
         self._require_agreement()
