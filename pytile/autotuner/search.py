@@ -23,6 +23,7 @@ from pytile.autotuner.trials import Trials, TuningError
 from pytile.autotuner.winners import Dropped, Winner, WinnerFile
 from pytile.errors import PerformanceWarning
 from pytile.jit.kernel import JITKernel
+from pytile.jit.watching import unwatched
 from pytile.jit.workers import reason_of
 from pytile.profiler.inputs import device_of
 from pytile.runtime import devices
@@ -63,7 +64,7 @@ class Search(ABC, Generic[Key]):
 
     def run(self) -> Winner:
         device = device_of(self.target, self.call.inputs or ())
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), unwatched():
             warnings.simplefilter("ignore", PerformanceWarning)  # the winner is compiled again, and warns then
             if device.type == "cpu":
                 config = self._without_timing()

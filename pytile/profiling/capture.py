@@ -34,7 +34,7 @@ def profile(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs)
 
 @contextmanager
 def profiling(name: str = "") -> Iterator[Profile]:
-    """Fills the profile as kernels launch. It takes only functions whose name contains `name`."""
+    """Fills the profile as kernels launch. It takes only calls with a kernel whose name contains `name`."""
     _require_gpu()
     capture = _Capture(name)
     with watching(capture.add):
@@ -47,7 +47,8 @@ class _Capture:
         self._seen: defaultdict[object, dict[str, list[KernelProfile]]] = defaultdict(dict)
 
     def add(self, kernel: JITKernel, arguments: Arguments) -> None:
-        if self._name not in kernel.prim_func.name or is_tracing():
+        symbols = [launch.symbol for launch in kernel.program.launches]
+        if not any(self._name in it for it in symbols) or is_tracing():
             return
         shapes = ", ".join(" x ".join(map(str, it.shape)) or "1" for it in arguments if hasattr(it, "shape"))
         with self._lock:
@@ -59,7 +60,7 @@ class _Capture:
                     seen[shapes] = _profiled(kernel, arguments, shapes)
                     self.profile.kernels += seen[shapes]
             except NotReplayableError as error:
-                self.profile.skipped[kernel.prim_func.name, error.cause] += 1
+                self.profile.skipped[symbols[-1], error.cause] += 1
                 return
             for it in seen[shapes]:
                 it.launches += 1

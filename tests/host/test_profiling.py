@@ -147,7 +147,7 @@ def test_launches_are_counted_by_their_shapes(device):
         ("2 x 256, 2", 1),
         ("3 x 256, 3", 1),
     ]
-    assert "add_row_sums: 2 launches not profiled: only its first 4" in str(found)
+    assert "add_row_sums_kernel: 2 launches not profiled: only its first 4" in str(found)
     assert "_call" not in vars(pytile.JITKernel)
 
 
@@ -219,3 +219,18 @@ def test_with_no_gpu_it_points_to_explain(monkeypatch):
     monkeypatch.setattr("pytile.runtime.devices.current_capability", lambda: None)
     with pytest.raises(pytile.PytileError, match=r"needs an NVIDIA GPU(?s:.*)explain"):
         pytile.profile(print)
+
+
+def test_the_tuners_trials_are_left_out(device):
+    @pytile.autotune(configs=[{"threads": 32}, {"threads": 64}], ref_prog=lambda x: x + 1, warmup=1, rep=1)
+    @pytile.jit(out_idx=[1])
+    def increment(threads):
+        @T.prim_func
+        def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
+            with T.Kernel(1, threads=threads):
+                Y[:] = X + 1
+
+        return main
+
+    found = pytile.profile(lambda: increment()(torch.randn(64)))
+    assert [it.launches for it in found.kernels] == [1]
