@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytile.errors import CompileError
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
+from pytile.language.core.operands import as_array
 from pytile.language.core.trace import current
 from pytile.language.core.views import as_buffer
 

@@ -22,7 +22,7 @@ from pytile.language.core.raw_pointers import RawPointer, pointer_to
 from pytile.language.core.reshaping import view_of
 from pytile.language.core.thread_copies import copy_in_each_thread, fill_in_each_thread
 from pytile.language.core.tile_expressions import Tile, TileExpression, vector_length
-from pytile.language.core.tile_stores import assign, evaluated, view_expression
+from pytile.language.core.tile_stores import assign, view_expression
 from pytile.language.core.trace import current
 from pytile.language.core.values import (
     ElementType,
@@ -320,10 +320,10 @@ class Array(Tile):
         return "local" in scopes or current().within("parallel") or (self.lanes > 0 and "fragment" not in scopes)
 
     def __eq__(self, other: object) -> Tile:  # type: ignore[override]
-        return _Comparison(self, other, True) if self._are_buffers(other) else super().__eq__(other)
+        return Comparison(self, other, True) if self._are_buffers(other) else super().__eq__(other)
 
     def __ne__(self, other: object) -> Tile:  # type: ignore[override]
-        return _Comparison(self, other, False) if self._are_buffers(other) else super().__ne__(other)
+        return Comparison(self, other, False) if self._are_buffers(other) else super().__ne__(other)
 
     def _are_buffers(self, other: object) -> TypeGuard[Array]:
         return isinstance(other, Array) and (other is self or (self.is_whole and other.is_whole))
@@ -391,19 +391,7 @@ class Array(Tile):
         return position if start == ZERO else operate("+", start, position)
 
 
-class Evaluated(Array):
-    """The values of a tile expression."""
-
-    def __init__(self, value: TileExpression) -> None:
-        super().__init__(evaluated(value))
-        self._lanes = value.lanes
-
-    @property
-    def lanes(self) -> int:
-        return self._lanes
-
-
-class _Comparison(Tile):
+class Comparison(Tile):
     """`a == b` of whole buffers. Python, as when it searches a list, takes it to ask whether they are one object."""
 
     def __init__(self, left: Array, right: Array, is_equal: bool) -> None:
@@ -428,23 +416,6 @@ class _Comparison(Tile):
         return isinstance(self._elements, Tile) and any(it.storage.scope != "global" for it in self._sides)
 
 
-def kept(value: Any) -> Any:
-    """What a name holds of a tile expression: its values, unless it is a view or is computed from indices alone."""
-    if isinstance(value, _Comparison) and value.is_mask:
-        value = value.expression()
-    is_snapshot = isinstance(value, TileExpression) and value.reads_memory and not value.is_view
-    return Evaluated(value) if is_snapshot else value
-
-
-def as_source(value: Any) -> Any:
-    """For an operation that reads a buffer, which gets a tile expression's values in registers."""
-    if not isinstance(value, Tile) or isinstance(value, Array):
-        return value
-    result = Evaluated(value.expression())
-    current().name(result.storage, "operand")
-    return result
-
-
 def _registers(dtype: DType, count: int) -> Array:
     array = Array(Region.whole(allocate((count,), dtype, "local")))
     current().name(array.storage, "lanes")
@@ -458,32 +429,6 @@ def _in_registers(vector: Value) -> Array:
     for number, lane in enumerate(lanes_of(whole)):
         array[number] = Value(lane)
     return array
-
-
-def as_place(value: Any) -> Any:
-    """For an operation that needs a location, to which a name for an element means the element."""
-    return value.place() if isinstance(value, Loaded) else value
-
-
-def first_element(place: object) -> Element:
-    """For an operation that takes an address: an element itself, or the first of a buffer or a slice."""
-    place = as_place(place)
-    if isinstance(place, Array):
-        return Element(place.region.buffer, place.region.origin)
-    if isinstance(place, Gathered):
-        return place.elements[0]
-    if not isinstance(place, Element):
-        raise CompileError(f"{place!r} has no address", "give a buffer, a slice or an element, such as `A[i]`")
-    return place
-
-
-def as_array(value: object, role: str) -> Array:
-    if not isinstance(value, Array):
-        raise CompileError(
-            f"{role} must be a buffer or a slice, not {value!r}",
-            "pass the buffer itself, or slice it as in `A[k, :, :]`",
-        )
-    return value
 
 
 def static_shape(array: Array, role: str) -> tuple[int, ...]:

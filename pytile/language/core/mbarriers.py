@@ -5,7 +5,8 @@ from __future__ import annotations
 from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, Address, View
 from pytile.ir.statements import Invoke, Stmt
-from pytile.language.core.arrays import Array, Element, as_place
+from pytile.language.core.arrays import Array, Element
+from pytile.language.core.operands import as_place
 from pytile.language.core.trace import current
 from pytile.language.core.views import as_buffer
 

@@ -8,7 +8,8 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import Address, indices
 from pytile.ir.statements import Invoke, Sync
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.arrays import Array, static_shape
+from pytile.language.core.operands import as_array
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value, index
 from pytile.language.core.views import as_buffer

@@ -8,10 +8,11 @@ from pytile.ir import tmem
 from pytile.ir.expressions import ZERO, Address, Expr, all_of, binary, static
 from pytile.ir.statements import Gemm, Invoke
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.arrays import Array, static_shape
 from pytile.language.core.guards import require
 from pytile.language.core.hints import Hints, check_wg_wait, read_annotations
 from pytile.language.core.mbarriers import Barrier, emit_per_thread
+from pytile.language.core.operands import as_array
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, index
 from pytile.language.core.views import BufferView, Region, as_buffer, load, store

@@ -10,11 +10,12 @@ from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import ONE, TRUE, ZERO, Address, Const, View, all_of, cast, product
 from pytile.ir.statements import AsyncCopy, AsyncUnit, Copy, Invoke, Parallel, Stmt, TmaCopy, Wait
 from pytile.ir.walk import map_blocks
-from pytile.language.core.arrays import Array, Element, as_array, as_place, static_shape
+from pytile.language.core.arrays import Array, Element, static_shape
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.guards import require
 from pytile.language.core.hints import Hints, read_annotations
 from pytile.language.core.mbarriers import Barrier, barrier_view, emit_per_thread
+from pytile.language.core.operands import as_array, as_place
 from pytile.language.core.promotion import convert, reinterpreted, select
 from pytile.language.core.raw_pointers import RawPointer
 from pytile.language.core.trace import LoopLayout, current

@@ -14,7 +14,8 @@ from pytile.errors import CompileError, Location
 from pytile.ir.dtypes import INT32
 from pytile.ir.expressions import Const, Expr
 from pytile.ir.records import record
-from pytile.language.core.arrays import Array, Element, Evaluated, Loaded, Ref, kept
+from pytile.language.core.arrays import Array, Element, Loaded, Ref
+from pytile.language.core.operands import Evaluated, kept
 from pytile.language.core.tile_expressions import Tile, TileExpression
 from pytile.language.core.trace import Scope, current
 from pytile.language.core.values import Inlined, StaticInt, Value, is_scalar

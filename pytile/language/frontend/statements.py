@@ -17,7 +17,8 @@ from pytile.ir.records import record
 from pytile.ir.statements import If
 from pytile.language.control import loops
 from pytile.language.control.host import host_branch
-from pytile.language.core.arrays import Array, Element, Ref, kept
+from pytile.language.core.arrays import Array, Element, Ref
+from pytile.language.core.operands import kept
 from pytile.language.core.promotion import negation
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import Scope

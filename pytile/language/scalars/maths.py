@@ -11,10 +11,11 @@ from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.dtypes import BOOL, INT8, INT32, UINT8, UINT32, UINT64
 from pytile.ir.expressions import BinaryOp, Call, Const, Expr, Load
 from pytile.ir.walk import loads, subexpressions, variables
-from pytile.language.core.arrays import Array, Element, first_element
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.lanes import lanewise
+from pytile.language.core.operands import first_element
 from pytile.language.core.promotion import convert, operate, select, typed
 from pytile.language.core.tile_expressions import elementwise
 from pytile.language.core.trace import current, is_tracing

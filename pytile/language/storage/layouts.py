@@ -9,8 +9,9 @@ import numpy as np
 
 from pytile.errors import CompileError
 from pytile.ir.expressions import Buffer
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
 from pytile.language.core.intrinsics import PerKernel
+from pytile.language.core.operands import as_array
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, converted
 from pytile.language.core.views import BufferView, Region, Storage, as_buffer, owner

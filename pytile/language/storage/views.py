@@ -8,9 +8,10 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import INT32, INT64, DType
 from pytile.ir.expressions import ZERO, Buffer, Const, Expr, Shaped, Var, cast, product
 from pytile.ir.walk import substitute
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.guards import require
+from pytile.language.core.operands import as_array
 from pytile.language.core.promotion import operate
 from pytile.language.core.reshaping import opened, view_of, viewed
 from pytile.language.core.trace import current

@@ -13,9 +13,10 @@ from pytile.ir.dtypes import BOOL, UINT32
 from pytile.ir.expressions import ONE, TRUE, ZERO, BinaryOp, Const, Expr, Scope, indices, static
 from pytile.ir.expressions import all_of as conjunction
 from pytile.ir.statements import Invoke
-from pytile.language.core.arrays import Array, Element, as_array, as_source, first_element
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.guards import branched, guarded, require
 from pytile.language.core.lanes import with_lanes
+from pytile.language.core.operands import as_array, as_source, first_element
 from pytile.language.core.promotion import convert, operate, reinterpreted, select, truth, typed
 from pytile.language.core.raw_pointers import further_on, pointer_to
 from pytile.language.core.reshaping import viewed

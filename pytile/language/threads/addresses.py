@@ -9,10 +9,11 @@ from typing import Any
 from pytile.errors import CompileError
 from pytile.ir.dtypes import INT64, POINTER, DType
 from pytile.ir.expressions import ZERO, Buffer, Expr, cast, product
-from pytile.language.core.arrays import Array, Element, as_array, first_element
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.guards import require
 from pytile.language.core.keywords import tvm_keywords
+from pytile.language.core.operands import as_array, first_element
 from pytile.language.core.promotion import convert, operate, to_index
 from pytile.language.core.raw_pointers import RawPointer, pointer_to
 from pytile.language.core.reshaping import viewed

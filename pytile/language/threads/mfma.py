@@ -9,8 +9,9 @@ from pytile.ir.dtypes import FLOAT8_E8M0, UINT8
 from pytile.ir.expressions import Call, Expr, product
 from pytile.ir.matrix import MatrixInstruction
 from pytile.ir.statements import Invoke
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
 from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.operands import as_array
 from pytile.language.core.raw_pointers import RawPointer
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, Value, converted, index, term

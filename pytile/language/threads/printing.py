@@ -9,9 +9,10 @@ from pytile.ir.dtypes import FLOAT64, INT64, UINT64
 from pytile.ir.expressions import Expr, Text
 from pytile.ir.statements import If, Invoke
 from pytile.language.control import kernels
-from pytile.language.core.arrays import Array, as_source
+from pytile.language.core.arrays import Array
 from pytile.language.core.guards import guarded
 from pytile.language.core.intrinsics import thread_number
+from pytile.language.core.operands import as_source
 from pytile.language.core.promotion import convert, negation, typed
 from pytile.language.core.serial_loops import nested
 from pytile.language.core.tile_expressions import Tile

@@ -11,10 +11,11 @@ from pytile.ir.expressions import ONE, TRUE, Const, Expr
 from pytile.ir.statements import Atomic, MemoryOrder
 from pytile.ir.walk import variables
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_place, as_source, first_element
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.guards import guarded
 from pytile.language.core.hints import Hints, read_annotations
 from pytile.language.core.lanes import from_lanes
+from pytile.language.core.operands import as_place, as_source, first_element
 from pytile.language.core.promotion import convert, operate
 from pytile.language.core.serial_loops import counted, each_position, length
 from pytile.language.core.tile_expressions import Tile

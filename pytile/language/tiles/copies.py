@@ -10,9 +10,10 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, TRUE, ZERO, Const, Expr, all_of
 from pytile.ir.statements import Stmt, Store
 from pytile.ir.walk import map_blocks
-from pytile.language.core.arrays import Array, Element, as_array, as_place, as_source
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.guards import guarded
 from pytile.language.core.hints import Hints, coalescing, read_annotations
+from pytile.language.core.operands import as_array, as_place, as_source
 from pytile.language.core.promotion import check_convertible, negation, operate
 from pytile.language.core.serial_loops import length
 from pytile.language.core.thread_copies import copy_in_each_thread, copy_steps, fill_in_each_thread, shape_mismatch

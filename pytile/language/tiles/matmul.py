@@ -12,9 +12,10 @@ from pytile.ir import dtypes
 from pytile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from pytile.ir.expressions import View, static
 from pytile.ir.statements import Gemm
-from pytile.language.core.arrays import Array, Element, as_array, as_source, static_shape
+from pytile.language.core.arrays import Array, Element, static_shape
 from pytile.language.core.hints import Hints, check_wg_wait, read_annotations
 from pytile.language.core.mbarriers import Barrier, arrive_after_gemms
+from pytile.language.core.operands import as_array, as_source
 from pytile.language.core.promotion import negation
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current

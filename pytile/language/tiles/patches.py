@@ -8,8 +8,9 @@ from pytile.errors import CompileError
 from pytile.ir.expressions import ZERO, Buffer, Expr, Patches, all_of
 from pytile.ir.statements import Parallel
 from pytile.language.control.workers import held
-from pytile.language.core.arrays import Array, as_array, static_shape
+from pytile.language.core.arrays import Array, static_shape
 from pytile.language.core.hints import Hints, read_annotations
+from pytile.language.core.operands import as_array
 from pytile.language.core.thread_copies import guarded_load
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Value, condition, index, static_int

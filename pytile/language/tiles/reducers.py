@@ -11,10 +11,11 @@ from pytile.ir.dtypes import DType
 from pytile.ir.expressions import Binary, Buffer, Cast, Expr, Lambda, Load, Var
 from pytile.ir.statements import FinalizeReducer, Reducer, ReducerOp, ReducerUpdate, Store
 from pytile.ir.walk import loads, transform, variables
-from pytile.language.core.arrays import Array, Element, as_array, as_place
+from pytile.language.core.arrays import Array, Element
 from pytile.language.core.dtypes import DTypeLike
 from pytile.language.core.hints import Hints, read_annotations
 from pytile.language.core.limits import check_allocation
+from pytile.language.core.operands import as_array, as_place
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar, Shape, Value, converted
 from pytile.language.core.views import Position, Region, as_buffer, owner

@@ -12,9 +12,10 @@ from pytile.ir.expressions import ONE, ZERO, Const
 from pytile.ir.statements import Reduce, ReduceOp, Scan
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_array, as_place, as_source, static_shape
+from pytile.language.core.arrays import Array, Element, static_shape
 from pytile.language.core.guards import require
 from pytile.language.core.hints import Hints, read_annotations
+from pytile.language.core.operands import as_array, as_place, as_source
 from pytile.language.core.promotion import operate
 from pytile.language.core.serial_loops import each_position
 from pytile.language.core.tile_expressions import Tile

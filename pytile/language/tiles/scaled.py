@@ -8,9 +8,10 @@ from pytile.ir import dtypes, tmem
 from pytile.ir.dtypes import FLOAT4_E2M1, INT32, UINT32
 from pytile.ir.expressions import ZERO, Expr, Lambda, Var, View, all_of, cast
 from pytile.ir.statements import Gemm
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
 from pytile.language.core.bits import bits_of
 from pytile.language.core.guards import require
+from pytile.language.core.operands import as_array
 from pytile.language.core.promotion import operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Scalar, index, static_int

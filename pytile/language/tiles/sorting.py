@@ -9,8 +9,9 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ, INT32, UINT32
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, as_array, as_source, static_shape
+from pytile.language.core.arrays import Array, Element, static_shape
 from pytile.language.core.dtypes import DTypeLike
+from pytile.language.core.operands import as_array, as_source
 from pytile.language.core.serial_loops import counted
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current

@@ -7,9 +7,10 @@ from pytile.errors import CompileError
 from pytile.ir.dtypes import UINT16
 from pytile.ir.expressions import Expr, Lambda, Var, cast
 from pytile.ir.statements import Gemm
-from pytile.language.core.arrays import Array, as_array
+from pytile.language.core.arrays import Array
 from pytile.language.core.bits import bits_of, joined
 from pytile.language.core.hints import Hints, read_annotations
+from pytile.language.core.operands import as_array
 from pytile.language.core.promotion import operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import Scalar

@@ -9,8 +9,9 @@ from typing import Any
 from pytile.errors import CompileError
 from pytile.ir import expressions as ir
 from pytile.language.control.branches import Select
-from pytile.language.core.arrays import Array, Element, Gathered, as_array
+from pytile.language.core.arrays import Array, Element, Gathered
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
+from pytile.language.core.operands import as_array
 from pytile.language.core.promotion import common_dtype, typed
 from pytile.language.core.tile_expressions import Elementwise, elementwise
 from pytile.language.core.values import ElementType, Index, Scalar, StaticInt, Value, term
