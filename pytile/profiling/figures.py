@@ -10,15 +10,12 @@ import numpy as np
 from pytile.analysis.cost.demand import Unit
 from pytile.analysis.cost.estimate import estimate
 from pytile.analysis.cost.lines import FileLine
-from pytile.emit.program import Launch, Program
 from pytile.ir.expressions import Var
 from pytile.passes import synchronized
 from pytile.passes.history import History
 from pytile.profiling.replay import Replay, Summed
 from pytile.profiling.timeline import Timeline
-from pytile.runtime import devices, toolchains
 from pytile.runtime.usage import Usage
-from pytile.targets.occupancy import resident_blocks
 
 LATENCY = "latency or L2 bandwidth"
 _BUSY = 0.5  # of its peak: a unit that does less bounds nothing
@@ -90,11 +87,12 @@ class KernelProfile:
 
 def profiles_of(replay: Replay, sizes: Mapping[Var, int], shapes: str) -> Iterator[KernelProfile]:
     """For each kernel whose grid was not empty."""
-    program, target = replay.program, replay.program.target
-    plain, clocked = (usage_of(replay, it) for it in (program, replay.summing))
-    for launch, summed, timeline in zip(program.launches, replay.summed, replay.timelines, strict=True):
-        before, after = plain[launch.symbol], clocked[launch.symbol]
-        waves = max(1, summed.blocks / (_resident(program, launch, after) * target.sm_count))
+    (histories, plain, summing, _), target = replay.builds, replay.builds.plain.program.target
+    for launch, history, summed, timeline in zip(
+        plain.program.launches, histories, replay.summed, replay.timelines, strict=True
+    ):
+        before, after = plain.usage[launch.symbol], summing.usage[launch.symbol]
+        waves = max(1, summed.blocks / (summing.resident(launch) * target.sm_count))
         if summed.blocks:
             yield KernelProfile(
                 launch.symbol,
@@ -102,31 +100,19 @@ def profiles_of(replay: Replay, sizes: Mapping[Var, int], shapes: str) -> Iterat
                 target.gpu.name,
                 summed.plain_seconds,
                 summed.seconds,
-                _rates(summed.history, summed.plain_seconds, before, sizes),
+                _rates(history, summed.plain_seconds, before, sizes),
                 list(_costs(summed, timeline.cycles_by_line(), waves)),
-                changes=list(_changes(program, launch, before, after)),
+                changes=list(_changes(before, after)),
                 replay=replay,
                 timeline=timeline,
             )
 
 
-def usage_of(replay: Replay, program: Program) -> Mapping[str, Usage]:
-    flags, target = replay.kernel.compile_flags, program.target
-    architecture = devices.architecture(target, devices.current_capability()) or target.name
-    return toolchains.build_for_gpu(program.source_for(flags), architecture, flags).usage
-
-
-def _resident(program: Program, launch: Launch, usage: Usage) -> int:
-    return max(1, min(resident_blocks(program.target, launch.threads, launch.shared_bytes, usage.registers).values()))
-
-
-def _changes(program: Program, launch: Launch, before: Usage, after: Usage) -> Iterator[str]:
+def _changes(before: Usage, after: Usage) -> Iterator[str]:
     if after.spill_store_bytes > before.spill_store_bytes:
         yield f"spilled {after.spill_store_bytes - before.spill_store_bytes} bytes"
     if after.serialises_wgmma > before.serialises_wgmma:
         yield "made ptxas serialize WGMMA"
-    if (fewer := _resident(program, launch, after)) < (usual := _resident(program, launch, before)):
-        yield f"left registers for {fewer} of the {usual} blocks on each SM"
 
 
 def _costs(summed: Summed, effort: Counter[FileLine], waves: float) -> Iterator[Cost]:

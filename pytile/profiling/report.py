@@ -13,7 +13,7 @@ from pytile.analysis.cost.lines import FileLine
 from pytile.explain.explanation import Explanation, explain_variant
 from pytile.explain.findings import Timing, scaled
 from pytile.explain.page import page_of
-from pytile.profiling.figures import LATENCY, KernelProfile, Rates, usage_of
+from pytile.profiling.figures import LATENCY, KernelProfile, Rates
 
 _MOST_RANKED, _LEAST_RANKED, _LEAST_SHOWN = 5, 0.02, 0.005
 
@@ -106,9 +106,8 @@ def _time(seconds: float) -> str:
 
 
 def _explained(kernel: KernelProfile) -> Explanation:
-    replay = kernel.replay
-    name = f"{kernel.symbol}({kernel.shapes})"
-    whole = explain_variant(name, replay.kernel, replay.program, usage_of(replay, replay.program))
+    program, usage, _ = kernel.replay.builds.plain
+    whole = explain_variant(f"{kernel.symbol}({kernel.shapes})", kernel.replay.kernel, program, usage)
     own = next(it for it in whole.kernels if it.symbol == kernel.symbol)
     summary = _summary(kernel)
     summary |= {topic: text for topic, text in own.summary.items() if topic != "Estimate"}

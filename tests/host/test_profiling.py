@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import pytile
 import pytile.language as T
 from pytile.cli import app
-from pytile.profiling import capture, clocks, log, profiling, replay, rig
+from pytile.profiling import capture, instrumenting, log, profiling, rig
 
 
 @pytest.fixture
@@ -105,10 +105,10 @@ def test_each_group_has_its_own_work_and_waits(of_matmul):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
 def test_the_clock_reads_change_no_other_line(target):
     kernel = pytile.compile(matmul.get_tir(256, 160), out_idx=2, target=target)
-    clocked = replay.instrumented(kernel.program, clocks.with_timeline).program
+    clocked = instrumenting.instrument(kernel, kernel.program).logging.program
 
     def words(source):
-        kept = (it for it in source.splitlines() if not re.search("log_|time_log|TL_LINE", it))
+        kept = (it for it in source.splitlines() if not re.search("log_|time_log|TL_LINE|TL_KERNEL", it))
         return "".join(kept).translate(str.maketrans("", "", " {},)"))
 
     assert "tl::log_time<" in clocked.source and words(clocked.source) == words(kernel.program.source)
@@ -119,7 +119,7 @@ def test_a_kernel_that_adds_in_place_adds_once(device, length):
     x, whole = torch.randn(3, length), torch.ones(7)
     (kernel,) = pytile.profile(add_row_sums(), x, whole[4:]).kernels
     torch.testing.assert_close(whole, torch.cat([torch.ones(4), 1 + x.sum(1)]), atol=1e-4, rtol=1e-4)
-    assert bool(kernel.replay.program.multiples) == (length == 1024)
+    assert bool(kernel.replay.builds.plain.program.multiples) == (length == 1024)
     assert [visits(kernel, it)["T.copy(X[row, first], x)", "loads from X"] for it in kernel.timeline.runs] == [4] * 3
 
 
