@@ -159,3 +159,8 @@ def test_one_mfma(amd):
     before = f"{allocation}\nT.fill(a, 2)\nT.fill(b, 3)\nT.fill(c, 1)"
     _, y = run_excerpt(call, before, "T.copy(c, Y[T.get_thread_binding(), :4])", threads=64, target=amd.target)
     assert (y[:, :4] == 2 * 3 * 16 + 1).all()
+
+
+def test_the_guide():
+    names = manual_examples("docs/guide.md")
+    assert names["kernel"].config.keys() >= {"bm", "bn", "bk", "stages", "threads"}
