@@ -17,6 +17,12 @@ from pytile.version import __version__ as __version__
 
 # These bring in torch, so they are imported when first used.
 if TYPE_CHECKING:
+    from pytile import autotuner as autotuner
+    from pytile import language as language
+    from pytile import ops as ops
+    from pytile import profiler as profiler
+    from pytile import profiling as profiling
+    from pytile import testing as testing
     from pytile.autotuner import autotune
     from pytile.profiler import TensorSupplyType
     from pytile.profiling import profile

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 from weakref import WeakSet
 
 import torch
@@ -38,6 +38,11 @@ from pytile.jit.pickling import is_found_by_name, portable
 from pytile.jit.symbols import renumbered
 from pytile.runtime import devices
 
+if TYPE_CHECKING:
+    from pytile.jit.decorator import Jitted
+
+Result = TypeVar("Result", covariant=True)
+
 
 @dataclass(frozen=True)
 class _Choice:
@@ -57,7 +62,7 @@ class _Choice:
         return True
 
 
-class TunedFunction:
+class TunedFunction(Generic[Result]):
     """Called like the jit function, less the tuned parameters. One that the caller does pass is fixed."""
 
     __qualname__: str
@@ -99,10 +104,10 @@ class TunedFunction:
         return self
 
     @known_to_dynamo
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Result:
         is_launch = not kwargs.pop("__return_kernel", False) and self.function.is_eager  # TileLang's `.compile`
         kernel = self.compile(*args, **kwargs)
-        return kernel(*self.function.run_time_arguments(*args, **kwargs)) if is_launch else kernel
+        return cast(Result, kernel(*self.function.run_time_arguments(*args, **kwargs)) if is_launch else kernel)
 
     def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
         return self.compile(*args, **kwargs).prim_func
@@ -216,20 +221,20 @@ class TunedFunction:
 
 
 @overload
-def autotune(function: JITFunction[...], /) -> TunedFunction: ...
+def autotune(function: Jitted[..., Result], /) -> TunedFunction[Result]: ...
 @overload
 def autotune(
     *names: str | Mapping[str, Iterable[Any]],
     configs: Configs | Callable[..., Configs] | None = None,
     do_not_specialize: Collection[str] | None = None,
     **values_and_options: Any,
-) -> Callable[[JITFunction[...]], TunedFunction]: ...
+) -> Callable[[Jitted[..., Result]], TunedFunction[Result]]: ...
 def autotune(
     *names: Any,
     configs: Configs | Callable[..., Configs] | None = None,
     do_not_specialize: Collection[str] | None = None,
     **values_and_options: Any,
-) -> TunedFunction | Callable[[JITFunction[...]], TunedFunction]:
+) -> Any:
     """Decorates a jit function, so that it uses the fastest values of some parameters.
 
     Give their names, or their values as keywords, as in `autotune("bm", "bn", threads=[128, 256])`. With neither, it

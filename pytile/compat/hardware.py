@@ -9,6 +9,7 @@ import torch
 
 import pytile.language as T
 from pytile.errors import ToolchainError
+from pytile.language.core.values import ElementType
 from pytile.runtime import devices, toolchains
 from pytile.targets import Target as Architecture
 
@@ -193,7 +194,7 @@ def get_num_sms(device_id: int = 0) -> int:
     return int(gpu.multi_processor_count) if gpu else _SIMULATED_SMS
 
 
-def determine_fp8_type(fp8_format: str = "e4m3") -> T.dtype:
+def determine_fp8_type(fp8_format: str = "e4m3") -> ElementType:
     if fp8_format not in ("e4m3", "e5m2"):
         raise ValueError(f"the fp8 format is e4m3 or e5m2, not {fp8_format!r}")
     if devices.choose_target().name == "gfx942":  # the one architecture whose matrix cores take the FNUZ formats

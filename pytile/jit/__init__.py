@@ -1,6 +1,7 @@
 """From a kernel's definition to something that can be called."""
 
-from pytile.jit.factory import JITFunction, jit
+from pytile.jit.decorator import jit
+from pytile.jit.factory import JITFunction
 from pytile.jit.kernel import JITKernel, compile
 from pytile.jit.parallel import par_compile
 from pytile.jit.pass_configs import PassConfigKey

@@ -1,4 +1,4 @@
-"""The `jit` decorator."""
+"""A function under `jit`, which keeps the kernels that it has compiled."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial, update_wrapper
 from types import FunctionType
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, Unpack, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, Unpack
 
 from pytile.errors import CompileError, Location
 from pytile.ir.function import PrimFunc
@@ -159,7 +159,7 @@ class JITFunction(Generic[P]):
         return [check for one in reads for check in one.checks]
 
     @constant_to_dynamo
-    def with_settings(self, **settings: Unpack[Settings]) -> JITFunction[P]:
+    def with_settings(self, **settings: Unpack[Settings]) -> Self:
         """The same function, with some keywords of `jit` replaced."""
         check_settings(settings)
         changed = object.__new__(type(self))
@@ -222,23 +222,3 @@ class JITFunction(Generic[P]):
         """Reuses an earlier kernel if the new trace gave the same IR."""
         same = (kernel for kernel in earlier if is_same_function(kernel.prim_func, function))
         return next(same, None) or compile(function, self.out_idx, **self.settings)
-
-
-class _Decorator(Protocol):
-    def __call__(self, func: Callable[P, object], /) -> JITFunction[P]: ...
-
-
-@overload
-def jit(func: Callable[P, object], *, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> JITFunction[P]: ...
-@overload
-def jit(*, out_idx: OutIdx = None, **settings: Unpack[Settings]) -> _Decorator: ...
-def jit(
-    func: Callable[P, object] | None = None, *, out_idx: OutIdx = None, **settings: Unpack[Settings]
-) -> JITFunction[P] | _Decorator:
-    """Decorates a factory, which returns a `@T.prim_func`, or an eager function, whose own body holds the kernels.
-
-    For a factory, `out_idx` gives the parameters that the kernel allocates, uninitialised, and returns.
-    """
-    check_settings(settings)
-    decorate = partial(JITFunction, out_idx=out_idx, settings=settings)
-    return decorate if func is None else decorate(func)

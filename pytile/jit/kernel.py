@@ -27,6 +27,8 @@ from pytile.runtime.params import KernelParam
 from pytile.targets import TARGETS
 
 if TYPE_CHECKING:
+    import torch
+
     from pytile.jit.graphs.launches import Recordable
     from pytile.profiler import Profiler, TensorSupplyType
 
@@ -77,7 +79,8 @@ class JITKernel(Inspectable):
         self._adopt(program)
 
     @known_to_dynamo
-    def __call__(self, *arguments: object) -> Any:
+    def __call__(self, *arguments: object) -> torch.Tensor | Any:
+        """Launches it on GPU tensors, or simulates it on CPU tensors. Gives its one output, or a list of them."""
         return self._call(arguments)
 
     @constant_to_dynamo

@@ -17,9 +17,7 @@ from pytile.language.control.settings import (
     annotate_compile_flags, annotate_pass_configs, annotate_restrict_buffers, func_attr,
 )
 from pytile.language.control.workers import Persistent, thread_binding
-from pytile.language.core import dtypes as _dtypes
-from pytile.language.core.arrays import Ref
-from pytile.language.core.values import dtype
+from pytile.language.core import arrays as _arrays, dtypes as _dtypes, values as _values
 from pytile.language.explicit.barriers import (
     alloc_barrier, alloc_cluster_barrier, barrier_arrive, barrier_wait, cp_async_barrier_noinc, fence_proxy_async,
     mbarrier_arrive, mbarrier_arrive_expect_tx, mbarrier_expect_tx, mbarrier_wait_parity, named_barrier_arrive,
@@ -82,9 +80,8 @@ from pytile.language.storage.layouts import (
     make_gemm_fragment_8x8, make_gemm_fragment_8x8_transposed, make_half_bank_swizzled_layout, make_linear_layout,
     make_quarter_bank_swizzled_layout, make_swizzled_layout, make_volta_swizzled_layout, make_wgmma_swizzled_layout,
 )
-from pytile.language.storage.parameters import (
-    Buffer, FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, decl_buffer, dynamic, match_buffer,
-)
+from pytile.language.storage.parameters import Buffer, StridedTensor, Tensor, decl_buffer, dynamic, match_buffer
+from pytile.language.storage import parameters as _parameters
 from pytile.language.storage.pointers import handle, make_tensor, make_tensor_from_addr, ptr
 from pytile.language.storage.views import reshape, view
 from pytile.language.threads.accesses import (
@@ -134,13 +131,33 @@ from pytile.language.tvm.statements import (
     Assert, Let, While, bind, env_thread, launch_thread, let, meta_var, reads, sblock, writes,
 )
 
+# Made variables, so that Pyright leaves untyped what they annotate: a T.Ref is assigned any scalar, for instance.
+Ref, dtype, SharedBuffer = _arrays.Ref, _values.dtype, _parameters.SharedBuffer
+FragmentBuffer, LocalBuffer = _parameters.FragmentBuffer, _parameters.LocalBuffer
+
 bool, int4, int8, int16, int32, int64 = map(dtype, ("bool", "int4", "int8", "int16", "int32", "int64"))
 uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "uint32", "uint64"))
 float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float32", "float64"))
 tfloat32, float4_e2m1fn, float8_e8m0fnu = map(dtype, ("tfloat32", "float4_e2m1fn", "float8_e8m0fnu"))
 float8_e4m3, float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3", "float8_e4m3fn", "float8_e5m2"))
 float8_e4m3fnuz, float8_e5m2fnuz = map(dtype, ("float8_e4m3fnuz", "float8_e5m2fnuz"))
-globals().update({name: dtype(name) for name in _dtypes.VECTOR_NAMES})  # float16x2, int8x16 and the rest
+(
+    int8x2, int8x4, int8x8, int8x16, int8x32, int8x64, int16x2, int16x4, int16x8, int16x16, int16x32, int16x64, int32x2,
+    int32x4, int32x8, int32x16, int32x32, int32x64, int64x2, int64x4, int64x8, int64x16, int64x32, int64x64, uint8x2,
+    uint8x4, uint8x8, uint8x16, uint8x32, uint8x64, uint16x2, uint16x4, uint16x8, uint16x16, uint16x32, uint16x64,
+    uint32x2, uint32x4, uint32x8, uint32x16, uint32x32, uint32x64, uint64x2, uint64x4, uint64x8, uint64x16, uint64x32,
+    uint64x64, float8_e4m3fnx2, float8_e4m3fnx4, float8_e4m3fnx8, float8_e4m3fnx16, float8_e4m3fnx32, float8_e4m3fnx64,
+    float8_e5m2x2, float8_e5m2x4, float8_e5m2x8, float8_e5m2x16, float8_e5m2x32, float8_e5m2x64, float16x2, float16x4,
+    float16x8, float16x16, float16x32, float16x64, bfloat16x2, bfloat16x4, bfloat16x8, bfloat16x16, bfloat16x32,
+    bfloat16x64, float32x2, float32x4, float32x8, float32x16, float32x32, float32x64, float64x2, float64x4, float64x8,
+    float64x16, float64x32, float64x64, int4x2, int4x4, int4x8, int4x16, int4x32, int4x64, uint4x2, uint4x4, uint4x8,
+    uint4x16, uint4x32, uint4x64, float4_e2m1fnx2, float4_e2m1fnx4, float4_e2m1fnx8, float4_e2m1fnx16, float4_e2m1fnx32,
+    float4_e2m1fnx64, float8_e4m3fnuzx2, float8_e4m3fnuzx4, float8_e4m3fnuzx8, float8_e4m3fnuzx16, float8_e4m3fnuzx32,
+    float8_e4m3fnuzx64, float8_e5m2fnuzx2, float8_e5m2fnuzx4, float8_e5m2fnuzx8, float8_e5m2fnuzx16, float8_e5m2fnuzx32,
+    float8_e5m2fnuzx64, float8_e8m0fnux2, float8_e8m0fnux4, float8_e8m0fnux8, float8_e8m0fnux16, float8_e8m0fnux32,
+    float8_e8m0fnux64, float4_e2m1fn_x2, float8_e4m3x2, float8_e4m3x4, float8_e4m3x8, float8_e4m3x16, float8_e4m3x32,
+    float8_e4m3x64,
+) = map(dtype, _dtypes.VECTOR_NAMES)
 
 # Other spellings that programs use.
 short, int, long, uint, ulong, half, float, double = int16, int32, int64, uint32, uint64, float16, float32, float64

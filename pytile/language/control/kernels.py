@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from pytile.analysis.thread_sets import everyone
 from pytile.errors import CompileError
@@ -33,6 +33,23 @@ class _SingleIndex(Value):
         yield Value(self.expr)
 
 
+class _Launch(TypedDict, total=False):
+    threads: int | Sequence[int] | None
+    prelude: str | None
+    cluster_dims: int | Sequence[int] | None
+    name: str | None
+
+
+@overload
+def Kernel(x: Index, /, **launch: Unpack[_Launch]) -> AbstractContextManager[_SingleIndex]: ...
+@overload
+def Kernel(x: Index, y: Index, /, **launch: Unpack[_Launch]) -> AbstractContextManager[tuple[Value, Value]]: ...
+@overload
+def Kernel(
+    x: Index, y: Index, z: Index, /, **launch: Unpack[_Launch]
+) -> AbstractContextManager[tuple[Value, Value, Value]]: ...
+@overload
+def Kernel(*blocks: Index, **launch: Unpack[_Launch]) -> AbstractContextManager[Any]: ...
 @contextmanager
 def Kernel(
     *blocks: Index,

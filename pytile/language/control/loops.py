@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 from pytile.errors import CompileError
 from pytile.ir import statements as ir
@@ -22,12 +22,14 @@ from pytile.language.core.serial_loops import counted, loop_extent, nested
 from pytile.language.core.trace import LOOPS, LoopLayout, current
 from pytile.language.core.values import Index, Value, index, static_int
 
+Variables = TypeVar("Variables", covariant=True)
 
-class DeviceLoop:
+
+class DeviceLoop(Generic[Variables]):
     """What a `for` statement in a traced function turns into a loop on the device."""
 
     def __init__(
-        self, iteration: Callable[[], AbstractContextManager[Any]], ranges: Sequence[Sequence[Index]] = ()
+        self, iteration: Callable[[], AbstractContextManager[Variables]], ranges: Sequence[Sequence[Index]] = ()
     ) -> None:
         self.iteration = iteration  # the body is traced inside this context, which yields the loop's variables
         self.ranges = ranges  # of a sequential loop: the arguments of `range` for each variable
@@ -41,7 +43,7 @@ class DeviceLoop:
             )
         return map(one_or_all, itertools.product(*(check_expansion(range(*bounds)) for bounds in self.ranges)))
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Variables:
         """As in TVM, a `with` works like the `for`, and does so in a function that is not traced too."""
         self._entered = self.iteration()
         return self._entered.__enter__()
@@ -49,7 +51,7 @@ class DeviceLoop:
     def __exit__(self, *error: Any) -> bool | None:
         return self._entered.__exit__(*error)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Variables]:
         raise CompileError(
             "a device loop works only in a `for` statement of a @T.prim_func or @T.macro function",
             "decorate this function with @T.macro; in a comprehension, use `range`",
@@ -115,7 +117,7 @@ def _range(
     unroll: int | None = None,
     stages: int = 0,
     independent: bool = False,
-) -> DeviceLoop:
+) -> DeviceLoop[Value]:
     bounds = (0, start) if stop is None else (start, stop)
     given = (*bounds, 1 if step is None else step)
     if [index(n, "a loop's bound") for n in given][-1] == ZERO:
@@ -141,7 +143,7 @@ def serial(
     *,
     independent: bool = False,
     annotations: Hints = None,
-) -> DeviceLoop:
+) -> DeviceLoop[Value]:
     """A sequential loop, with the arguments of `range`. Every thread runs all of it.
 
     `independent` promises that no iteration reads or overwrites what another stores to a tensor.
@@ -157,7 +159,7 @@ def unroll(
     explicit: bool = False,
     unroll_factor: int | None = None,
     annotations: Hints = None,
-) -> DeviceLoop:
+) -> DeviceLoop[Value]:
     """A sequential loop that is unrolled, in full or by `unroll_factor`. Its variable is still a device value."""
     if unroll_factor is None:
         return _range(start, stop, step, unroll=0)
@@ -166,12 +168,12 @@ def unroll(
     return _range(start, stop, step, unroll=max(1, static_int(unroll_factor, "`unroll_factor`")))
 
 
-def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop:
+def vectorized(start: Index, stop: Index | None = None, *, annotations: Hints = None) -> DeviceLoop[Value]:
     """A loop whose iterations must not depend on each other. If it is short, its accesses are vectorized."""
     return _range(start, stop, None, unroll=0, independent=True)
 
 
-def static_range(start: int, stop: int | None = None, step: int = 1) -> tuple[int, ...]:
+def static_range(start: Index, stop: Index | None = None, step: Index = 1) -> tuple[int, ...]:
     """Like `range`, but the body is traced once for each number, so the variable can index a Python list."""
     bounds = (0, start) if stop is None else (start, stop)
     return tuple(check_expansion(range(*(static_int(n, "a bound of T.static_range") for n in (*bounds, step)))))
@@ -186,7 +188,7 @@ def Pipelined(
     sync: Sequence[Sequence[int]] | None = None,
     group: Sequence[Sequence[int]] | None = None,
     annotations: Hints = None,
-) -> DeviceLoop:
+) -> DeviceLoop[Value]:
     """A sequential loop whose loads may run up to `num_stages` iterations ahead. The other options are hints."""
     if current().within("parallel"):
         raise CompileError("T.Pipelined cannot be inside T.Parallel", "use T.serial here, or swap the two loops")
@@ -195,7 +197,7 @@ def Pipelined(
 
 def _several(
     name: str, extents: Sequence[Index], loop: Callable[[list[Expr]], AbstractContextManager[Any]]
-) -> DeviceLoop:
+) -> DeviceLoop[Any]:
     if not extents:
         raise CompileError(f"{name} needs at least one extent", f"write {name}(rows, columns)")
 
@@ -207,18 +209,37 @@ def _several(
     return DeviceLoop(iteration, [[extent] for extent in extents] if loop is nested else ())
 
 
-def grid(*extents: Index) -> DeviceLoop:
+@overload
+def grid(i: Index, /) -> DeviceLoop[Value]: ...
+@overload
+def grid(i: Index, j: Index, /) -> DeviceLoop[tuple[Value, Value]]: ...
+@overload
+def grid(*extents: Index) -> DeviceLoop[Any]: ...
+def grid(*extents: Index) -> DeviceLoop[Any]:
     """Nested sequential loops, the last one fastest."""
     return _several("T.grid", extents, nested)
 
 
+class _Distribution(TypedDict, total=False):
+    coalesced_width: int | None
+    loop_layout: LoopLayout | None
+    prefer_async: bool | None
+    annotations: Hints
+
+
+@overload
+def Parallel(i: Index, /, **options: Unpack[_Distribution]) -> DeviceLoop[Value]: ...
+@overload
+def Parallel(i: Index, j: Index, /, **options: Unpack[_Distribution]) -> DeviceLoop[tuple[Value, Value]]: ...
+@overload
+def Parallel(*extents: Index, **options: Unpack[_Distribution]) -> DeviceLoop[Any]: ...
 def Parallel(
     *extents: Index,
     coalesced_width: int | None = None,
     loop_layout: LoopLayout | None = None,
     prefer_async: bool | None = None,
     annotations: Hints = None,
-) -> DeviceLoop:
+) -> DeviceLoop[Any]:
     """A loop whose iterations the threads share, in no order. `loop_layout` or `coalesced_width` says which."""
     given = read_annotations(annotations)
     layout, width = loop_layout or given.get("parallel_loop_layout"), coalesced_width or given.get("coalesced_width")

@@ -28,7 +28,7 @@ def Persistent(
     num_stages: int = 0,
     *,
     annotations: Hints = None,
-) -> DeviceLoop:
+) -> DeviceLoop[Any]:
     """Worker `index` of `wave_size` takes every `wave_size`-th position of `domain`.
 
     The last axis is cut into groups. From slowest to fastest, the order is group, other axes, place in the group.
@@ -67,7 +67,7 @@ def _only_where(holds: Expr) -> AbstractContextManager[None]:
     return guarded(TRUE if current().facts.proves(holds) else holds)
 
 
-class Binding(Value, DeviceLoop):
+class Binding(Value, DeviceLoop[Value]):
     """The index of a thread or a block, which can also be written as a loop that each runs once."""
 
     def __init__(self, position: Value, is_covered: Expr) -> None:

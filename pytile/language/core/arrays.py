@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard, overload
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import DType
@@ -14,7 +14,7 @@ from pytile.ir.walk import variables
 from pytile.language.core.buffers import allocate
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.indexing import counts_from_end, without_shifts
-from pytile.language.core.keys import Key, axis_keys, span
+from pytile.language.core.keys import Key, Span, axis_keys, span
 from pytile.language.core.lanes import from_lanes, lanes_of
 from pytile.language.core.moments import Moment
 from pytile.language.core.promotion import common_dtype, operate, select, to_index, typed
@@ -119,6 +119,13 @@ class Ref(Element):
                     "use the variable by its name, or keep the result of T.alloc_var itself in the container",
                 )
             link._moment, link = None, link._source
+
+    if TYPE_CHECKING:  # the frontend stores the result, so the name is still the variable
+
+        def __iadd__(self, other: Scalar) -> Self: ...
+
+        __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __iadd__
+        __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __iadd__
 
     def __copy__(self) -> Ref:
         return self.snapshot()
@@ -278,6 +285,12 @@ class Array(Tile):
         self[(slice(None),) * len(self.axes)] = result
         return self
 
+    @overload
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Element: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Index | Span | tuple[Index | Span, ...]) -> Array: ...
+    @overload
+    def __getitem__(self, key: Key) -> Any: ...
     def __getitem__(self, key: Key) -> Any:
         keys = axis_keys(key, self)
         by_axis = dict(zip(self.axes, (item for item in keys if item is not None), strict=True))

@@ -13,7 +13,8 @@ from pytile.language.core.promotion import operate
 from pytile.language.core.trace import current
 from pytile.language.core.values import BaseTile, Index, index
 
-AxisKey = Index | slice | EllipsisType | None
+Span = slice | EllipsisType
+AxisKey = Index | Span | None
 Key = AxisKey | tuple[AxisKey, ...]
 
 

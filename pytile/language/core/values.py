@@ -41,10 +41,10 @@ class dtype(DType):
     def __new__(cls, spelling: DTypeLike) -> dtype:
         return _interned(cls, dtype_name(spelling))
 
+    @overload  # first, or Pyright takes an untyped slice for a scalar
+    def __call__(self, value: _Convertible[Converted]) -> Converted: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, value: Scalar | None = None, *other_lanes: Scalar) -> Value: ...
-    @overload
-    def __call__(self, value: _Convertible[Converted]) -> Converted: ...
     def __call__(self, value: Any = None, *other_lanes: Scalar) -> Any:
         if isinstance(value, BaseTile) and not other_lanes:
             return value.astype(self)

@@ -301,7 +301,7 @@ class Interpreter(Evaluator):
                 return jump if jump.kind == "return" else None
         return None
 
-    def _host_loop(self, node: ast.For, loop: loops.DeviceLoop) -> None:
+    def _host_loop(self, node: ast.For, loop: loops.DeviceLoop[Any]) -> None:
         """It is expanded, but TileLang traces it once, so names follow the rules of a device loop."""
         for counters in self.trace.budget.expand(loop.on_host()):
             with self.trace.block("host loop") as scope:

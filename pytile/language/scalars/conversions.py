@@ -22,7 +22,9 @@ _MODES = ("", *_DIRECTIONS, "rs")
 
 
 @elementwise
-def cast(value: Scalar, dtype: DTypeLike, round: str = "", sat: bool = True, rbits: Index | None = None) -> Value:
+def cast(
+    value: Scalar | RawPointer, dtype: DTypeLike, round: str = "", sat: bool = True, rbits: Index | None = None
+) -> Value:
     """Converts a value. Floats round to nearest even, saturate in 8 bits or fewer, and truncate to integers.
 
     `round` is one of PTX's modes: "rn", "rz", "rp", "rm", or "rs", which takes random bits. `sat` applies to those.

@@ -14,6 +14,8 @@ from pytile.language.core.promotion import common_dtype, convert, operate, typed
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.values import Index, Scalar, Value, index, single_lane, static_int, term
 
+Lanes = Scalar | Tile  # a vector, a short slice that stands for one, or a scalar for every lane
+
 
 def Ramp(base: Index, stride: Index, lanes: Index) -> Value:
     """The integers `base`, `base + stride` and so on. As an index, it selects a vector of elements."""
@@ -32,7 +34,7 @@ def _count(lanes: Index) -> int:
     return with_lanes(INT32, count).lanes
 
 
-def Shuffle(vectors: Sequence[Scalar], indices: Sequence[Index]) -> Value:
+def Shuffle(vectors: Sequence[Lanes], indices: Sequence[Index]) -> Value:
     """The lanes that `indices` pick from those of some vectors or scalars, taken end to end."""
     lanes = [lane for vector in vectors for lane in lanes_of(term(vector))]
     picked = [static_int(number, "a lane's number") for number in indices]
@@ -45,23 +47,23 @@ def _lanes(vector: Value | Tile) -> int:
     return vector.lanes if isinstance(vector, Tile) else vector.dtype.lanes
 
 
-def vectorlow(dtype: DTypeLike, vec: Value) -> Value:
+def vectorlow(dtype: DTypeLike, vec: Value | Tile) -> Value:
     """The first half of a vector."""
     return Shuffle([vec], range(_lanes(vec) // 2)).astype(dtype)
 
 
-def vectorhigh(dtype: DTypeLike, vec: Value) -> Value:
+def vectorhigh(dtype: DTypeLike, vec: Value | Tile) -> Value:
     """The second half of a vector."""
     return Shuffle([vec], range(_lanes(vec) // 2, _lanes(vec))).astype(dtype)
 
 
-def vectorcombine(dtype: DTypeLike, vec1: Value, vec2: Value) -> Value:
+def vectorcombine(dtype: DTypeLike, vec1: Value | Tile, vec2: Value | Tile) -> Value:
     """Two vectors, end to end."""
     return Shuffle([vec1, vec2], range(_lanes(vec1) + _lanes(vec2))).astype(dtype)
 
 
 @tvm_keywords
-def extract_lane(vector: Value, lane: Index) -> Value:
+def extract_lane(vector: Lanes, lane: Index) -> Value:
     """One lane of a vector. The first lies at the lowest address."""
     whole = typed(term(vector))
     dtype, number = whole.dtype, static_int(lane, "a lane's number")
@@ -70,44 +72,44 @@ def extract_lane(vector: Value, lane: Index) -> Value:
     return Value(Call("extract_lane", (whole,), dtype.lane, (number,)))
 
 
-def _pairs(*args: Scalar) -> tuple[Expr, ...]:
+def _pairs(*args: Lanes) -> tuple[Expr, ...]:
     dtype = common_dtype(*map(term, args))
     if dtype.lanes != 2 or not dtype.lane.is_float:
         raise CompileError(f"this works on pairs of floats, not on {dtype}", "make one, as in T.float16x2(a, b)")
     return tuple(convert(term(arg), dtype) for arg in args)
 
 
-def add2(x: Value, y: Value) -> Value:
+def add2(x: Lanes, y: Lanes) -> Value:
     """`x + y`, of pairs of floats."""
     return Value(operate("+", *_pairs(x, y)))
 
 
-def sub2(x: Value, y: Value) -> Value:
+def sub2(x: Lanes, y: Lanes) -> Value:
     """`x - y`, of pairs of floats."""
     return Value(operate("-", *_pairs(x, y)))
 
 
-def mul2(x: Value, y: Value) -> Value:
+def mul2(x: Lanes, y: Lanes) -> Value:
     """`x * y`, of pairs of floats."""
     return Value(operate("*", *_pairs(x, y)))
 
 
-def fma2(x: Value, y: Value, z: Value) -> Value:
+def fma2(x: Lanes, y: Lanes, z: Lanes) -> Value:
     """`x * y + z`, of pairs of floats, rounded once."""
     operands = _pairs(x, y, z)
     return Value(Call("fma", operands, operands[0].dtype))
 
 
-def max2(x: Value, y: Value) -> Value:
+def max2(x: Lanes, y: Lanes) -> Value:
     """T.max of pairs of floats."""
     return Value(operate("max", *_pairs(x, y)))
 
 
-def min2(x: Value, y: Value) -> Value:
+def min2(x: Lanes, y: Lanes) -> Value:
     """T.min of pairs of floats."""
     return Value(operate("min", *_pairs(x, y)))
 
 
-def abs2(x: Value) -> Value:
+def abs2(x: Lanes) -> Value:
     """T.abs of a pair of floats."""
     return abs(Value(*_pairs(x)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pytile.errors import CompileError
 from pytile.ir import expressions as ir
@@ -16,7 +16,20 @@ from pytile.language.core.views import Region, as_buffer
 from pytile.language.storage.allocation import alloc_buffer
 from pytile.language.storage.views import over_data, view
 
+if TYPE_CHECKING:
 
+    class _Anything(Any, Protocol):  # type: ignore[misc]
+        # Like Any, but its brackets may hold values.
+
+        def __class_getitem__(cls, args: Any) -> Any: ...
+
+
+def _untyped(cls: type) -> type[_Anything]:
+    """For Pyright. No class fits what these annotate: the caller passes a torch tensor, and the body sees a buffer."""
+    return cls
+
+
+@_untyped
 class Tensor:
     """Declares a contiguous, row-major tensor: `T.Tensor((M, N), dtype)` or `T.Tensor[[M, N], dtype]`.
 
@@ -47,6 +60,7 @@ class Tensor:
         return cls(args) if has_shape_only else cls(*args)
 
 
+@_untyped
 class StridedTensor(Tensor):
     """Declares a tensor whose strides, in elements, are numbers or T.dynamic sizes."""
 
@@ -72,6 +86,7 @@ class _BufferClass(type):
         return super().__instancecheck__(instance)
 
 
+@_untyped
 class Buffer(Tensor, metaclass=_BufferClass):
     """T.Tensor, with TVM's further options. `elem_offset` needs `data`, and the alignments are hints."""
 

@@ -14,6 +14,7 @@ from pytile.language.core.guards import require
 from pytile.language.core.operands import as_array
 from pytile.language.core.promotion import operate
 from pytile.language.core.reshaping import opened, view_of, viewed
+from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Index, Shape, Value, extents, index, plain
 from pytile.language.core.views import PointerView, Position, Region, Storage, offset, reindexed
@@ -21,12 +22,12 @@ from pytile.language.core.views import PointerView, Position, Region, Storage, o
 _LONGEST_PERIOD = 1 << 16  # a part of an index that can pass this is taken to grow with a run-time size
 
 
-def reshape(src: Array, shape: Shape) -> Array:
+def reshape(src: Tile, shape: Shape) -> Array:
     """The same elements, in row-major order, under another shape. Nothing is copied."""
     return view(src, shape)
 
 
-def view(src: Array, shape: Shape | None = None, dtype: DTypeLike | None = None, strides: Shape | None = None) -> Array:
+def view(src: Tile, shape: Shape | None = None, dtype: DTypeLike | None = None, strides: Shape | None = None) -> Array:
     """The same bits under another shape or dtype, in row-major order or with `strides`. Nothing is copied."""
     buffer = as_array(src, "the source of a view").as_storage()
     element, sizes = (

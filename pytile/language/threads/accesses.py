@@ -69,7 +69,7 @@ class _WideAccess:
             self._walk(lambda buffer, at, step: store(elements, (step,), load(buffer, at)))
         return Value(current().let(load(whole, (ZERO,)), "loaded"))
 
-    def store(self, value: Scalar, wanted: Expr) -> None:
+    def store(self, value: Scalar | Tile, wanted: Expr) -> None:
         bits = typed(term(value))
         if self.dtype == UINT32 and not bits.dtype.is_float and bits.dtype.lanes == 1:
             bits = convert(bits, UINT32)
@@ -122,7 +122,7 @@ def _loader(bits: int, scope: Scope) -> Callable[..., Value]:
 
 
 def _storer(bits: int, scope: Scope) -> Callable[..., None]:
-    def function(dst: Place, value: Scalar, pred: Scalar | None = None) -> None:
+    def function(dst: Place, value: Scalar | Tile, pred: Scalar | None = None) -> None:
         """Stores that many bits from an element on, given as a uint32 or a vector, unless `pred` fails."""
         _WideAccess(dst, bits, scope).store(value, _wanted(pred))
 

@@ -24,13 +24,14 @@ from pytile.language.core.views import Position, Region, owner, reindexed
 from pytile.language.tiles.moves import copy_by_layout, copy_together, fill_together
 
 Operand = Array | Element
+Destination = Tile | Element  # a name for a tile expression holds a buffer, which a type checker cannot know
 
 _PRIVACY = {"global": 0, "shared": 1, "tmem": 1, "fragment": 2, "local": 2}
 
 
 def copy(
     src: Operand | Tile,
-    dst: Operand,
+    dst: Destination,
     *,
     coalesced_width: int | None = None,
     disable_tma: bool = False,
@@ -72,13 +73,13 @@ def copy(
                     copy_by_layout(*step, loop_layout)
 
 
-def transpose(src: Tile, dst: Array, annotations: Hints = None) -> None:
+def transpose(src: Tile, dst: Tile, annotations: Hints = None) -> None:
     """T.copy, with the last two axes of the source swapped: `dst[..., j, i] = src[..., i, j]`."""
     src = as_array(as_source(src), "the source of T.transpose")
     source, target = src.region, as_array(dst, "the result of T.transpose")
     if len(source.extents) < 2 or "tmem" in (source.buffer.scope, target.storage.scope):
         raise CompileError(
-            f"`{src.name}` cannot be transposed into `{dst.name}`", "use two or more axes, outside tensor memory"
+            f"`{src.name}` cannot be transposed into `{target.name}`", "use two or more axes, outside tensor memory"
         )
 
     def swapped(at: Position) -> Position:
@@ -114,7 +115,7 @@ def _overwriting(target: Region) -> Iterator[None]:
         reducers[reducer.storage], reducer.is_final = reducer, False
 
 
-def fill(buffer: Operand, value: Scalar, annotations: Hints = None) -> None:
+def fill(buffer: Destination, value: Scalar, annotations: Hints = None) -> None:
     """Sets every element of a buffer or a slice."""
     read_annotations(annotations)
     buffer = _operand(buffer)
@@ -129,7 +130,7 @@ def fill(buffer: Operand, value: Scalar, annotations: Hints = None) -> None:
             fill_together(buffer.region, filler)
 
 
-def clear(buffer: Operand, annotations: Hints = None) -> None:
+def clear(buffer: Destination, annotations: Hints = None) -> None:
     """Sets every element of a buffer or a slice to zero."""
     fill(buffer, 0, annotations)
 

@@ -46,7 +46,7 @@ _MULTIPLIED_AS = {
 def gemm(
     A: Tile,
     B: Tile,
-    C: Array,
+    C: Tile,
     transpose_A: bool = False,
     transpose_B: bool = False,
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
@@ -80,7 +80,7 @@ def gemm(
 
 
 @contextmanager
-def accumulator(C: Array) -> Iterator[Array]:
+def accumulator(C: Tile) -> Iterator[Array]:
     """`C` or, if it is a view, a buffer that stands in for it and is copied back."""
     result = ordinary(as_array(C, "T.gemm's C"))
     yield result

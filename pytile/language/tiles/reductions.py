@@ -29,7 +29,7 @@ from pytile.language.tiles.reducers import COMBINERS, identity
 from pytile.language.tiles.staging import copied, ordinary
 
 _KINDS = (*get_args(ReduceOp), "abssum")
-Output = Array | Element | None
+Output = Tile | Element | None
 
 
 def reduce(
@@ -201,7 +201,7 @@ def axis_of(dim: int, array: Array) -> int:
     return axis % rank
 
 
-def as_output(out: Array | Element) -> Array:
+def as_output(out: Tile | Element) -> Array:
     if isinstance(out := as_place(out), Element):  # such as a variable
         return Array(Region(out.storage, out.position, (ONE,) * len(out.position)), axes=())
     return as_array(out, "the output of a reduction")
@@ -273,7 +273,7 @@ def _reduce_in_each_thread(op: ReduceOp, src: Array, dst: Array, axis: int, clea
         total.store(folded)
 
 
-def cumsum(src: Tile, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
+def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
     """Inclusive running sums along `dim` of a 1-D or 2-D shared buffer or fragment, in place without `dst`.
 
     With `reverse`, each element becomes the sum of itself and all that follow it.
@@ -282,7 +282,7 @@ def cumsum(src: Tile, dst: Array | None = None, dim: int = 0, reverse: bool = Fa
     _scan("sum", as_source(src), src if dst is None else dst, dim, reverse)
 
 
-def cummax(src: Tile, dst: Array | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
+def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
     """Like T.cumsum, for the running maximum."""
     read_annotations(annotations)
     _scan("max", as_source(src), src if dst is None else dst, dim, reverse)

@@ -29,12 +29,12 @@ Ranked = Callable[[At], tuple[Value, Value]]  # the key and the tag of the eleme
 _SORTABLE = (*DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ)
 
 
-def reduce_argmax(buffer: Tile, out: Array | Element, dim: int = -1) -> None:
+def reduce_argmax(buffer: Tile, out: Tile | Element, dim: int = -1) -> None:
     """The index of the first largest element along `dim`, or of the first NaN. `out` has the shape of a reduction's."""
     _first("T.reduce_argmax", buffer, out, dim, largest=True)
 
 
-def reduce_argmin(buffer: Tile, out: Array | Element, dim: int = -1) -> None:
+def reduce_argmin(buffer: Tile, out: Tile | Element, dim: int = -1) -> None:
     """Like T.reduce_argmax, for the first smallest element, or the first NaN."""
     _first("T.reduce_argmin", buffer, out, dim, largest=False)
 
@@ -65,7 +65,7 @@ def sort(
     rows.write_first(rows.length, values, indices, bool(static_int(descending, "`descending`")))
 
 
-def _first(name: str, src: Tile, out: Array | Element, dim: int, largest: bool) -> None:
+def _first(name: str, src: Tile, out: Tile | Element, dim: int, largest: bool) -> None:
     rows, out = _Rows(name, src, dim), as_output(out)
     check_reduced_shape(rows.shape, rows.axis, out)
     rows.check_output(out, is_indices=True)

@@ -35,7 +35,7 @@ def attention(
     q_offsets: Tensor | None = None,
     k_offsets: Tensor | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | Any:
     """softmax(scale * q @ k.T) @ v, over tensors of (batch, position, head, feature). `k` and `v` may have fewer heads.
 
     Masks align the last query with the last key. With `window`, a query sees only keys closer to it than that.

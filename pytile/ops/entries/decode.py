@@ -56,7 +56,7 @@ def decode_attention(
     splits: int | None = None,
     return_lse: bool = False,
     score_block_size: int | None = None,
-) -> Any:
+) -> Tensor | Any:
     """Attention of `q`, (batch, heads, dim) or (batch, tokens, heads, dim), to the first `lengths` keys of a cache.
 
     The cache is (batch, position, kv_heads, dim), or with `page_table` (pages, page_size, kv_heads, dim), or with

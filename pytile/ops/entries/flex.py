@@ -34,7 +34,7 @@ def flex_attention(
     kernel_options: Any = None,
     *,
     return_aux: Any = None,
-) -> Any:
+) -> Tensor | Any:
     """As `torch.nn.attention.flex_attention.flex_attention`, over tensors of (batch, head, position, feature).
 
     It needs no `torch.compile`. `kernel_options` tunes torch's kernels, and is ignored.

@@ -1,5 +1,7 @@
 """One step of decoding with multi-head latent attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ def mla_decode(
     scale: float | None = None,
     splits: int | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     """Attends from one position of each sequence to its latent cache, which all the heads share.
 
     `q` is (batch, heads, dim) and `cache` is (batch, length, dim), both bfloat16 or float16. Each row of the cache is a

@@ -27,7 +27,9 @@ from pytile.runtime.devices import choose_target
 _RESIDENT_THREADS = 256  # of the backward pass on each SM, which have room for any count of registers
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None
+) -> Tensor | Any:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last axis. `weight` may have another dtype than `x`.
 
     With a `residual`, it normalises `x + residual`, and returns that sum too.

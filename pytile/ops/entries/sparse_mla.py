@@ -21,7 +21,7 @@ def sparse_mla(
     value_dim: int = 512,
     scale: float | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     """Attends from each query to its chosen rows of a latent cache, which all the heads share.
 
     `q` is (batch, queries, heads, dim) and `cache` is (batch, length, dim), both bfloat16 or float16. Each row of the

@@ -1,5 +1,7 @@
 """Latent attention in plain float32 torch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ def mla_decode(
     scale: float | None = None,
     splits: int | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     if page_table is None:
         keys, present = cache, cache.new_ones(cache.shape[:2], dtype=torch.bool)
     else:
@@ -33,7 +35,7 @@ def sparse_mla(
     value_dim: int = 512,
     scale: float | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     return _attend(q, *_take(cache.float(), indices), value_dim, scale, return_lse)
 
 
@@ -48,7 +50,7 @@ def _take(items: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def _attend(
     q: Tensor, keys: Tensor, present: Tensor, value_dim: int, scale: float | None, return_lse: bool
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     keys = keys.float().where(present[..., None], 0)
     scores = q.float() @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores.where(present[..., None, :], -torch.inf)
