@@ -39,7 +39,7 @@ def _cause(at: int, code: list[Stmt]) -> Cause:
         case Awaited.WGMMA:
             return Cause(str(awaited), [it for it in calls if it.matrices and written(it) & own])
         case Awaited.CP_ASYNC if copies := _latest_copies(code[:at]):
-            return Cause(f"{awaited} to {_names(written(*copies))}", copies)
+            return Cause(f"{awaited} to {names_of(written(*copies))}", copies)
         case Awaited.TMA_STORE:
             return Cause(str(awaited), [it for it in calls if it.intrinsic.by_proxy and _writes(it, "global")])
     return Cause(str(awaited), [])
@@ -56,8 +56,8 @@ def _of_mbarrier(barriers: set[Buffer], code: list[Stmt]) -> Cause:
         if not _signalled(load)
     ]
     if not (loads or by_threads):
-        return Cause(f"the mbarrier {_names(barriers)}", list(signals.values()))
-    tiles = _names(written(*loads, *by_threads) - barriers)
+        return Cause(f"the mbarrier {names_of(barriers)}", list(signals.values()))
+    tiles = names_of(written(*loads, *by_threads) - barriers)
     return Cause(f"the {'load' if by_threads else 'TMA load'} of {tiles}", loads + by_threads)
 
 
@@ -87,5 +87,6 @@ def _signalled(stmt: Stmt) -> set[Buffer]:
     return {it.buffer for it in own_accesses(stmt) if it.commutes == "signal"}
 
 
-def _names(buffers: Iterable[Buffer]) -> str:
-    return " and ".join(sorted({it.name for it in buffers}))
+def names_of(buffers: Iterable[Buffer]) -> str:
+    *others, last = sorted({it.name for it in buffers})
+    return f"{', '.join(others)} and {last}" if others else last

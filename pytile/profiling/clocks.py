@@ -19,7 +19,7 @@ from pytile.ir.statements import Atomic, AwaitPhase, Block, Declare, For, Invoke
 from pytile.ir.walk import blocks, bound_by, jumps, map_blocks, statements, subexpressions, variables, with_locations
 from pytile.passes import synchronized
 from pytile.passes.history import History
-from pytile.profiling.awaited import causes, is_wait
+from pytile.profiling.awaited import causes, is_wait, names_of
 from pytile.profiling.log import Log
 from pytile.profiling.tracks import Track, tracks_of
 
@@ -67,7 +67,12 @@ def _opening(log: Log, kernel: Kernel, tracks: list[Track]) -> Block:
     return Declare(log.position), Invoke("open_log", (*log.state, log.samples, track), (len(tracks),))
 
 
-_InFlight = dict[Buffer | Var, Site]  # registers that loads from global memory are filling
+class _Loads(NamedTuple):
+    line: FileLine
+    tensors: frozenset[Buffer]
+
+
+_InFlight = dict[Buffer | Var, _Loads]  # registers that loads from global memory are filling
 
 
 class _Cutter:
@@ -123,13 +128,10 @@ class _Cutter:
 
     def _await(self, due: list[Buffer | Var], in_flight: _InFlight) -> Block:
         result: list[Stmt] = []
-        for site in dict.fromkeys([in_flight[it] for it in due]):
-            result += (
-                *(Invoke("await_loads", (_whole(it),)) for it in due if in_flight.get(it) == site),
-                self.read(site),
-            )
-            for arrived in [it for it, its_site in in_flight.items() if its_site == site]:
-                del in_flight[arrived]
+        for line in dict.fromkeys([in_flight[it].line for it in due]):
+            arrived = {it: in_flight.pop(it).tensors for it, loads in list(in_flight.items()) if loads.line == line}
+            result += (Invoke("await_loads", (_whole(it),)) for it in due if it in arrived)
+            result.append(self.read(Site((line,), f"loads from {names_of(frozenset().union(*arrived.values()))}")))
         return tuple(result)
 
     def _site_of_wait(self, wait: Stmt) -> Site:
@@ -187,22 +189,19 @@ def _is_arithmetic(stmt: Stmt) -> bool:
 
 def _note_loads(stmt: Stmt, line: FileLine, in_flight: _InFlight) -> None:
     """Follows a loaded value through the moves of its own line."""
-    filled: list[Buffer | Var] = [
-        *(it for it in written(stmt) if it.scope in ("local", "fragment")),
-        *bound_by(stmt)[: not blocks(stmt)],
-    ]
-    tensors = {it.buffer.name for it in accesses(stmt) if it.buffer.scope == "global" and it.mode != "write"}
-    site = Site((line,), f"loads from {' and '.join(sorted(tensors))}") if tensors else None
-    site = site or next((in_flight[it] for it in _uses(stmt) if it in in_flight), None)
-    for it in filled:
+    tensors = {it.buffer for it in accesses(stmt) if it.buffer.scope == "global" and it.mode != "write"}
+    tensors.update(*(in_flight[it].tensors for it in _uses(stmt) & in_flight.keys()))
+    filled: list[Buffer | Var] = [it for it in written(stmt) if it.scope in ("local", "fragment")]
+    for it in filled + list(() if blocks(stmt) else bound_by(stmt)):
         in_flight.pop(it, None)
-    in_flight |= dict.fromkeys(filled, site) if site else {}
+        if tensors:
+            in_flight[it] = _Loads(line, frozenset(tensors))
 
 
 def _due(stmt: Stmt, line: FileLine, in_flight: _InFlight) -> list[Buffer | Var]:
     """The loads of other lines that it would stall on."""
     uses = _uses(stmt) if in_flight else set()
-    return [it for it, site in in_flight.items() if it in uses and site.lines != (line,)]
+    return [it for it, loads in in_flight.items() if it in uses and loads.line != line]
 
 
 def _uses(stmt: Stmt) -> set[Buffer | Var]:

@@ -16,6 +16,7 @@ from pytile.explain.page import page_of
 from pytile.profiling.figures import LATENCY, KernelProfile, Rates
 
 _MOST_RANKED, _LEAST_RANKED, _LEAST_SHOWN = 5, 0.02, 0.005
+_NOTHING = "No kernel was profiled: none was launched, or none has the name asked for. Compiling one launches nothing."
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Profile:
     def __str__(self) -> str:
         parts = ["\n".join(_text(it)) for it in self._by_total_time()]
         parts += (f"{name}: {_launches(times)} not profiled: {why}" for (name, why), times in self.skipped.items())
-        return "\n\n".join(parts) or "No pytile kernel was launched."
+        return "\n\n".join(parts) or _NOTHING
 
     __repr__ = __str__
 
