@@ -7,7 +7,7 @@ conflict that can be derived is serialized. What remains depends on data, and th
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 from typing import cast as assume_type
 
 from pytile.analysis.iterations import Conflict, between_iterations
@@ -121,37 +121,53 @@ def _replace_updates(body: Block, target: Buffer, steps: dict[Stmt, Block], plac
     return tuple(transform(stmt, blank) for stmt in rewrite(body, place, lambda stmt, _: steps.get(stmt)))
 
 
+class _Reduction(NamedTuple):
+    start: Block  # at the top of each iteration
+    kept: Store  # takes the update's place
+    finish: Block  # after the loop
+
+
 def _as_reduction(loop: Parallel, conflict: Conflict, updates: list[Update], place: Place) -> Block | None:
-    """The loop with each iteration's term stored separately, then the statements that reduce those into the target."""
-    (store, name, term), *others = updates
-    is_alone = not others and all(it.stmt is store for it in conflict.references if it.writes)
-    if not is_alone or term is None or name not in _ATOMICS or term.dtype.kind == "bool":
+    """The loop with each iteration's terms stored separately, then the statements that reduce those into the target."""
+    stores = [it.store for it in updates]
+    if len({it.op for it in updates}) > 1 or any(it.writes and it.stmt not in stores for it in conflict.references):
         return None
     checks, loop = with_constant_extents(original := loop, place)
+    if not 0 < len(updates) * math.prod(map(static, loop.extents)) <= _MAX_TERMS * place.threads:
+        return None
+    conflicting = {axis for axis, var in enumerate(original.vars) if var in conflict.possible}
+    found = {it.store: reduction for it in updates if (reduction := _reduction_of(it, loop, conflicting, place))}
+    if len(found) < len(updates):
+        return None
+    body = _replace_updates(loop.body, conflict.buffer, {store: (it.kept,) for store, it in found.items()}, place)
+    starts, finishes = (sum((it.start for it in found.values()), ()), sum((it.finish for it in found.values()), ()))
+    return *checks, replace(loop, body=(*starts, *body)), *finishes
+
+
+def _reduction_of(update: Update, loop: Parallel, conflicting: set[int], place: Place) -> _Reduction | None:
+    store, name, term = update
+    if term is None or name not in _ATOMICS or term.dtype.kind == "bool":
+        return None
     inside = place.inside(loop)[0]
     facts = next(at.facts for stmt, at in visit(loop.body, inside) if stmt is store)
     at = tuple(inside.facts.simplify(facts.expand(index)) for index in store.indices)
     used = {var for index in at for var in variables(index)}
     axes = [axis for axis, var in enumerate(loop.vars) if var not in used]
     inner = {place.thread, *(var for stmt in statements(loop.body) for var in bound_by(stmt))}
-    if conflict.possible.isdisjoint(original.vars[axis] for axis in axes) or used & inner or any(map(loads, at)):
-        return None
-    if not 0 < math.prod(map(static, loop.extents)) <= _MAX_TERMS * place.threads:
+    if conflicting.isdisjoint(axes) or used & inner or any(map(loads, at)):
         return None
     target, op = store.buffer, assume_type(ReduceOp, name)
     terms, nothing = temporary(target, "fragment", loop.extents, role="terms"), identity(op, term.dtype)
     start: Block = ()
     if store not in loop.body:  # so an iteration may have any number of terms
         start, term = (Store(terms, loop.vars, nothing),), combined(op, Load(terms, loop.vars), term)
-    kept = replace(store, buffer=terms, indices=loop.vars, value=term)
-    body = _replace_updates(loop.body, conflict.buffer, {store: (kept,)}, place)
-    result: list[Stmt] = [*checks, replace(loop, body=(*start, *body))]
+    kept, folds = replace(store, buffer=terms, indices=loop.vars, value=term), list[Stmt]()
     for axis in (it for it in reversed(axes) if loop.extents[it] != Const(1)):
         folded = temporary(target, "fragment", (*terms.shape[:axis], ONE, *terms.shape[axis + 1 :]))
-        result.append(Reduce(op, terms, folded, axis))
+        folds.append(Reduce(op, terms, folded, axis))
         terms = folded
     merge = replace(store, indices=at, value=combined(op, Load(target, at), Load(terms, loop.vars)))
     exists = all_of(*(all_of(index >= 0, index < side) for index, side in zip(at, target.shape, strict=True)))
     # An element that no iteration updated is left untouched, since it may belong to another block.
     counts = TRUE if target.scope == "fragment" else Binary("!=", Load(terms, loop.vars), nothing)
-    return *result, Parallel(loop.vars, terms.shape, when(all_of(exists, counts), merge))
+    return _Reduction(start, kept, (*folds, Parallel(loop.vars, terms.shape, when(all_of(exists, counts), merge))))

@@ -162,6 +162,10 @@ def running_totals(draft: Draft) -> None:
         with lanes.over(draft, counters, may_vary=False), _perhaps_guarded(draft):
             lanes.hide(draft.scope, target)
             _update(draft, target.at([it.name for it in at]), op, scalars.value(draft, 1))
+            for _ in range(draft.pick(0, 0, 1, 2)):
+                last = draft.pick(at[-1].name, "0", f"{at[-1].extent - 1} - ({at[-1].name})")
+                with _perhaps_guarded(draft):
+                    _update(draft, target.at([*(it.name for it in at[:-1]), last]), op, scalars.value(draft, 1))
     _show(draft, target)
 
 
