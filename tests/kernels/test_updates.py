@@ -355,3 +355,44 @@ def test_an_old_value_that_goes_elsewhere_is_kept(hopper):
     hopper.run(main, bins, counts, sums, ranks := poisoned(64))
     assert_equal(ranks, (bins == bins[:, None]).tril(-1).sum(1))
     assert_equal(sums[:4], counts + 100 * counts.flip(0))
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_reducer, T.alloc_shared])
+def test_several_updates_of_one_buffer_are_each_a_reduction(arch, allocate):
+    @T.prim_func
+    def main(X: T.Tensor((4, 200)), Y: T.Tensor((5, 3))):
+        with T.Kernel(1, threads=128):
+            sums = allocate((5, 3), "float32")
+            T.clear(sums)
+            for i, j in T.Parallel(4, 200):
+                sums[i, 0] += X[i, j]
+                sums[i, 1] += X[i, j] * X[i, j]
+                if X[i, j] > 0:
+                    sums[i + 1, 0] -= 2
+                sums[4, 2] += X[i, j]
+            if allocate is T.alloc_reducer:
+                T.finalize_reducer(sums)
+            T.copy(sums, Y)
+
+    x, y, expected = torch.randint(-4, 5, (4, 200)).float(), torch.full((5, 3), torch.nan), torch.zeros(5, 3)
+    expected[:4, 0], expected[:4, 1], expected[4, 2] = x.sum(1), x.square().sum(1), x.sum()
+    expected[1:, 0] -= 2 * (x > 0).sum(1)
+    arch.run(main, x, y)
+    assert_equal(y, expected)
+    assert "atomic" not in arch.source
+
+
+def test_a_branch_that_no_iteration_takes_does_not_lengthen_the_loop(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((3, 32)), Y: T.Tensor((3, 32))):
+        with T.Kernel(1, threads=32):
+            x = T.alloc_fragment((3, 32), "float32")
+            T.copy(X, x)
+            for i, j in T.Parallel(2, 32):
+                if i > 1:
+                    x[i, j] += 1
+            T.copy(x, Y)
+
+    x, y = torch.randn(3, 32), torch.full((3, 32), torch.nan)
+    hopper.run(main, x, y)
+    assert_equal(y, x)
