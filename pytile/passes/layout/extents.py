@@ -63,7 +63,8 @@ def _cut_to_fragment(loop: Parallel, place: Place) -> Parallel:
     for axis, var in enumerate(loop.vars):
         needed = 1 + max(facts.assuming(it.condition).bounds(var).high for it in branches)
         sides = {side for it in branches for side, _ in _sides(replace(loop, body=it.then), var, place, "fragment")}
-        if isinstance(extents[axis], Const) and needed in sides:
+        # In a branch that is never taken, the bounds may lie past the loop's end.
+        if isinstance(extent := extents[axis], Const) and needed in sides and needed < extent.value:
             extents[axis] = as_index(needed)
     return replace(loop, extents=tuple(extents))
 
