@@ -190,7 +190,7 @@ BODIES = [
     ("a = tile(8, 8, dtype='int8')\nT.gemm(a, a, fragment(8, 8))  # here", "int8 into float32", "make C int32"),
     ("T.reduce_sum(fragment(4, 8), fragment(8), dim=1)  # here", r"gives shape \(4,\)", "check `dim`"),
     ("T.reduce_sum(fragment(4, 8), fragment(8), dim=2)  # here", "no axis 2", "below 2"),
-    ("T.reduce_max(M, fragment(4))  # here", "from global `M`", "T.copy"),
+    ("T.reduce_max(fragment(4, 4), M[0, 0:4])  # here", "to global `M`", "T.copy"),
     ("T.im2col(M, tile(4, 4), 0, 0, 3, 1, 1, 1)  # here", "four axes", "image, y, x, channel"),
     ("T.im2col(tile(1, 2, 2, 4, scope='global'), tile(4, 4), 0, 0, 3, 1, 1, 0)  # here", "does not fit", "pad the"),
     ("T.cumsum(tile(2, 2, 2))  # here", "one or two axes", "one slice"),

@@ -184,16 +184,106 @@ def test_short_slices_are_still_vectors():
         Y[0, 1, 0:4] = T.Shuffle([T.exp(A[0, 0:4])], [3, 2, 1, 0])
         Y[0, 2, 0:4] = T.cast(T.cast(scaled, "float16x4"), "float32x4") + (A[0, 4:8] + 1)
         Y[0, 3, 0] = T.reinterpret(I[0, 0:2], "int64") >> 32
-        assert (A[tx, 0:4] * A[0, 0]).dtype == T.exp(A[tx, 0:4]).dtype == "float32x4"
+        Y[0, 4, 0:4] = I[tx * 0, 0:4] * A[1, 1] + T.Broadcast(I[0, 0], 4)
     """
     a, i, (y,) = run(body)
     scaled = a[0, :4] * a[1, 1]
-    wanted = [scaled[2], a[0, :4].exp().flip(0), scaled.half() + a[0, 4:8] + 1, i[0, 1].float()]
-    torch.testing.assert_close([y[0, 0], y[1, :4], y[2, :4], y[3, 0]], wanted)
+    wanted = [
+        scaled[2],
+        a[0, :4].exp().flip(0),
+        scaled.half() + a[0, 4:8] + 1,
+        i[0, 1].float(),
+        i[0, :4] * a[1, 1] + i[0, 0],
+    ]
+    torch.testing.assert_close([y[0, 0], y[1, :4], y[2, :4], y[3, 0], y[4, :4]], wanted)
+
+
+@pytest.mark.parametrize("length", [4, 24])
+def test_a_threads_slice_means_the_same_at_any_length(length):
+    body = f"""
+        row = I[tx, :{length}]
+        Y[0, tx, :{length}] = row * A[tx, 0] + T.arange({length})
+        for i in T.Parallel(32):
+            Y[1, i, :{length}] = T.max(I[i, :{length}], 4.5) * (A[i, :{length}] * v[i] > 0)
+        scaled = row * A[tx, 0]
+        Y[2, tx, :{length}] = scaled[3] + T.reduce_sum(scaled) + T.reduce_max(row) + T.reduce_sum(I[0, :] * tx)
+    """
+    a, i, y = run(body, 3)
+    row, scaled = i[:, :length], i[:, :length] * a[:, :1]
+    totals = scaled[:, 3] + scaled.sum(1) + row.amax(1) + i[0].sum() * torch.arange(32)
+    clamped = row.clamp(min=4.5) * (a[:, :length] * a[3, :, None] > 0)
+    wanted = [scaled + torch.arange(length), clamped, totals[:, None].expand(32, length)]
+    torch.testing.assert_close(y[..., :length], torch.stack(wanted))
+
+
+def test_a_threads_slices_are_accessed_as_vectors():
+    body = 'Y[0, tx, 0:4] = I[tx, 0:4] * A[0, 0]\nY[0, tx, 4:8] = T.cast(A[tx, 4:8] * A[0, 0], "float32x4")'
+    source = "\n".join(statements(f"if tx < 64:\n{indented(body, 1)}"))
+    assert sorted(re.findall(r"copy<4>\(.*?&([AIY])\[", source)) == ["A", "I", "Y", "Y"]
+
+
+@pytest.mark.parametrize("width", [0, 3])
+def test_negated_bounds_count_from_the_end(width):
+    steps = """
+        first = -I[0, 0]
+        Y[0, -w:] = A[-w:]
+        Y[0, :2, :-w] = 5
+        Y[0, 2, -2 * w - 1 : -1] = 6
+        Y[0, 3, first:] = 7
+        for k in range(1, 3):
+            Y[0, -4 - k, -k - 4 : -k] = (A * 2)[k, -k - 4 : -k]
+    """
+    halo = "Y[1, 0, 0:8] = A[0, -w : 8 - w]"
+    a, i, y = run(f"w = I[0, 1] // 9 + {width}\n{indented(steps, 0)}\n{halo}", 2)
+    wanted = torch.full_like(y, torch.nan)
+    exec(indented(steps, 0), {"A": a, "I": i, "Y": wanted, "w": width})
+    wanted[1, 0, :8] = torch.cat([torch.zeros(width), a[0, : 8 - width]])
+    torch.testing.assert_close(y, wanted, equal_nan=True)
+
+
+def test_a_slice_of_a_slice_may_pass_its_tensors_end():
+    a, _, y = run("Y[0, 0, 0:8] = A[0, 16:][12:20]")
+    assert torch.equal(y[0, 0, :8], torch.cat([a[0, 28:], torch.zeros(4)]))
+
+
+def test_a_name_does_not_set_the_threads_apart():
+    body = """
+        scaled = A * T.shfl_sync(I[0, tx % 32], 3)
+        more = scaled + 1
+        s += more
+        Y[0, :] = s
+        own = A[0, :] * T.shfl_sync(I[tx // 32, tx % 32], 3)  # which differs between the warps
+        if tx < 32:
+            Y[1, 0, :] = own
+        else:
+            Y[1, 1, :] = own
+    """
+    a, i, y = run(body, 2, threads=64)
+    torch.testing.assert_close([y[0], y[1, :2]], [a.T + (a * i[0, 3] + 1), a[0] * i[:2, 3:4]])
+
+
+def test_results_without_outputs():
+    body = """
+        Y[0, :] = A - T.reduce_max(A) + T.reduce_argmax(A) + T.reduce_argmin(x * 2, dim=0)[:, None]
+        values, indices = T.topk(x, k=4, dim=0)
+        Y[1, :4], Y[1, 4:8] = values, indices
+        total = T.alloc_var("float32", 1)
+        total += T.reduce_sum(A[0, :])
+        Y[1, 8, 0], Y[1, 8, 1], Y[1, 8, 2] = total, A[3, T.reduce_argmax(v)], len(x[1:] * 2)
+        offsets = T.arange(0, 63, 2, dtype="float32")
+        offsets /= 4
+        Y[1, 9, :] = offsets + T.arange(40, -54, -3) + T.reshape(x * 2, (1024,))[32:64]
+    """
+    a, _, y = run(body, 2)
+    scalars = torch.stack([1 + a[0].sum(), a[3].max(), torch.tensor(31.0)])
+    ranges = torch.arange(0, 63, 2) / 4 + torch.arange(40, -54, -3) + 2 * a[1]
+    wanted = [a - a.amax(1) + a.argmax(1) + a.argmin(0)[:, None], torch.cat(a.topk(4, 0)), scalars, ranges]
+    torch.testing.assert_close([y[0], y[1, :8], y[1, 8, :3], y[1, 9]], wanted)
 
 
 def test_python_can_still_ask_which_buffer_it_has():
     traced("assert A and x == x and x != s and x != v and [A, v, s, x].index(x) == 3 and A not in (None, I)")
+    traced("assert I and not (x == s or not I) and (A or Y) is A and (I if I else A) is I\nif I and tx < 3: pass")
 
 
 def statements(body):
@@ -224,7 +314,7 @@ def test_the_code_is_that_of_the_loops(around):
 
 
 def test_the_manual():
-    whole, overlapping, named = manual_samples("docs/tiles.md")
+    whole, overlapping, named, by_thread = manual_samples("docs/tiles.md")
     x, bias = torch.randn(21, 48).half(), torch.randn(48)
     wanted = (x + bias).masked_fill(torch.ones(21, 48).triu(1).bool(), -torch.inf).softmax(1).half()
     torch.testing.assert_close(execute(whole)["causal_softmax"](21, 48, 8)(x, bias), wanted)
@@ -232,6 +322,8 @@ def test_the_manual():
     a, _, y = run(body, 2)
     shifted = (a - a[:, :1])[[0, *range(31)]]
     torch.testing.assert_close(y, torch.stack([shifted + shifted.T, 7 * a]))
+    a, _, y = run(by_thread, 2)
+    assert torch.equal(y, torch.stack([2 * a, 2 * a]))
 
 
 def _stale(tile):
@@ -262,9 +354,39 @@ def _stale(tile):
         ("c = v[:, None]\nc *= 2", "cannot be assigned", "slice"),
         ("T.reduce_sum(x, v * 2)", "must be a buffer", "slice"),
         ("T.reduce_sum(x, clear=False)", "there is none", "out"),
-        ("T.cumsum(x * 2)", "must be a buffer", "slice"),
+        ("T.cumsum(x * 2)", "in place", "dst"),
+        ("T.sort(x * 2)", "in place", "values"),
+        ("a, b = T.sort(x)", "None", "in place"),
+        ("x[:] = T.cumsum(x)", "None", "in place"),
+        ("T.topk(x, 4)", "by name", "k=4"),
+        ("T.topk(x, k=33)", "33 of 32", "1 to 32"),
+        ("T.reduce_max(x, 1)", "second argument", "dim=1"),
+        ("T.reduce_max(x, dim=(0, 1))", "one axis", "at a time"),
+        ("T.reduce_max(x, keepdim=True)", "keepdim", "[:, None]"),
+        ("T.transpose(x)", "dst", "tile.T"),
+        ("import torch\ntorch.exp(x)", "Tensor", "T.exp"),
+        ("import numpy\nnumpy.exp(x * 2)", "ufunc", "T.exp"),
+        ("T.arange(0, 4, 0)", "cannot be 0", "scalar"),
+        ("m = not (x == s)", "may be a mask", "~"),
+        ("m = x != s or n > 0", "may be a mask", "|"),
+        ("m = I and x > 0", "may be a mask", "&"),
+        ("m = x if I else 0", "may be a mask", "T.where"),
+        ("v[0:4] = I[0, 0:4] * 2 if tx else 0.5", "cannot skip", "T.where"),
+        ("p, q = x * 2, x * 2\nif p == q: pass", "neither true nor false", "T.where"),
+        ("if T.reduce_max(v) != T.reduce_min(v): pass", "neither true nor false", "one element"),
+        ("p = A[tx, :] > 0\nif p: pass", "neither true nor false", "T.where"),
+        ("A[0, 0:4][2:6] = 1", "outside a slice", "own start"),
+        ("v[4:8][4] = 1", "outside a slice", "own start"),
+        ("p = q = T.arange(32)\nq += 1\nv[:] = p", "only one name", "fragment"),
+        ("p = T.arange(32)\nfor k in range(2):\n    p += 32", "no storage", "loop's variable"),
+        ("p = T.arange(32)\nfor k in range(2):\n    p = p + 32", "next iteration", "loop's variable"),
+        ("s[0, :] += A[tx, :]", "race", "T.atomic_add"),
+        ("p = A[tx, :] * 2\nY[0, 0, 1:] += p[1:]", "race", "T.atomic_add"),
+        ("k = I[0, 0]\nA[1:k] = A[: k - 1]", "overlapping", "another buffer"),
+        ("x[:] = A[0]", "needs 2 indices", "X[i, :]"),
+        ("x[x > 0] = 0", "no gather", "T.where"),
         ("x[0, 0] = x * 2", "scalar is needed", "slice"),
-        ("x[:] = A[n, 0]", "scalar is needed", "T.Parallel"),
+        ("x[:] = A[n, 0]", "no gather", "T.Parallel"),
         ("x[:] = T.arange(8)[4:12]", "outside", "shape"),
         ("x[:, :, :] = 0", "needs 2 indices", "..."),
         ("x[:] = n / n", "ambiguous", "//"),

@@ -5,6 +5,7 @@ That is known only when the kernel is complete, since a later statement of a loo
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -28,9 +29,7 @@ from pytile.layout.fragment import Table
 def with_assignments_settled(body: Block, draft: KernelDraft) -> Block:
     if not draft.assignments:
         return body
-    alone = _with_private_fragments(without_returns(_replaced(body, draft, _serial)), draft)
-    groups = {it.threads for it in draft.assignments.values()}
-    shared = {counter for threads in groups for counter in _agreed(alone, draft, threads)}
+    shared = _shared_assignments(without_returns(body), draft)
 
     def settled(loop: Parallel) -> Stmt:
         if loop.vars[0] in shared:
@@ -59,18 +58,39 @@ def _serial(loop: Parallel) -> Stmt:
     return body[0]
 
 
-def _with_private_fragments(body: Block, draft: KernelDraft) -> Block:
-    """Those that no tile operation but a fill uses are each thread's own."""
-    operations = (it for it in statements(body) if isinstance(it, TileOp) and not isinstance(it, Fill))
-    private = touched(*body).keys() - touched(*operations).keys() - draft.layouts.keys()
-    arrays = {it: (replace(it, scope="local"), ()) for it in private if it.scope == "fragment" and not is_scalar(it)}
-    return tuple(redirect(stmt, arrays) for stmt in body)
+def _shared_assignments(body: Block, draft: KernelDraft) -> set[Var]:
+    """Their first counters. Each that is not shared may make fragments private, and those set others apart."""
+    serial = _replaced(body, draft, _serial)
+    operations = (it for it in statements(serial) if isinstance(it, TileOp) and not isinstance(it, Fill))
+    fragments = {it for it in touched(*serial) if it.scope == "fragment"}
+    free = fragments - touched(*operations).keys() - draft.layouts.keys()  # only these can be each thread's own
+    loops = {it.vars[0]: it for it in statements(body) if isinstance(it, Parallel) and it.vars[0] in draft.assignments}
+    groups = {it.threads for it in draft.assignments.values()}
+    users = Counter(
+        buffer
+        for threads in groups
+        for buffer in touched(*(loop for at, loop in loops.items() if draft.assignments[at].threads == threads))
+    )
+    used_elsewhere = touched(*_replaced(body, draft, lambda loop: replace(loop, body=())))
+    private = {it for it in free if is_scalar(it) or it in used_elsewhere or users[it] > 1}
+    while True:
+        arrays = {it: (replace(it, scope="local"), ()) for it in private if not is_scalar(it)}
+        alone = tuple(redirect(stmt, arrays) for stmt in serial)
+        shared = {counter for threads in groups for counter in _agreed(alone, draft, threads)}
+        needy = (
+            loop for counter, loop in loops.items() if counter not in shared or private.intersection(written(loop))
+        )
+        if (needed := free & touched(*needy).keys()) <= private:
+            return shared
+        private |= needed
 
 
 def _agreed(body: Block, draft: KernelDraft, threads: int) -> Iterator[Var]:
     """The first counters of the assignments that these threads run, and agree on."""
     members = np.array([number for number in range(draft.threads) if threads >> number & 1])
-    if not _can_share(members, draft):
+    theirs = {counter: it for counter, it in draft.assignments.items() if it.threads == threads}
+    can_share = _can_share(members, draft)
+    if not can_share and not (len(members) > 1 and any(it.is_update for it in theirs.values())):
         return
 
     def among_them(expr: Expr) -> Expr:
@@ -83,16 +103,26 @@ def _agreed(body: Block, draft: KernelDraft, threads: int) -> Iterator[Var]:
     body = tuple(transform(stmt, among_them) for stmt in body)
     uniformity = Uniformity(Kernel(draft.grid, draft.blocks, draft.threads, draft.thread, body))
 
-    def agrees(stmt: Stmt) -> bool:
+    def has_one_place(stmt: Stmt) -> bool:
         if isinstance(stmt, Store):
-            # A scalar need not be proved uniform: threads that stored different ones in one place would race.
-            return not any(map(uniformity.varies, (Load(stmt.buffer, stmt.indices), *loads(stmt))))
+            return not uniformity.varies(Load(stmt.buffer, stmt.indices))
         return uniformity.is_uniform(stmt)
 
-    theirs = {counter for counter, it in draft.assignments.items() if it.threads == threads}
     for loop in statements(body):
-        if isinstance(loop, For) and loop.var in theirs and all(map(agrees, statements((loop,)))):
+        if not (isinstance(loop, For) and loop.var in theirs and all(map(has_one_place, statements((loop,))))):
+            continue
+        stores = [it for it in statements((loop,)) if isinstance(it, Store)]
+        # A scalar need not be proved uniform: threads that stored different ones in one place would race.
+        reads_own_data = any(uniformity.varies(read) for it in stores for read in loads(it))
+        if can_share and theirs[loop.var].is_parallel and not reads_own_data:
             yield loop.var
+        elif theirs[loop.var].is_update and len(members) > 1 and any(map(uniformity.varies, stores)):
+            raise CompileError(
+                "every thread would do all of this update, at the same place and with values of its own, so they race",
+                "to add up the threads' values, use T.atomic_add on each element. If the values are equal, keep them "
+                "in a fragment that is used only whole, or let one thread do the update",
+                loop.location,
+            )
 
 
 def _can_share(members: Table, draft: KernelDraft) -> bool:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard, overload
 from pytile.errors import CompileError
 from pytile.ir.dtypes import DType
 from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr
-from pytile.ir.walk import variables
 from pytile.language.core.buffers import allocate
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.indexing import counts_from_end, without_shifts
@@ -175,6 +174,7 @@ class Array(Tile):
     """A buffer, or a slice of one. Indexing gives an element, and slicing an alias."""
 
     elem_offset: Index = 0  # from the start of the `data` that it was declared over
+    is_result = False  # of an expression or a reduction, so the program has not allocated it
 
     def __init__(self, region: Region, axes: tuple[int, ...] | None = None) -> None:
         self.storage = region.buffer  # as it was declared. Accesses go through the region's, which may be a view of it
@@ -266,21 +266,6 @@ class Array(Tile):
         is_run = not self.is_whole and self.region.axes == (len(self.region) - 1,)
         return vector_length(self.region.extents[-1], self.storage.dtype) if is_run else 0
 
-    @property
-    def is_thread_level(self) -> bool:
-        trace = current()
-        if trace.within("parallel") or self.storage.scope == "local":
-            return True
-        starts = (trace.facts.simplify(trace.facts.expand(start)) for start in self.region.origin)
-        return trace.draft is not None and any(trace.draft.thread in variables(start) for start in starts)
-
-    def as_vector(self) -> Expr | None:
-        if not self.lanes:
-            return None
-        registers = _registers(self.storage.dtype, self.lanes)
-        copy_in_each_thread(self.region, registers.region)
-        return current().let(from_lanes([registers[n].expr for n in range(self.lanes)]), "vector")
-
     def updated(self, result: Any) -> Self:
         self[(slice(None),) * len(self.axes)] = result
         return self
@@ -339,13 +324,16 @@ class Array(Tile):
         return Comparison(self, other, False) if self._are_buffers(other) else super().__ne__(other)
 
     def _are_buffers(self, other: object) -> TypeGuard[Array]:
-        return isinstance(other, Array) and (other is self or (self.is_whole and other.is_whole))
+        return isinstance(other, Array) and (
+            other is self or all(it.is_whole and not it.is_result for it in (self, other))
+        )
 
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         """Programs test a tensor that may be absent in this way."""
-        return (self.is_whole and self.storage.scope not in ("fragment", "shared")) or super().__bool__()
+        may_be_absent = self.is_whole and not self.is_result and self.storage.scope not in ("fragment", "shared")
+        return may_be_absent or super().__bool__()
 
     def __repr__(self) -> str:
         return f"{'the buffer' if self.is_whole else 'a slice of'} `{self.name}`"
@@ -362,6 +350,7 @@ class Array(Tile):
         indices, origin = list(self.region.origin), list(self.region.origin)
         for axis, key in keys.items():
             position = self._position(axis, key)
+            self._check_within_slice(axis, position, ONE)
             indices[axis] = origin[axis] = self._offset(axis, position)
             # An origin is never moved like this, or a halo would wrap round whenever the grid had one block.
             if counts_from_end(position, self.storage, facts):
@@ -389,9 +378,26 @@ class Array(Tile):
                 start, extent = span(key, self.region.extents[axis], partial(self._position, axis))
             else:
                 start, extent = self._position(axis, key), ONE
+                if counts_from_end(start, self.storage, trace.facts):
+                    start = operate("+", start, self.region.extents[axis])
+            self._check_within_slice(axis, start, extent)
             origin[axis], lengths[axis] = trace.pin(self._offset(axis, start), "start"), trace.pin(extent, "length")
         axes = tuple(axis for axis, key in keys.items() if isinstance(key, slice))
         return Array(Region(self.region.buffer, tuple(origin), tuple(lengths)), axes)
+
+    def _check_within_slice(self, axis: int, start: Expr, extent: Expr) -> None:
+        """At an end that the slice shares with its buffer, the buffer's rule holds."""
+        origin, size = self.region.origin[axis], self.region.extents[axis]
+        first = start if isinstance(start, Const) else ZERO
+        if self.is_whole or not (isinstance(size, Const) and isinstance(extent, Const) and extent != ZERO):
+            return
+        is_before = first.value < 0 and origin != ZERO
+        is_past = first.value + extent.value > size.value
+        if is_before or (is_past and not current().facts.proves(origin + size >= self.storage.shape[axis])):
+            raise CompileError(
+                f"this reaches outside {self!r}, which has shape {self.shape}",
+                "its indices count from its own start: keep within its shape, or index the buffer itself",
+            )
 
     def _position(self, axis: int, key: object) -> Expr:
         position = index(key)
@@ -429,16 +435,11 @@ class Comparison(Tile):
         return isinstance(self._elements, Tile) and any(it.storage.scope != "global" for it in self._sides)
 
 
-def _registers(dtype: DType, count: int) -> Array:
-    array = Array(Region.whole(allocate((count,), dtype, "local")))
-    current().name(array.storage, "lanes")
-    return array
-
-
 def _in_registers(vector: Value) -> Array:
     """A local array of its lanes."""
     whole = current().let(vector.expr, "vector")
-    array = _registers(whole.dtype.lane, whole.dtype.lanes)
+    array = Array(Region.whole(allocate((whole.dtype.lanes,), whole.dtype.lane, "local")))
+    current().name(array.storage, "lanes")
     for number, lane in enumerate(lanes_of(whole)):
         array[number] = Value(lane)
     return array

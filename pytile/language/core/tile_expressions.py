@@ -9,16 +9,18 @@ from functools import cache, wraps
 from itertools import zip_longest
 from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar, overload
 
-from pytile.errors import CompileError
+from pytile.errors import CompileError, Location
 from pytile.ir.dtypes import ALL_DTYPES, INT32
 from pytile.ir.expressions import ONE, ZERO, Cast, Const, Expr, Var, cast
 from pytile.ir.walk import loads, substitute
+from pytile.language.core.buffers import allocate
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.keys import Key, axis_keys, checked_span
 from pytile.language.core.keywords import tvm_keywords
 from pytile.language.core.lanes import from_lanes, with_lanes
 from pytile.language.core.moments import Moment
-from pytile.language.core.promotion import operate, typed
+from pytile.language.core.promotion import common_dtype, convert, operate, typed
+from pytile.language.core.serial_loops import each_position
 from pytile.language.core.trace import current
 from pytile.language.core.values import (
     BaseTile,
@@ -29,14 +31,19 @@ from pytile.language.core.values import (
     Value,
     is_scalar,
     is_vector,
+    no_scalar,
     plain,
+    static_int,
     term,
 )
-from pytile.language.core.views import Position
+from pytile.language.core.views import Position, load, store
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 Updated = TypeVar("Updated", bound="Tile")
+
+KEEP_IN_A_FRAGMENT = "keep it in a fragment: `x = T.alloc_fragment(shape, dtype)`, and then `x[:] = T.arange(n)`"
+IN_A_LOOP = f"compute it from the loop's variable, as in `at = offsets + k * step`, or {KEEP_IN_A_FRAGMENT}"
 
 
 @cache
@@ -91,10 +98,17 @@ class Tile(BaseTile):
         """Its length, if it can stand for a vector. Otherwise 0."""
         return 0
 
-    @property
-    def is_thread_level(self) -> bool:
-        """Whether it is plainly one thread's own."""
-        return False
+    def as_value(self) -> Expr:
+        """Its only element, or a vector. That is loaded by a loop, which can be vectorized."""
+        if self.is_single:
+            return self.expression().at(())
+        if not self.lanes:
+            raise no_scalar(self)
+        trace, source = current(), self.expression().checked()
+        trace.name(held := allocate((self.lanes,), ir_dtype(self.dtype), "local"), "lanes")
+        with each_position(held.shape) as at:
+            store(held, at, convert(source.at(at * len(source.sizes)), held.dtype))
+        return trace.let(from_lanes([load(held, (Const(n),)) for n in range(self.lanes)]), "vector")
 
     def astype(self, dtype: DTypeLike) -> TileExpression:
         """Each element converted to another dtype."""
@@ -184,6 +198,9 @@ class Tile(BaseTile):
 
     __int__ = __round__ = __trunc__ = __float__
 
+    def __len__(self) -> int:
+        return static_int(self.shape[0], "the result of `len`")
+
     def __iter__(self) -> NoReturn:
         raise CompileError(
             f"{self!r} cannot be iterated over", "loop over its indices with T.Parallel or T.serial, or reduce it"
@@ -203,6 +220,7 @@ class TileExpression(Tile):
         current().budget.measure(formula)
         self.sizes, self._formula, self.is_view, self._is_of_vectors = sizes, formula, is_view, is_of_vectors
         self._moment, self._location = Moment(current()), current().location
+        self._updated_at: Location | None = None
 
     def expression(self) -> TileExpression:
         return self
@@ -210,6 +228,11 @@ class TileExpression(Tile):
     @property
     def formula(self) -> Expr:
         """An element, in terms of `places(sizes)`."""
+        if self._updated_at:
+            raise CompileError(
+                f"the in-place operator at {self._updated_at} changed only one name of this formula, and not this one",
+                "write `x = x + y` there, or " + KEEP_IN_A_FRAGMENT,
+            )
         if not self.is_view and self._moment.may_have_changed(self._formula):
             raise CompileError(
                 f"this uses the tile expression at {self._location}, but what that reads may have changed since",
@@ -238,12 +261,19 @@ class TileExpression(Tile):
         """The tile that has, at `places(sizes)`, this one's element at `position`."""
         return TileExpression(sizes, self.at(position), self.is_view)
 
-    def as_vector(self) -> Expr | None:
-        return from_lanes([self.at((Const(n),)) for n in range(self.lanes)]) if self.lanes else None
+    def checked(self) -> TileExpression:
+        """For use in a loop of its own, inside which it would count as older than the loop."""
+        return TileExpression(self.sizes, self.formula, is_view=True)
 
     def updated(self, result: Any) -> Any:
+        """It has no storage to change, so the result takes its place."""
         if self.is_view:
             self[...] = result
+        if self._moment.is_before_open_loop:
+            raise CompileError(
+                "a formula has no storage, so it cannot change from one iteration to the next", IN_A_LOOP
+            )
+        self._updated_at = current().location
         return result
 
     def __setitem__(self, key: Key, value: object) -> NoReturn:
@@ -284,13 +314,16 @@ def elementwise(function: Callable[Parameters, Result]) -> Elementwise[Parameter
 
 def _apply(function: Callable[..., Any], *operands: Any) -> Any:
     """To each element or, as in TileLang, to short slices as vectors."""
-    if _are_vectors(function, operands):
-        return function(*(Value(typed(term(it))) if isinstance(it, Tile) else it for it in operands))
-    return _mapped(function, *operands)
+    if not _are_vectors(function, operands):
+        return _mapped(function, *operands)
+    vectors = {at: typed(term(it)) for at, it in enumerate(operands) if isinstance(it, Tile) or is_vector(it)}
+    lane = common_dtype(*(Var("x", it.dtype.lane) for it in vectors.values()))
+    widened = {at: Value(convert(it, with_lanes(lane, it.dtype.lanes))) for at, it in vectors.items()}
+    return function(*(widened.get(at, it) for at, it in enumerate(operands)))
 
 
 def _are_vectors(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
-    """They are where they meet one, where they are one thread's own, and where only a vector can be meant."""
+    """They are where they meet one, and where only a vector can be meant."""
     tiles = [it for it in operands if isinstance(it, Tile)]
     if any(map(is_vector, operands)):
         return all(it.dtype.lanes == 1 for it in tiles)
@@ -307,8 +340,7 @@ def _are_vectors(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
         except CompileError:
             return 0
 
-    may_be_elements = not any(it.is_thread_level for it in tiles) and result_lanes(lambda tile: 1) == 1
-    return not may_be_elements and result_lanes(lambda tile: tile.lanes) > 0
+    return result_lanes(lambda tile: 1) != 1 and result_lanes(lambda tile: tile.lanes) > 0
 
 
 def _mapped(function: Callable[..., Any], *operands: Any) -> TileExpression:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pytile.errors import CompileError
 from pytile.ir.expressions import ONE, ZERO, Buffer, Const, Expr, Load, Scope, Var, static
 from pytile.ir.statements import Copy, Fill, Parallel
-from pytile.ir.walk import loads
+from pytile.ir.walk import loads, variables
 from pytile.language.core.buffers import allocate
 from pytile.language.core.constants import stored
 from pytile.language.core.promotion import check_convertible, typed
@@ -32,7 +32,7 @@ def evaluated(value: TileExpression) -> Region:
             "use slices of constant length, or assign the expression straight to a buffer that it does not read",
         )
     formula = value.formula
-    scope: Scope = "local" if _is_thread_level(formula) else "fragment"
+    scope: Scope = "local" if _is_thread_level(formula) or _depends_on_thread(formula) else "fragment"
     held = Region.whole(allocate(tuple(map(static, value.sizes)), typed(formula).dtype, scope))
     assign(held, tuple(range(len(value.sizes))), value)
     return held
@@ -50,13 +50,20 @@ def assign(target: Region, axes: tuple[int, ...], value: TileExpression, source:
     check_convertible(value.formula.dtype, target.buffer.dtype)
     if ZERO in sizes:
         return
-    if _may_overwrite_operand(target, axes, value.formula):
+    overlaps = _may_overwrite_operand(target, axes, value.formula)
+    is_update = overlaps or not set(loads(value.formula)).isdisjoint(loads(view_expression(target, axes).formula))
+    if overlaps:
+        if not all(isinstance(size, Const) for size in value.sizes):
+            raise CompileError(
+                f"this may read and write overlapping parts of `{target.buffer.name}`, so the values must pass through "
+                f"registers, but their shape {shown(value.sizes)} is known only at run time",
+                "use slices of constant length, or go by way of another buffer",
+            )
         held = evaluated(value)
         current().name(held.buffer, "held")
         value, source = view_expression(held, tuple(range(len(held)))), source and held
-    # It is checked for changes here, since inside its own loop it would count as older than that.
-    value = TileExpression(value.sizes, value.formula, is_view=True)
-    with _loop(target, value, source) as steps:
+    value = value.checked()
+    with _loop(target, value, source, is_update and target.buffer.scope in ("shared", "global")) as steps:
         walked = dict(zip(target.axes, steps, strict=False))
         element = value.at(tuple(walked.get(axis, ZERO) for axis in axes))
         store(target.buffer, target.at(steps[: len(target.axes)]), stored(element, target.buffer.dtype))
@@ -66,20 +73,30 @@ def _is_thread_level(formula: Expr) -> bool:
     return current().within("parallel") or any(it.buffer.scope == "local" for it in loads(formula))
 
 
+def _depends_on_thread(formula: Expr) -> bool:
+    trace = current()
+    thread, whole = trace.require_kernel().thread, trace.facts.expand(formula)
+    return thread in variables(whole) and thread in variables(trace.facts.simplify(whole))
+
+
 @contextmanager
-def _loop(target: Region, value: TileExpression, source: Region | None) -> Iterator[Position]:
+def _loop(target: Region, value: TileExpression, source: Region | None, is_update: bool) -> Iterator[Position]:
     """A parallel loop, which the end of the kernel makes serial if the threads turn out to disagree on it."""
+    trace = current()
+    assignments = trace.require_kernel().assignments
     if target.buffer.scope == "local" or _is_thread_level(value.formula):
         with each_position(target.shape) as position:
             yield position
+        if is_update and position and isinstance(position[0], Var):
+            assignments[position[0]] = Assignment(trace.scope.threads, is_update, is_parallel=False)
         return
-    trace, extents = current(), tuple(map(loop_extent, target.shape or (ONE,)))
+    extents = tuple(map(loop_extent, target.shape or (ONE,)))
     with trace.block("parallel") as scope:
         counters = tuple(trace.count(trace.variable("ijk"[axis % 3], n.dtype), n) for axis, n in enumerate(extents))
         yield counters
     trace.emit(Parallel(counters, extents, scope.block))
     shortcut = _as_one_statement(target, value, source)
-    trace.require_kernel().assignments[counters[0]] = Assignment(trace.scope.threads, shortcut)
+    assignments[counters[0]] = Assignment(trace.scope.threads, is_update, shortcut=shortcut)
 
 
 def _as_one_statement(target: Region, value: TileExpression, source: Region | None) -> Copy | Fill | None:

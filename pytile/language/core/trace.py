@@ -104,10 +104,12 @@ class Scope:
 
 
 class Assignment(NamedTuple):
-    """A parallel loop that was written as an assignment to a tile."""
+    """A loop that was written as an assignment to a tile."""
 
     threads: int  # those that may reach it
-    shortcut: Stmt | None  # a copy or a fill that does the same
+    is_update: bool  # whether it reads the shared or global memory that it writes
+    is_parallel: bool = True
+    shortcut: Stmt | None = None  # a copy or a fill that does the same
 
 
 @record(frozen=False, eq=False)
@@ -174,6 +176,7 @@ class Trace:
         self.unnamed: set[Var | Shaped] = set()
         self.declarations: set[Shaped] = set()  # the T.alloc_var calls of the statement being traced
         self.effect_results: set[Var] = set()  # of atomics, and of other calls that must run only where written
+        self.named_values: dict[Var, Expr] = {}  # as they were written, so with loads that may be stale
         self.changed_objects: dict[object, Any] = {}  # the Python objects that a device block has changed
         self.fills: dict[tuple[int, object], Any] = {}  # the items of lists and dicts that have been assigned
         self.abandoned_blocks = 0  # how many an exception has ended
@@ -272,6 +275,7 @@ class Trace:
             return value
         var = self.variable(default_name, value.dtype)
         self.emit(Let(var, value))
+        self.named_values[var] = value
         return var
 
     def pin(self, value: Expr, default_name: str) -> Expr:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 _LONGEST_PRODUCT = 16  # a constant power up to this one is multiplied out
+NO_RESULT = "T.sort, T.cumsum and the like return nothing: they work in place, or fill the outputs that they are given"
 Converted = TypeVar("Converted", covariant=True)
 
 
@@ -269,8 +270,13 @@ class BaseTile:
     def shape(self) -> tuple[Index, ...]:
         raise NotImplementedError
 
-    def as_vector(self) -> Expr | None:
-        return None
+    @property
+    def is_single(self) -> bool:
+        """Whether it has one element, for which it may stand."""
+        return all(isinstance(size, int) and size == 1 for size in self.shape)
+
+    def as_value(self) -> Expr:
+        raise NotImplementedError
 
     def astype(self, dtype: DTypeLike) -> Any:
         raise NotImplementedError
@@ -303,12 +309,14 @@ def term(value: object) -> Term:
         return bool(value)
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, BaseTile) and (vector := value.as_vector()) is not None:
-        return vector
-    raise CompileError(
-        f"a scalar is needed here, not {value!r}",
-        "give a number, a device value or one element; to work on a whole tile, assign to a slice or use T.Parallel",
-    )
+    if isinstance(value, BaseTile):
+        return value.as_value()
+    raise no_scalar(value)
+
+
+def no_scalar(value: object) -> CompileError:
+    hint = "give a number, a device value or one element; to work on a whole tile, assign to a slice or use T.Parallel"
+    return CompileError(f"a scalar is needed here, not {value!r}", hint + f". {NO_RESULT}" * (value is None))
 
 
 def converted(value: object, dtype: DType) -> Expr:

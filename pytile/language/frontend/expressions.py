@@ -18,7 +18,7 @@ from pytile.ir.dtypes import INT32, INT64
 from pytile.ir.expressions import Unary
 from pytile.language.core.arrays import Ref
 from pytile.language.core.trace import current
-from pytile.language.core.values import Value, index
+from pytile.language.core.values import NO_RESULT, Value, index
 from pytile.language.frontend import operators, texts
 from pytile.language.frontend.failures import placed
 from pytile.language.frontend.holders import handed_over, keeping_holders, with_copies_loaded
@@ -33,7 +33,7 @@ BINARY = {
     ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
 }  # fmt: skip
 _UNARY: dict[type, Callable[[Any], Any]] = {
-    ast.UAdd: operator.pos, ast.USub: operator.neg, ast.Invert: operators.inverted, ast.Not: operators.negated,
+    ast.UAdd: operator.pos, ast.USub: operator.neg, ast.Invert: operators.inverted,
 }  # fmt: skip
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
@@ -66,10 +66,11 @@ class Evaluator:
         finally:
             self.trace.location = outer
 
-    def value(self, node: ast.expr) -> Any:
+    def value(self, node: ast.expr, is_test: bool = False) -> Any:
+        """`is_test` says that only its truth is wanted, as by an `if`."""
         with self.at(node):
             spellings = self.trace.spellings
-            result = loaded(self._value(node))
+            result = loaded(self._value(node, is_test))
             if isinstance(result, Value):
                 self.trace.budget.measure(result.spelled)
             return texts.followed(result, self.trace, spellings)
@@ -90,7 +91,7 @@ class Evaluator:
     def lazy(self, node: ast.expr) -> operators.Lazy:
         return partial(self.value, node)
 
-    def _value(self, node: ast.expr) -> Any:
+    def _value(self, node: ast.expr, is_test: bool) -> Any:
         match node:
             case ast.Constant(constant):
                 return constant
@@ -124,14 +125,16 @@ class Evaluator:
             case ast.BinOp(left, op, right):
                 apply = getattr(operator, f"__{BINARY[type(op)]}__")
                 return with_items_loaded(apply(self.value(left), self.value(right)))
+            case ast.UnaryOp(ast.Not(), operand):
+                return operators.negated(self._condition(operand, is_test))
             case ast.UnaryOp(op, operand):
                 return _UNARY[type(op)](self.value(operand))
             case ast.BoolOp(op, operands):
-                return self._logic(operators.both if isinstance(op, ast.And) else operators.either, operands)
+                return self._logic(operators.both if isinstance(op, ast.And) else operators.either, operands, is_test)
             case ast.Compare(left, ops, comparators):
                 return self._compare(self.value(left), ops, comparators)
             case ast.IfExp(test, then, otherwise):
-                return operators.choose(self.value(test), self.lazy(then), self.lazy(otherwise))
+                return operators.choose(self.value(test, is_test=True), self.lazy(then), self.lazy(otherwise))
             case ast.NamedExpr(ast.Name(name), value):
                 self.names.assign(name, self.value(value))
                 return self.names.read(name)
@@ -180,9 +183,15 @@ class Evaluator:
                 return format(_CONVERSIONS[conversion](self.value(value)), self.value(spec) if spec else "")
         raise unsupported(node)
 
-    def _logic(self, join: Callable[[Any, operators.Lazy], Any], operands: Sequence[ast.expr]) -> Any:
-        first = self.value(operands[0])
-        return join(first, lambda: self._logic(join, operands[1:])) if operands[1:] else first
+    def _logic(self, join: Callable[[Any, operators.Lazy], Any], operands: Sequence[ast.expr], is_test: bool) -> Any:
+        first, *rest = operands
+        if not rest:
+            return self.value(first, is_test)
+        return join(self._condition(first, is_test), lambda: self._logic(join, rest, is_test))
+
+    def _condition(self, node: ast.expr, is_test: bool) -> Any:
+        """What `and`, `or` or `not` takes the truth of."""
+        return self.value(node, is_test) if is_test else operators.no_mask(self.value(node))
 
     def _compare(self, left: Any, ops: Sequence[ast.cmpop], comparators: Sequence[ast.expr]) -> Any:
         right = self.value(comparators[0])
@@ -211,7 +220,7 @@ class Evaluator:
         first, *rest = clauses
         for item in self.trace.budget.expand(items):
             self.bind(first.target, loaded(item))
-            if all(self.value(test) for test in first.ifs):
+            if all(self.value(test, is_test=True) for test in first.ifs):
                 yield from self._comprehend(self.value(rest[0].iter), rest) if rest else [self]
 
     def bind(
@@ -233,6 +242,8 @@ class Evaluator:
         if not isinstance(target, ast.Tuple | ast.List):
             return [(target, value)]
         with self.at(target):
+            if value is None:
+                raise CompileError("None cannot be unpacked", NO_RESULT)
             targets, items = list(target.elts), list(map(loaded, value)) if hasattr(value, "__iter__") else [value]
             for place, starred in enumerate(targets):
                 if isinstance(starred, ast.Starred) and (stop := place + len(items) - len(targets) + 1) >= place:

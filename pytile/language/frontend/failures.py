@@ -14,7 +14,7 @@ from types import ModuleType
 
 from pytile.errors import CompileError, Location, PytileError
 from pytile.language.core.values import BaseTile, Value
-from pytile.language.frontend.foreign_names import SPELLINGS
+from pytile.language.frontend.foreign_names import CALLS, SPELLINGS
 
 _NOT_THE_USERS = (f"{Path(__file__).parents[2]}{os.sep}", contextlib.__file__)
 
@@ -68,8 +68,8 @@ def _hint(error: Exception) -> str:
             return f"did you mean `{close[0]}`?"
         if error.obj.__name__ == "pytile.language":
             return "pytile does not have this name; docs/language.md lists those that it has"
-    if isinstance(error, TypeError) and re.search(r"keyword argument 'axis'|^(max|min)\(\) missing 1", str(error)):
-        return "pytile calls an axis `dim`, as in T.reduce_max(tile, dim=1); T.max and T.min compare two operands"
+    if isinstance(error, TypeError) and (hints := [it for text, it in CALLS.items() if re.search(text, str(error))]):
+        return hints[0]
     if isinstance(error, RecursionError):
         return "end a macro's recursion on a static condition, and break a very long expression up with names"
     return "this line runs as Python while the kernel is traced; the exception above has the details"

@@ -52,3 +52,15 @@ _SPELLINGS = {
     "inf": "T.infinity(dtype)",
 }
 SPELLINGS = {name: spelling for names, spelling in _SPELLINGS.items() for name in names.split()}
+
+# By the TypeError that Python raises for a call in their manner.
+CALLS = {
+    r"keyword argument 'axis'|^(max|min)\(\) missing 1": (
+        "pytile calls an axis `dim`, as in T.reduce_max(tile, dim=1); T.max and T.min compare two operands"
+    ),
+    r"keyword argument 'keepdims?'": "put the axis back with None, as in `T.reduce_max(tile, dim=1)[:, None]`",
+    r"^transpose\(\) (missing 1|takes)": "the view is `tile.T`, and T.transpose(src, dst) copies",
+    r"support ufuncs|(Tensor, not|invalid combination of arguments - got .*)\W(Array|Evaluated|TileExpression)": (
+        "torch and NumPy cannot compute with a kernel's values: use the T function, such as T.exp or T.where"
+    ),
+}

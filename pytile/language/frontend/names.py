@@ -16,7 +16,7 @@ from pytile.ir.expressions import Const, Expr
 from pytile.ir.records import record
 from pytile.language.core.arrays import Array, Element, Loaded, Ref
 from pytile.language.core.operands import Evaluated, kept
-from pytile.language.core.tile_expressions import Tile, TileExpression
+from pytile.language.core.tile_expressions import IN_A_LOOP, Tile, TileExpression
 from pytile.language.core.trace import Scope, current
 from pytile.language.core.values import Inlined, StaticInt, Value, is_scalar
 from pytile.language.frontend.mutation import watch
@@ -139,7 +139,7 @@ def _is_other_kind(old: object, new: object) -> bool:
 def _keeping(name: str, binding: _Binding) -> str:
     if isinstance(binding.value, Evaluated):
         return f"to change a tile's elements, store to it: `{name}[:] = ...`"
-    return USE_A_VARIABLE.format(name)
+    return IN_A_LOOP if isinstance(binding.value, TileExpression) else USE_A_VARIABLE.format(name)
 
 
 def _require_use(name: str, temporary: _Binding) -> None:

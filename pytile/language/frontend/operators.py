@@ -15,7 +15,7 @@ from pytile.ir.statements import Let
 from pytile.ir.walk import substitute
 from pytile.language.control import branches, loops
 from pytile.language.core import promotion
-from pytile.language.core.arrays import Ref
+from pytile.language.core.arrays import Array, Comparison, Ref
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
 from pytile.language.core.values import Value, condition, is_scalar, term
@@ -28,10 +28,23 @@ def is_dynamic(value: object) -> bool:
     return isinstance(value, Value) and not isinstance(value.spelled, Const)
 
 
+def no_mask(value: Any) -> Any:
+    """For where Python would ask whether a tensor was given, or two buffers are one, but a mask may be meant."""
+    if isinstance(value, Comparison) or (isinstance(value, Array) and not value.dtype.lane.is_float):
+        raise CompileError(
+            f"{value!r} may be a mask, which `and`, `or`, `not` and `if ... else` do not apply to each element",
+            "use `&`, `|`, `~` and T.where. To ask which buffer it is, or whether it was given, use `is` or `is not`",
+        )
+    return value
+
+
 def choose(test: Any, then: Lazy, otherwise: Lazy) -> Any:
     """`then if test else otherwise`."""
     if not is_dynamic(test):
-        return then() if test else otherwise()
+        result = then() if test else otherwise()
+        if isinstance(test, Array) and isinstance(result, Tile) and result is not test:
+            no_mask(test)
+        return result
     holds = condition(test)
     return Value(promotion.select(holds, _only_if(holds, then), _only_if(promotion.negation(holds), otherwise)))
 
@@ -107,7 +120,11 @@ def _only_if(holds: Expr, operand: Lazy) -> promotion.Term:
         return term(operand())
     with trace.branch(holds) as scope:
         scope.is_operand = True
-        result = term(operand())
+        if isinstance(value := operand(), Tile) and not value.is_single:
+            raise CompileError(
+                f"a device condition cannot skip {value!r}", "use T.where, and combine masks with `&`, `|` and `~`"
+            )
+        result = term(value)
     for stmt in reversed(scope.block):
         if not isinstance(stmt, Let):
             raise CompileError(

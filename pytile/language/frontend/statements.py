@@ -112,7 +112,7 @@ class Interpreter(Evaluator):
             case ast.For():
                 return self._for(node)
             case ast.While(test, body):
-                with loops.repeated(lambda: condition(self.value(test))) as can_run:
+                with loops.repeated(lambda: condition(self.value(test, is_test=True))) as can_run:
                     self._loop_body(body if can_run else [], None)
             case ast.Match():
                 return self._match(node)
@@ -188,7 +188,7 @@ class Interpreter(Evaluator):
         return any(scope.is_control_flow for scope in self.trace.scope.since(start))
 
     def _if(self, node: ast.If) -> Jump | None:
-        test = self.value(node.test)
+        test = self.value(node.test, is_test=True)
         if not is_dynamic(test):
             return self.run(node.body if test else node.orelse)
         holds = condition(test)
@@ -211,7 +211,7 @@ class Interpreter(Evaluator):
                 continue
             for name, value in bound.items():
                 self.names.assign(name, value)
-            if case.guard is None or self.value(case.guard):
+            if case.guard is None or self.value(case.guard, is_test=True):
                 return self.run(case.body)
         return None
 
@@ -392,7 +392,7 @@ class Interpreter(Evaluator):
         return isinstance(node, ast.Name) and self.names.predates_control_flow(node.id)
 
     def _assert(self, node: ast.Assert) -> None:
-        test = self.value(node.test)
+        test = self.value(node.test, is_test=True)
         if (holds := condition(test)) == condition(True) or (is_dynamic(test) and self.trace.facts.proves(holds)):
             return
         message = str(self.value(node.msg)) if node.msg else ast.unparse(node.test)

@@ -11,7 +11,7 @@ from pytile.ir.walk import substitute
 from pytile.language.core.arrays import Array
 from pytile.language.core.dtypes import DTypeLike, ir_dtype
 from pytile.language.core.guards import require
-from pytile.language.core.operands import as_array
+from pytile.language.core.operands import as_array, kept
 from pytile.language.core.promotion import operate
 from pytile.language.core.reshaping import opened, view_of, viewed
 from pytile.language.core.tile_expressions import Tile
@@ -29,7 +29,7 @@ def reshape(src: Tile, shape: Shape) -> Array:
 
 def view(src: Tile, shape: Shape | None = None, dtype: DTypeLike | None = None, strides: Shape | None = None) -> Array:
     """The same bits under another shape or dtype, in row-major order or with `strides`. Nothing is copied."""
-    buffer = as_array(src, "the source of a view").as_storage()
+    buffer = as_array(kept(src), "the source of a view").as_storage()
     element, sizes = (
         buffer.dtype if dtype is None else ir_dtype(dtype),
         buffer.shape if shape is None else extents(shape),

@@ -15,7 +15,7 @@ from pytile.language.control.loops import distributed
 from pytile.language.core.arrays import Array, Element, static_shape
 from pytile.language.core.guards import require
 from pytile.language.core.hints import Hints, read_annotations
-from pytile.language.core.operands import as_array, as_place, as_source
+from pytile.language.core.operands import as_array, as_place, as_source, in_place, new_result
 from pytile.language.core.promotion import operate
 from pytile.language.core.serial_loops import each_position
 from pytile.language.core.tile_expressions import Tile
@@ -45,7 +45,9 @@ def reduce(
 
     Without `clear`, the old `out` is folded in too. With no `out`, it returns a new one. `batch` is a hint.
     """
-    buffer = as_array(as_source(buffer), "the input of a reduction")
+    buffer, dim = as_array(as_source(buffer), "the input of a reduction"), _one_axis(dim)
+    if buffer.storage.scope == "global":
+        buffer = as_source(buffer.expression())
     out = whole = _new_output(buffer, reduce_type, dim, clear) if out is None else as_output(out)
     keeps_nan = bool(read_annotations(annotations).get("nan_propagate"))
     given, result = buffer.storage.dtype, out.storage.dtype
@@ -55,7 +57,7 @@ def reduce(
         raise CompileError(
             f"a bitwise reduction cannot go from {given} to {result}", "use integers or bools, or T.view the floats"
         )
-    buffer, out = _as_counted(buffer, out, static_int(dim, "`dim`"))
+    buffer, out = _as_counted(buffer, out, dim)
     if reduce_type == "abssum":
         _reduce("sum", _magnitudes(buffer, out), out, dim, clear)
     elif reduce_type == "absmax" and result.kind == "uint":  # converting first would lose the sign
@@ -73,9 +75,7 @@ def _new_output(src: Array, kind: str, dim: int, clear: bool) -> Array:
     dtype = src.storage.dtype
     if kind.endswith("sum") and dtype.bits < INT32.bits:
         dtype = FLOAT32 if dtype.is_float else INT32
-    out = scratch(kind, removed or kept, dtype, "local" if src.storage.scope == "local" else "local.fragment")
-    current().unnamed.add(out.storage)  # the author's name for it is better
-    return out
+    return new_result(kind, removed or kept, dtype, "local" if src.storage.scope == "local" else "fragment")
 
 
 def reduce_sum(
@@ -194,14 +194,24 @@ def _magnitudes(src: Array, dst: Array) -> Array:
     return sizes
 
 
+def _one_axis(dim: object) -> int:
+    if dim is None or isinstance(dim, tuple | list):
+        raise CompileError(
+            f"`dim` must be one axis, not {dim}", "take one axis at a time, as in `T.reduce_sum(T.reduce_sum(tile))`"
+        )
+    return static_int(dim, "`dim`")
+
+
 def axis_of(dim: int, array: Array) -> int:
-    rank, axis = len(array.shape), static_int(dim, "`dim`")
+    rank, axis = len(array.shape), _one_axis(dim)
     if not -rank <= axis < rank:
         raise CompileError(f"`{array.name}` has shape {array.shape}, so no axis {axis}", f"pass a `dim` below {rank}")
     return axis % rank
 
 
 def as_output(out: Tile | Element) -> Array:
+    if isinstance(out, int):
+        raise CompileError(f"a reduction's second argument is its output, not {out}", f"name the axis: `dim={out}`")
     if isinstance(out := as_place(out), Element):  # such as a variable
         return Array(Region(out.storage, out.position, (ONE,) * len(out.position)), axes=())
     return as_array(out, "the output of a reduction")
@@ -279,13 +289,13 @@ def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = Fal
     With `reverse`, each element becomes the sum of itself and all that follow it.
     """
     read_annotations(annotations)
-    _scan("sum", as_source(src), src if dst is None else dst, dim, reverse)
+    _scan("sum", as_source(src), in_place(src, "T.cumsum", "dst") if dst is None else dst, dim, reverse)
 
 
 def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
     """Like T.cumsum, for the running maximum."""
     read_annotations(annotations)
-    _scan("max", as_source(src), src if dst is None else dst, dim, reverse)
+    _scan("max", as_source(src), in_place(src, "T.cummax", "dst") if dst is None else dst, dim, reverse)
 
 
 def _scan(op: Literal["sum", "max"], src: Array, dst: Tile, dim: int, reverse: bool) -> None:

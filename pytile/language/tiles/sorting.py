@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import overload
 
 from pytile.errors import CompileError
 from pytile.ir.dtypes import DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ, INT32, UINT32
 from pytile.language.control.branches import if_then_else
 from pytile.language.control.loops import distributed
-from pytile.language.core.arrays import Array, Element, static_shape
+from pytile.language.core.arrays import Array, static_shape
 from pytile.language.core.dtypes import DTypeLike
-from pytile.language.core.operands import as_array, as_source
+from pytile.language.core.operands import as_array, as_source, in_place, new_result
 from pytile.language.core.serial_loops import counted
 from pytile.language.core.tile_expressions import Tile
 from pytile.language.core.trace import current
@@ -20,7 +21,7 @@ from pytile.language.scalars import maths
 from pytile.language.scalars.conversions import cast
 from pytile.language.storage.allocation import scratch
 from pytile.language.tiles.copies import fill
-from pytile.language.tiles.reductions import as_output, axis_of, check_reduced_shape, reduce_min
+from pytile.language.tiles.reductions import Output, as_output, axis_of, check_reduced_shape, reduce_min
 from pytile.language.tiles.sort_keys import Order, unsigned
 
 At = tuple[Index, ...]
@@ -29,23 +30,49 @@ Ranked = Callable[[At], tuple[Value, Value]]  # the key and the tag of the eleme
 _SORTABLE = (*DTYPES, FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ)
 
 
-def reduce_argmax(buffer: Tile, out: Tile | Element, dim: int = -1) -> None:
-    """The index of the first largest element along `dim`, or of the first NaN. `out` has the shape of a reduction's."""
-    _first("T.reduce_argmax", buffer, out, dim, largest=True)
+def reduce_argmax(buffer: Tile, out: Output = None, dim: int = -1) -> Array:
+    """The index of the first largest element along `dim`, or of the first NaN. `out` is as a reduction's."""
+    return _first("T.reduce_argmax", buffer, out, dim, largest=True)
 
 
-def reduce_argmin(buffer: Tile, out: Tile | Element, dim: int = -1) -> None:
+def reduce_argmin(buffer: Tile, out: Output = None, dim: int = -1) -> Array:
     """Like T.reduce_argmax, for the first smallest element, or the first NaN."""
-    _first("T.reduce_argmin", buffer, out, dim, largest=False)
+    return _first("T.reduce_argmin", buffer, out, dim, largest=False)
 
 
+@overload
+def topk(src: Tile, *, dim: int = ..., largest: bool = ..., k: int) -> tuple[Array, Array]: ...
+@overload
 def topk(
-    src: Tile, values: Array | None = None, indices: Array | None = None, dim: int = -1, largest: bool = True
-) -> None:
-    """The first k elements of T.sort(descending=largest), where k is the outputs' length along `dim`."""
-    rows = _Rows("T.topk", src, dim)
-    if (given := indices if values is None else values) is None:
-        raise CompileError("T.topk has no output", "pass `values`, `indices` or both, of length k along `dim`")
+    src: Tile, values: Array | None = ..., indices: Array | None = ..., dim: int = ..., largest: bool = ...
+) -> None: ...
+def topk(
+    src: Tile,
+    values: Array | None = None,
+    indices: Array | None = None,
+    dim: int = -1,
+    largest: bool = True,
+    k: int | None = None,
+) -> tuple[Array, Array] | None:
+    """The first k elements of T.sort(descending=largest), where k is the outputs' length along `dim`.
+
+    Given `k` in place of outputs, it returns new fragments of the values and the indices.
+    """
+    rows, given = _Rows("T.topk", src, dim), indices if values is None else values
+    if k is not None and given is None:
+        if not 0 < (k := static_int(k, "`k`")) <= rows.length:
+            raise CompileError(f"T.topk cannot take {k} of {rows.length} elements", f"pass a k from 1 to {rows.length}")
+        results = (
+            new_result("values", rows.with_length(k), rows.dtype),
+            new_result("indices", rows.with_length(k), INT32),
+        )
+        rows.write_first(k, *results, bool(static_int(largest, "`largest`")))
+        return results
+    if k is not None or given is None or isinstance(given, int):
+        raise CompileError(
+            "T.topk needs either outputs or `k`, by name",
+            "write `values, indices = T.topk(x, k=4)`, or pass `values`, `indices` or both, of length k along `dim`",
+        )
     shape = static_shape(as_array(given, "an output of T.topk"), "an output of T.topk")
     count = shape[rows.axis] if len(shape) == len(rows.shape) else 0
     if not 0 < count <= rows.length:
@@ -54,6 +81,7 @@ def topk(
             f"give the outputs the input's shape, but with k along that axis, from 1 to {rows.length}",
         )
     rows.write_first(count, values, indices, bool(static_int(largest, "`largest`")))
+    return None
 
 
 def sort(
@@ -61,12 +89,14 @@ def sort(
 ) -> None:
     """A stable sort along `dim`, in which NaN is the largest. With neither output, it sorts `src` in place."""
     rows = _Rows("T.sort", src, dim)
-    values = as_array(src, "what T.sort sorts in place") if values is None and indices is None else values
+    values = in_place(src, "T.sort", "values") if values is None and indices is None else values
     rows.write_first(rows.length, values, indices, bool(static_int(descending, "`descending`")))
 
 
-def _first(name: str, src: Tile, out: Tile | Element, dim: int, largest: bool) -> None:
-    rows, out = _Rows(name, src, dim), as_output(out)
+def _first(name: str, src: Tile, given: Output, dim: int, largest: bool) -> Array:
+    rows = _Rows(name, src, dim)
+    shape = rows.shape[: rows.axis] + rows.shape[rows.axis + 1 :]
+    out = new_result("indices", shape or (1,), INT32) if given is None else as_output(given)
     check_reduced_shape(rows.shape, rows.axis, out)
     rows.check_output(out, is_indices=True)
     order = Order(rows.dtype, rows.length, largest, nan_first=True, keeps_values=False)
@@ -75,6 +105,7 @@ def _first(name: str, src: Tile, out: Tile | Element, dim: int, largest: bool) -
     with rows.each(1) as at:
         place = at if len(out.shape) == len(at) else at[: rows.axis] + at[rows.axis + 1 :]
         out[place] = least[at] & ((1 << order.tag_bits) - 1)
+    return out
 
 
 class _Rows:
@@ -101,7 +132,7 @@ class _Rows:
     def write_first(self, count: int, values: Array | None, indices: Array | None, descending: bool) -> None:
         """Stores the first `count` elements of each sorted row. All of the input is read before that."""
         for out in (it for it in (values, indices) if it is not None):
-            role, wanted = f"an output of {self._operation}", self._shape(count)
+            role, wanted = f"an output of {self._operation}", self.with_length(count)
             if (found := static_shape(as_array(out, role), role)) != wanted:
                 raise CompileError(
                     f"{self._operation} along axis {self.axis} of {self.shape} gives shape {wanted}, "
@@ -204,12 +235,12 @@ class _Rows:
         return lambda at: (keys[at], tags[at])
 
     def tile(self, role: str, length: int, dtype: DTypeLike, scope: str = "local.fragment") -> Array:
-        return scratch(f"{self._src.name}_{role}", self._shape(length), dtype, scope)
+        return scratch(f"{self._src.name}_{role}", self.with_length(length), dtype, scope)
 
     @contextmanager
     def each(self, length: int) -> Iterator[At]:
         """A parallel loop over rows of that length."""
-        with distributed(extents(self._shape(length))) as position:
+        with distributed(extents(self.with_length(length))) as position:
             yield tuple(map(Value, position))
 
     @contextmanager
@@ -218,7 +249,7 @@ class _Rows:
             value = _named("value", self._src[at])
             yield at, order.key(value), order.tag(value, at[self.axis])
 
-    def _shape(self, length: int) -> tuple[int, ...]:
+    def with_length(self, length: int) -> tuple[int, ...]:
         return *self.shape[: self.axis], length, *self.shape[self.axis + 1 :]
 
     def _along(self, at: At, place: Index) -> At:
