@@ -41,6 +41,12 @@ class Coverage(NamedTuple):
         return frozenset(axis for axis, it in self.tensors.items() if it.covered < it.extent)
 
     @property
+    def reaches_any(self) -> bool:
+        """Whether it may access an element of some tensor."""
+        missed = {axis.buffer for axis, it in self.tensors.items() if not it.covered}
+        return any(axis.buffer not in missed for axis in self.tensors)
+
+    @property
     def ragged(self) -> frozenset[Axis]:
         """Those that a tile hangs over."""
         return frozenset(axis for axis, it in self.tensors.items() if it.end > it.extent)

@@ -17,6 +17,7 @@ from pytile.ir.walk import statements
 
 Key = TypeVar("Key", bound=Hashable)
 
+NOT_THE_DEFAULT = "not the default"
 _MOST_KEPT = 4  # sets of results, which may be large
 
 
@@ -36,6 +37,7 @@ class _Group(Generic[Key]):
     inputs: int
     results: Results | None
     is_void: bool
+    is_blank: bool
 
     @property
     def first(self) -> Config:
@@ -55,10 +57,10 @@ def depends_on_schedule(function: PrimFunc) -> bool:
 
 
 class Agreement(Generic[Key]):
-    def __init__(self, defaults: Config) -> None:
-        self._defaults = defaults
+    def __init__(self, defaults: Config, is_listed: bool, trusts_defaults: bool = False) -> None:
+        self._defaults, self._is_listed, self._trusts_defaults = defaults, is_listed, trusts_defaults
         self._groups: list[_Group[Key]] = []
-        self.may_differ = False  # then a disagreement counts only against a flawed candidate
+        self.may_differ = False  # then a disagreement shows nothing
 
     def add(self, key: Key, config: Config, results: Results, inputs: int, evidence: Evidence) -> None:
         """Candidates are compared if they had the same `inputs`."""
@@ -70,7 +72,8 @@ class Agreement(Generic[Key]):
                 group.evidence = Evidence(flaws & (evidence.flaws | {"unwritten"}), doubts & evidence.doubts)
                 return
         flaws = evidence.flaws if results.is_whole else evidence.flaws | {"unwritten"}
-        self._groups.append(_Group({key: config}, Evidence(flaws, evidence.doubts), inputs, results, results.is_void))
+        evidence = Evidence(flaws, evidence.doubts)
+        self._groups.append(_Group({key: config}, evidence, inputs, results, results.is_void, results.are_blank))
         kept = [it for it in self._groups if it.results]
         if len(kept) > _MOST_KEPT:
             trusted = self._trusted()
@@ -84,19 +87,24 @@ class Agreement(Generic[Key]):
                 reasons |= dict.fromkeys(group.members, reason)
         return reasons
 
-    def dispute(self) -> tuple[Config, Config] | None:
-        """Two that disagree, if nothing tells which is right."""
+    def dispute(self) -> str | None:
+        """The values of two that disagree, if nothing tells which is right."""
         trusted = self._trusted() or self._groups
         pairs = ((a, b) for a in trusted for b in self._groups if a is not b and a.inputs == b.inputs)
         for a, b in pairs:
-            if not self.may_differ and not self._beats(a, b):
-                return a.first, b.first
+            if not (self._cannot_tell(a, b) or self._beats(a, b)):
+                return min((_contrast(x, y) for x in a.members.values() for y in b.members.values()), key=len)
         return None
 
     @property
     def is_void(self) -> bool:
         """Results that are all NaN agree, and prove nothing."""
         return any(it.is_void for it in self._trusted())
+
+    @property
+    def is_worth_repeating(self) -> bool:
+        """Other inputs may show more of made-up values than these did."""
+        return not self._is_listed and any(it.is_blank for it in self._trusted())
 
     def _trusted(self) -> list[_Group[Key]]:
         return [group for group in self._groups if not any(self._beats(it, group) for it in self._groups)]
@@ -106,10 +114,21 @@ class Agreement(Generic[Key]):
             return False
         if by_flaws := _fewer(ours.evidence.flaws, theirs.evidence.flaws):
             return by_flaws > 0
-        return (
-            not self.may_differ
-            and _fewer(ours.evidence.doubts, theirs.evidence.doubts) + _steadier(ours, theirs, self._defaults) > 0
-        )
+        if self._trusts_defaults and NOT_THE_DEFAULT in ours.evidence.doubts ^ theirs.evidence.doubts:
+            return NOT_THE_DEFAULT in theirs.evidence.doubts
+        if self._cannot_tell(ours, theirs):  # and so would not show that a made-up value is wrong
+            return (
+                not self._is_listed and _fewer(*(it.evidence.doubts - {NOT_THE_DEFAULT} for it in (ours, theirs))) > 0
+            )
+        return _fewer(ours.evidence.doubts, theirs.evidence.doubts) + _steadier(ours, theirs, self._defaults) > 0
+
+    def _cannot_tell(self, ours: _Group[Key], theirs: _Group[Key]) -> bool:
+        return self.may_differ or (ours.is_blank and theirs.is_blank)
+
+
+def _contrast(*configs: Config) -> str:
+    names = [it for it in configs[0] | configs[1] if described(configs[0].get(it)) != described(configs[1].get(it))]
+    return " and ".join(str({name: it[name] for name in names if name in it}) for it in configs)
 
 
 def _fewer(ours: frozenset[Axis | str], theirs: frozenset[Axis | str]) -> int:

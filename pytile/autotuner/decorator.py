@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 from weakref import WeakSet
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from pytile.analysis.coverage import Coverage, coverage
+from pytile.analysis.coverage import coverage
+from pytile.analysis.spans import spans
 from pytile.autotuner.candidates import (
     Call,
     Candidate,
@@ -24,7 +25,7 @@ from pytile.autotuner.candidates import (
     tunables,
 )
 from pytile.autotuner.listed import ListedSearch
-from pytile.autotuner.options import Options
+from pytile.autotuner.options import OPTIONS, Options
 from pytile.autotuner.trials import check_inputs_can_be_made_up, get_autotune_inputs
 from pytile.autotuner.wanted import Wanted
 from pytile.autotuner.winners import Winner
@@ -39,6 +40,7 @@ from pytile.jit.symbols import renumbered
 from pytile.runtime import devices
 
 if TYPE_CHECKING:
+    from pytile.autotuner.guided import GuidedSearch
     from pytile.jit.decorator import Jitted
 
 Result = TypeVar("Result", covariant=True)
@@ -49,17 +51,8 @@ class _Choice:
     function: JITFunction[...]  # with the configuration's pass_configs
     config: Config
     winner: Winner | None  # None if the caller left nothing to tune
-    tuned_on: Coverage | None = None  # if made-up values may serve other sizes than they were checked at
+    tuned_on: PrimFunc | None = None  # if it may serve other sizes than it was checked at
     fitting: WeakSet[JITKernel] = field(default_factory=WeakSet)
-
-    def fits(self, kernel: JITKernel) -> bool:
-        """Whether its tiles cover and divide all that they did in the search."""
-        if self.tuned_on and kernel not in self.fitting:
-            found, then = coverage(kernel.prim_func, {}), self.tuned_on
-            if not (found.short <= then.short and found.ragged <= then.ragged and found.overrun <= then.overrun):
-                return False
-            self.fitting.add(kernel)
-        return True
 
 
 class TunedFunction(Generic[Result]):
@@ -76,13 +69,13 @@ class TunedFunction(Generic[Result]):
     ) -> None:
         if not isinstance(function, JITFunction):
             raise ArgumentError("autotune takes a jit function", "write @pytile.autotune(...) above @pytile.jit")
+        do_not_specialize = [do_not_specialize] if isinstance(do_not_specialize, str) else do_not_specialize
         if unknown := set(do_not_specialize) - function.signature.parameters.keys():
             raise ArgumentError(f"do_not_specialize names {min(unknown)!r}, which is not a parameter")
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self.do_not_specialize = function, options, do_not_specialize
+        configs = configs.checked(function) if isinstance(configs, Wanted) else configs
         self.configs = configs if isinstance(configs, Wanted) or callable(configs) else list(configs)
-        if isinstance(configs, Wanted):
-            configs.check(function, options)
         parameters = function.signature.parameters.values()
         self._positional = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
         self._tuner_cache: dict[object, _Choice] = {}  # programs clear it by this name, which is TileLang's
@@ -149,14 +142,19 @@ class TunedFunction(Generic[Result]):
             except Exception as error:
                 if isinstance(error, ArgumentError) or not choice.winner:
                     raise
-            if not (kernel and choice.fits(kernel)):
+            if kernel and choice.tuned_on and kernel not in choice.fitting:
+                call = self._call(args, kwargs, has_inputs, are_real)
+                kernel = kernel if self._fits(choice, kernel.prim_func, call) else None
+            if not kernel:
                 table, free, kernel = self._misfits, (), None
         if not (choice and kernel):
-            choice = self._choose(args, kwargs, has_inputs, are_real)
+            choice = self._choose(args, kwargs, self._call(args, kwargs, has_inputs, are_real))
             kernel = self._compile(choice, args, kwargs, given)
             if self.function.is_eager:
                 self._run_time_params = {param.name: param for param in kernel.params}
             table[self._key(given, free)] = choice
+        if choice.tuned_on:
+            choice.fitting.add(kernel)
         if winner := choice.winner:
             if not (self.options.supply_prog or has_inputs or get_autotune_inputs() is not None):
                 check_inputs_can_be_made_up(kernel.prim_func)  # so that an earlier call cannot hide the mistake
@@ -187,37 +185,58 @@ class TunedFunction(Generic[Result]):
         names = sorted(given.keys() - free)
         return target.name, gpu, *((name, _static_part(given[name], self._run_time_params.get(name))) for name in names)
 
-    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_inputs: bool, are_real: bool) -> _Choice:
-        function, given = self.function, self._given(args, kwargs)
-        fixed = self._fixed(given)
+    def _variant(self, config: Config) -> JITFunction[...]:
+        return self.function.with_settings(**settings_for(config, self.function.settings))
 
-        def variant(config: Config) -> JITFunction[...]:
-            return function.with_settings(**settings_for(config, function.settings))
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_inputs: bool, are_real: bool) -> Call:
+        given = self._given(args, kwargs)
 
         def candidate(config: Config) -> Candidate:
             # A function of its own, so that the losers' kernels are not kept.
-            own = variant(config)
-            positional, named = self._completed(args, kwargs, keywords(config, fixed))
+            own = self._variant(config)
+            positional, named = self._completed(args, kwargs, keywords(config, self._fixed(given)))
             trace = functools.partial(own.get_tir, *positional, **named)
             build = functools.partial(own.compile, *positional, **named)
             return Candidate(config, own.settings, own.out_idx, trace, build)
 
-        call = Call(function.factory, given, candidate, get_autotune_inputs())
+        call = Call(self.function.factory, given, candidate, get_autotune_inputs())
         if call.inputs is None and not self.options.supply_prog and has_inputs:
-            call = replace(call, inputs=function.run_time_arguments(*args, **kwargs), has_real_inputs=are_real)
-        if isinstance(self.configs, Wanted):
-            from pytile.autotuner.guided import GuidedSearch  # it brings in every pass
+            return replace(call, inputs=self.function.run_time_arguments(*args, **kwargs), has_real_inputs=are_real)
+        return call
 
-            wanted = self.configs.for_call(function, fixed, given)
-            if not (winner := GuidedSearch(call, self.options, wanted).run() if wanted.values else None):
-                return _Choice(function, {}, None)
-            tuned_on = coverage(candidate(winner.config).trace(), {}) if self.do_not_specialize else None
-            return _Choice(variant(winner.config), winner.config, winner, tuned_on)
-        configs = checked(self.configs(*args, **kwargs) if callable(self.configs) else self.configs, function.signature)
-        if (names := tunables(configs)) and names <= fixed.keys():
+    def _guided(self, call: Call, wanted: Wanted) -> GuidedSearch:
+        from pytile.autotuner.guided import GuidedSearch  # it brings in every pass
+
+        return GuidedSearch(call, self.options, wanted)
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> _Choice:
+        function, fixed = self.function, self._fixed(call.arguments)
+        if isinstance(self.configs, Wanted):
+            wanted = self.configs.for_call(function, fixed, call.arguments)
+            winner = self._guided(call, wanted).run() if wanted.values else None
+        else:
+            configs = self.configs(*args, **kwargs) if callable(self.configs) else self.configs
+            names = tunables(configs := checked(configs, function.signature))
+            is_fixed = names and names <= fixed.keys()
+            winner = None if is_fixed else ListedSearch(call, self.options, overridden(configs, fixed)).run()
+        if not winner:
             return _Choice(function, {}, None)
-        winner = ListedSearch(call, self.options, overridden(configs, fixed)).run()
-        return _Choice(variant(winner.config), winner.config, winner)
+        tuned_on = call.candidate(winner.config).trace() if self.do_not_specialize else None
+        return _Choice(self._variant(winner.config), winner.config, winner, tuned_on)
+
+    def _fits(self, choice: _Choice, function: PrimFunc, call: Call) -> bool:
+        """Whether a winner's tiles still span, cover and divide all that they did, and it matches any reference."""
+        assert choice.tuned_on and choice.winner
+        found = spans(function)
+        if any(it.is_whole and not found.get(path, it).is_whole for path, it in spans(choice.tuned_on).items()):
+            return False
+        if not isinstance(self.configs, Wanted):
+            return True
+        now, then = coverage(function, {}), coverage(choice.tuned_on, {})
+        is_covered = now.short <= then.short and now.ragged <= then.ragged and now.overrun <= then.overrun
+        return is_covered and (
+            not self.options.reference or self._guided(call, self.configs).still_works(choice.winner)
+        )
 
 
 @overload
@@ -246,12 +265,12 @@ def autotune(
         return autotune(*names[1:], configs=configs, do_not_specialize=do_not_specialize, **values_and_options)(
             function
         )
-    options = {it.name: values_and_options.pop(it.name) for it in fields(Options) if it.name in values_and_options}
+    options = {name: values_and_options.pop(name) for name in OPTIONS if name in values_and_options}
     wanted = Wanted.given(names, values_and_options)
     if configs is not None and wanted.values:
         raise ArgumentError(
             f"{min(wanted.values)!r} is no option of autotune, and cannot be tuned beside configs",
-            f"put it in each configuration, or choose from {', '.join(it.name for it in fields(Options))}",
+            f"put it in each configuration, or choose from {', '.join(OPTIONS)}",
         )
     space = wanted if configs is None else configs
     return functools.partial(
@@ -260,10 +279,14 @@ def autotune(
 
 
 def _static_part(value: object, param: KernelParam | None) -> object:
-    """What a kernel is compiled for: neither a run-time scalar's value, nor a run-time size."""
+    """What a kernel is compiled for: no run-time scalar's value or size. But an empty call's winner serves no other."""
     if param and param.is_scalar():
         return None
     if not isinstance(value, torch.Tensor):
         return renumbered(frozen(value))[0] if type(value) is not int else value
     dynamic = [axis for axis, extent in enumerate(param.shape if param else ()) if not isinstance(extent, int)]
-    return value.dtype, value.device, *(None if axis in dynamic else size for axis, size in enumerate(value.shape))
+    return (
+        value.dtype,
+        value.device,
+        *(None if axis in dynamic and size else size for axis, size in enumerate(value.shape)),
+    )

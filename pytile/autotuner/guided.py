@@ -8,22 +8,33 @@ from concurrent.futures import Future, as_completed
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
+from threading import TIMEOUT_MAX
 
+from torch import Tensor
+
+from pytile.analysis.coverage import coverage
 from pytile.autotuner import keys
-from pytile.autotuner.agreement import Evidence
+from pytile.autotuner.agreement import NOT_THE_DEFAULT, Agreement, Evidence
 from pytile.autotuner.candidates import Call, Config
 from pytile.autotuner.fingerprints import fingerprint
 from pytile.autotuner.options import Options
 from pytile.autotuner.ranking import Ranking
 from pytile.autotuner.roles import largest_tensor
 from pytile.autotuner.sandbox import Sandbox, needs_sandbox
-from pytile.autotuner.search import NOT_THE_DEFAULT, Search, log
+from pytile.autotuner.search import Search, log
 from pytile.autotuner.space import SWITCHES, Point
 from pytile.autotuner.surrogate import most_promising
 from pytile.autotuner.survey import Survey, first_trace
-from pytile.autotuner.trials import Trials, TuningError, check_inputs_can_be_made_up, made_up_indices
+from pytile.autotuner.trials import (
+    Trials,
+    TuningError,
+    check_inputs_can_be_made_up,
+    get_autotune_inputs,
+    made_up_indices,
+)
 from pytile.autotuner.wanted import Wanted
 from pytile.autotuner.winners import GuidedFile, Winner
+from pytile.errors import ArgumentError
 from pytile.jit.kernel import JITKernel
 from pytile.jit.workers import Pool, WorkerError
 from pytile.runtime import devices
@@ -42,11 +53,25 @@ _SHOWN = 3  # reasons, and configurations for each
 
 class GuidedSearch(Search[Point]):
     def __init__(self, call: Call, options: Options, wanted: Wanted) -> None:
-        super().__init__(call, options, Trials(options, call.inputs, varies=options.compares_candidates))
+        agreement = Agreement[Point](call.defaults, is_listed=False, trusts_defaults=wanted.is_inferred)
+        super().__init__(call, options, Trials(options, call.inputs, varies=not options.skip_check), agreement)
         self._wanted, self._workers = wanted, min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        self._budget = max(20, 120 / self._workers) if options.budget is None else options.budget
+        self._budget = max(20, 120 / self._workers) if options.budget is None else min(options.budget, TIMEOUT_MAX)
         self._kernels: dict[Point, JITKernel] = {}
         self._sandbox = Sandbox()
+
+    def run(self) -> Winner:
+        """A call that reads nothing can tell no tile from another, so it gets the defaults, or any that work."""
+        inputs = self.call.inputs or ()
+        if any(isinstance(it, Tensor) and not it.numel() for it in inputs):
+            base, function = first_trace(self.call, self._wanted)
+            if not coverage(function, self.call.candidate(base).sizes_in(function, inputs)).reaches_any:
+                if get_autotune_inputs() is not None:
+                    raise ArgumentError(
+                        f"{self.name} cannot be tuned on empty tensors", "give it inputs of a usual size"
+                    )
+                return Winner(base, math.nan, None, [])
+        return super().run()
 
     @property
     def _tried(self) -> set[Point]:
@@ -58,12 +83,13 @@ class GuidedSearch(Search[Point]):
     def _evidence(self, key: Point) -> Evidence:
         flaws, doubts = self._evidence_from(self._config(key), self._ranking.ratings[key].coverage)
         doubts |= {"an odd extent"} if self._space.odd_extents(key) else set()
-        if self.agreement.may_differ:  # nothing else would show that a made-up value is wrong
-            flaws |= doubts - {NOT_THE_DEFAULT}
         return Evidence(flaws, doubts)
 
     def _count_of_doubts(self, point: Point) -> int:
-        return len(self._evidence(point).doubts - {NOT_THE_DEFAULT})
+        """If the author named no parameter, the defaults say what the result is, and so come first."""
+        flaws, doubts = self._evidence(point)
+        is_trusted = self._wanted.is_inferred and not flaws and NOT_THE_DEFAULT not in doubts
+        return -1 if is_trusted else len(doubts - {NOT_THE_DEFAULT})
 
     def _file(self, circumstances: tuple[object, ...], options: Options) -> GuidedFile:
         settings = [self.call.candidate({}).settings.get(name) for name in ("pass_configs", "compile_flags")]
@@ -87,7 +113,7 @@ class GuidedSearch(Search[Point]):
         if error := made_up_indices(self.call, self.options, function, params):
             raise error
         sizes = self.call.candidate(base).sizes_in(function, self.trials.supplied(params))
-        survey = Survey(self.call, self._wanted, base, sizes, self.target)
+        survey = Survey(self.call, self._wanted, base, sizes, self.target, self.options)
         self._space, start, self._elements = survey.space, survey.start(), largest_tensor(function, sizes)
         with closing(Pool(self._workers)) as pool, closing(self._sandbox):
             ranking = self._ranking = Ranking(self.call, self._space, start, sizes, self.target, pool)
@@ -153,7 +179,9 @@ class GuidedSearch(Search[Point]):
             if min(standings.values(), default=math.inf) < best * _GAIN:
                 best, tried_by_then = min(standings.values()), tried
             is_late, is_stale = time.monotonic() > deadline, tried - tried_by_then >= _PATIENCE
-            is_over = (is_late or is_stale) if standings else (is_late and is_stale)
+            is_over = (
+                (is_late or is_stale) if standings else (is_late and is_stale) or (tried >= size and self._mistake())
+            )
             chosen = [] if is_over else self._next(size - len(building), count, list(building.values()))
             # Whatever the time, the leader must have been compared with its witnesses.
             present = [*standings, *(it for it in self.latencies if it not in standings)]
@@ -200,7 +228,7 @@ class GuidedSearch(Search[Point]):
         self.trials.prepare(kernel)
         if needs_sandbox(kernel, rating.coverage):
             try:
-                self._sandbox.run(kernel, self.trials.inputs, min(self.options.timeout, 5 + 100 * rating.seconds))
+                self._sandbox.run(kernel, self.trials.inputs, min(self.options.most_seconds, 5 + 100 * rating.seconds))
             except WorkerError as error:
                 self.errors[point] = error
                 return
@@ -226,13 +254,19 @@ class GuidedSearch(Search[Point]):
         return left[0]
 
     def _require_a_winner(self, survivors: Collection[Point]) -> None:
-        self._require_agreement()
+        if dispute := self.agreement.dispute():
+            raise TuningError(
+                f"of the values that were tried, {dispute} give different results in {self.name}",
+                "rule out the wrong ones with an `assert` in it, list the right ones, or give a ref_prog. "
+                "If results may differ, pass rtol and atol, or skip_check",
+            )
         if not survivors:
             raise self._none_works(self._listing(self._reasons(), _SHOWN))
-        if self.agreement.is_void:
+        is_made_up = not (self._wanted.is_inferred or all(self._wanted.values.values()))  # with no default to keep
+        if self.agreement.is_void or (is_made_up and self.agreement.is_worth_repeating):
             raise TuningError(
-                f"{self.name} gives only NaN, or writes nothing, so its configurations cannot be compared",
-                "call it inside `with set_autotune_inputs(...)`, with inputs that suit it",
+                f"{self.name} gives only NaN or zeros, or writes nothing, so its configurations cannot be compared",
+                "call it inside `with set_autotune_inputs(...)`, with inputs that suit it, or pass skip_check",
             )
         if reasons := self._reasons():
             log.info("pytile: %s dropped %d configurations:\n%s", self.name, len(reasons), self._listing(reasons))

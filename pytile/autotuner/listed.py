@@ -1,16 +1,19 @@
 """The search of a list of configurations, which compiles, checks and times every one."""
 
 import math
+from collections.abc import Iterable
 
 from pytile.analysis.coverage import Coverage, coverage
+from pytile.analysis.spans import cut_short, spans
 from pytile.autotuner import keys
-from pytile.autotuner.agreement import Evidence
+from pytile.autotuner.agreement import Agreement, Evidence
 from pytile.autotuner.candidates import Call, Config
 from pytile.autotuner.fingerprints import fingerprint
 from pytile.autotuner.options import Options
 from pytile.autotuner.search import Search, log
 from pytile.autotuner.trials import Trials, check_inputs_can_be_made_up, made_up_indices
 from pytile.autotuner.winners import ListedFile, Winner
+from pytile.errors import CompileError
 from pytile.ir.function import PrimFunc
 from pytile.jit.kernel import JITKernel
 from pytile.jit.parallel import outcomes
@@ -21,7 +24,7 @@ class ListedSearch(Search[int]):
     """A candidate goes by its position."""
 
     def __init__(self, call: Call, options: Options, configs: list[Config]) -> None:
-        super().__init__(call, options, Trials(options, call.inputs))
+        super().__init__(call, options, Trials(options, call.inputs), Agreement(call.defaults, is_listed=True))
         self.configs, self.candidates = configs, [call.candidate(config) for config in configs]
         self.traces: dict[int, PrimFunc] = {}
         for position, candidate in enumerate(self.candidates):
@@ -51,10 +54,22 @@ class ListedSearch(Search[int]):
             self.name, key, fingerprint([self.traces, options, keys.described(circumstances)]), self.configs
         )
 
+    def _cutting(self, positions: Iterable[int]) -> dict[int, CompileError]:
+        """Those that reduce part of an axis that another reduces whole. No tolerance could be trusted to show that."""
+        found = {at: spans(self.traces[at]) for at in positions if self.options.compares_candidates}
+        distinct = {repr(it): at for at, it in found.items()}.values()
+        return {
+            at: CompileError(f"each result has only part of {path}, where {self.configs[other]} takes in more")
+            for at, ours in found.items()
+            for other in distinct
+            for path in cut_short(ours, found[other])
+        }
+
     def _without_timing(self) -> Config:
         """The first that works. With nothing to check it, one that leaves out part of a tensor comes last."""
         short = {at: len(self._coverage(at).short) * self.options.compares_candidates for at in self.traces}
-        for position in sorted(self.traces, key=short.__getitem__):
+        cutting = self._cutting(self.traces)
+        for position in sorted(self.traces, key=lambda at: (short[at], at in cutting)):
             if not (kernel := self._compiled(position)):
                 continue
             if self.options.reference:
@@ -83,12 +98,17 @@ class ListedSearch(Search[int]):
                     kernels[position] = result
                 else:
                     self.errors[position] = result
+            self.errors |= self._cutting(kernels)
             # Those that take the same inputs run together, and so can be compared.
-            signatures = {at: repr(input_params(kernel)) for at, kernel in kernels.items()}
-            order = sorted(kernels, key=lambda at: [*signatures.values()].index(signatures[at]))
+            signatures = {at: repr(input_params(kernel)) for at, kernel in kernels.items() if at not in self.errors}
+            order = sorted(signatures, key=lambda at: [*signatures.values()].index(signatures[at]))
             for position in progress.track(order, description=f"{self.name}: timing"):
                 self._measure(position, kernels[position], self._time)
-        self._require_agreement()
+        if dispute := self.agreement.dispute():
+            message = (
+                "pytile: %s gives different results for %s. If only one is right, give a ref_prog or drop the other"
+            )
+            log.warning(message, self.name, dispute)
         if not (standings := self._standings()):
             raise self._none_works(self._listing(self._reasons()))
         self._report_dropped()

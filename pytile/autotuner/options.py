@@ -1,13 +1,18 @@
 """How candidates are fed, checked and timed."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
+from pytile.errors import ArgumentError
 from pytile.profiler.inputs import TensorSupplyType
 from pytile.profiler.timing import Backend
 from pytile.profiler.tolerance import Tolerance
 from pytile.runtime.params import KernelParam
+
+_AMOUNTS = "rtol", "atol", "max_mismatched_ratio", "warmup", "rep", "budget", "timeout", "early_stop_factor"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +30,25 @@ class Options:
     warmup: float = 25  # milliseconds
     rep: float = 100  # milliseconds
     budget: float | None = None  # seconds, for a search with no list
-    timeout: float = 100  # seconds, for one run
+    timeout: float | None = 100  # seconds, for one run
     backend: Backend = "event"
     early_stop: bool = False
     early_stop_factor: float = 2.0
     cache_input_tensors: bool = False  # accepted for TileLang's sake: inputs are reused wherever they fit
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list | tuple | range):
+                hint = f"to tune a parameter of that name, write autotune({{{name!r}: [...]}})"
+                raise ArgumentError(f"{name} is an option of autotune", hint)
+            if name.endswith("_prog") and not (value is None or callable(value)):
+                raise ArgumentError(f"{name} must be a function, not {value!r}")
+            if name in _AMOUNTS and not (value is None or (isinstance(value, Real) and float(value) >= 0)):
+                raise ArgumentError(f"{name} must be a number that is not negative, not {value!r}")
+
+    @property
+    def most_seconds(self) -> float:
+        return math.inf if self.timeout is None else self.timeout
 
     @property
     def tolerance(self) -> Tolerance:
@@ -43,3 +62,6 @@ class Options:
     def reference(self) -> Callable[..., Any] | None:
         """What candidates are checked against."""
         return None if self.skip_check else self.ref_prog
+
+
+OPTIONS = tuple(it.name for it in fields(Options))

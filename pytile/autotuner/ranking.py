@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 
 from pytile.analysis.cost import capacity
 from pytile.analysis.coverage import Sizes
+from pytile.analysis.spans import cut_short, spans
 from pytile.autotuner.candidates import Call
 from pytile.autotuner.space import Point, Space
 from pytile.autotuner.survey import Start
@@ -80,6 +81,8 @@ class Ranking:
 
     def _check_fit(self, point: Point, function: PrimFunc, most_pressure: float) -> None:
         target = self._target
+        if self._start.spans and (paths := cut_short(spans(function), self._start.spans)):
+            raise CompileError(f"each result has only part of {paths[0]}")
         for kernel in function.kernels:
             if capacity.shared_bytes(kernel) > target.shared_bytes:
                 self._too_large.append(point)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,11 @@ class Results:
         """As when it writes only through pointers."""
         return not self._tensors
 
+    @cached_property
+    def are_blank(self) -> bool:
+        """Only zeros, as any tile would give for a length of 0."""
+        return not (self.are_hidden or any(as_bits(it).any() for it in self._tensors.values()))
+
     @property
     def is_whole(self) -> bool:
         return not any(bool(_is_poison(it).any()) for it in self._tensors.values())
@@ -63,7 +69,7 @@ class Results:
                 noise = self._sensitivity()[name]
                 if found.outliers > 2 * noise.outliers or found.squares > 4 * noise.squares:
                     return False
-        return not self.are_hidden
+        return not (self.are_hidden or self.are_blank)
 
     def _sensitivity(self) -> dict[str, Difference]:
         """How far its own results move if its inputs are off by a rounding error, as at a tie or on unstable data."""

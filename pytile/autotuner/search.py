@@ -6,7 +6,8 @@ import textwrap
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -15,13 +16,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from pytile.analysis.coverage import Coverage
-from pytile.autotuner.agreement import Agreement, Evidence, depends_on_schedule
+from pytile.autotuner.agreement import NOT_THE_DEFAULT, Agreement, Evidence, depends_on_schedule
 from pytile.autotuner.candidates import Call, Config
 from pytile.autotuner.options import Options
 from pytile.autotuner.results import Results
-from pytile.autotuner.trials import Trials, TuningError
+from pytile.autotuner.trials import Trials, TuningError, common_error
 from pytile.autotuner.winners import Dropped, Winner, WinnerFile
-from pytile.errors import PerformanceWarning
+from pytile.errors import ArgumentError, PerformanceWarning
 from pytile.jit.kernel import JITKernel
 from pytile.jit.watching import unwatched
 from pytile.jit.workers import reason_of
@@ -33,16 +34,14 @@ Key = TypeVar("Key", bound=Hashable)  # of a candidate
 # A winner for one of these serves the other too, and format 1 stores both under the second name.
 _SAME_INSTRUCTIONS = {"sm_86": "sm_80", "sm_87": "sm_80"}
 
-NOT_THE_DEFAULT = "not the default"
-
 log = logging.getLogger("pytile")
 
 
 class Search(ABC, Generic[Key]):
-    def __init__(self, call: Call, options: Options, trials: Trials) -> None:
+    def __init__(self, call: Call, options: Options, trials: Trials, agreement: Agreement[Key]) -> None:
         self.call, self.options, self.trials, self.name = call, options, trials, call.name
         self.target = devices.choose_target(call.candidate({}).settings.get("target"))
-        self.agreement = Agreement[Key](call.defaults)
+        self.agreement = agreement
         self.errors: dict[Key, Exception] = {}
         self.latencies: dict[Key, float] = {}  # milliseconds
 
@@ -63,17 +62,24 @@ class Search(ABC, Generic[Key]):
     def _without_timing(self) -> Config: ...
 
     def run(self) -> Winner:
-        device = device_of(self.target, self.call.inputs or ())
-        with warnings.catch_warnings(), unwatched():
-            warnings.simplefilter("ignore", PerformanceWarning)  # the winner is compiled again, and warns then
+        with self._aside() as device:
             if device.type == "cpu":
                 config = self._without_timing()
                 return Winner(config, math.nan, math.nan if self.options.ref_prog else None, self._dropped())
-            with torch.cuda.device(device):
-                # A supply_prog's inputs cannot be part of the key, so its winner is not stored.
-                if self.options.supply_prog and self.call.inputs is None:
-                    return self._fastest()
-                return self._kept_or_fastest(device)
+            # A supply_prog's inputs cannot be part of the key, so its winner is not stored.
+            if self.options.supply_prog and self.call.inputs is None:
+                return self._fastest()
+            return self._kept_or_fastest(device)
+
+    @contextmanager
+    def _aside(self) -> Iterator[torch.device]:
+        """Trials draw none of the program's random numbers. The winner is compiled again, and warns then."""
+        device = device_of(self.target, self.call.inputs or ())
+        gpus = [device] if device.type == "cuda" and devices.current_capability() else []
+        with warnings.catch_warnings(), unwatched(), torch.random.fork_rng(gpus):
+            warnings.simplefilter("ignore", PerformanceWarning)
+            with nullcontext() if device.type == "cpu" else torch.cuda.device(device):
+                yield device
 
     def _kept_or_fastest(self, device: torch.device) -> Winner:
         gpu = torch.cuda.get_device_properties(device)
@@ -82,24 +88,26 @@ class Search(ABC, Generic[Key]):
         machine = gpu.name, gpu.multi_processor_count, _SAME_INSTRUCTIONS.get(self.target.name, self.target.name)
         options = replace(self.options, ref_prog=None, manual_check_prog=None, supply_prog=None)
         file = self._file((self.call.inputs, self.options.ref_prog is not None, machine), options)
-        if (kept := file.load()) and self._still_works(kept):
+        if (kept := file.load()) and self.still_works(kept):
             return kept
         winner = self._fastest()
-        file.store(winner)
+        if not self.agreement.is_worth_repeating:
+            file.store(winner)
         return winner
 
-    def _still_works(self, winner: Winner) -> bool:
-        """The compilers and the reference are no part of the key, and may have changed."""
-        try:
-            kernel = self.call.candidate(winner.config).compile()
-        except Exception:
-            return False
-        if self.options.reference:
-            self.trials.prepare(kernel)
-        try:
-            self.trials.check(kernel)
-        except Exception:
-            return False
+    def still_works(self, winner: Winner) -> bool:
+        """For a winner from another search, as the compilers, the reference or the arguments may have changed."""
+        with self._aside():
+            try:
+                kernel = self.call.candidate(winner.config).compile()
+            except Exception:
+                return False
+            if self.options.reference:
+                self.trials.prepare(kernel)
+            try:
+                self.trials.check(kernel)
+            except Exception:
+                return False
         return True
 
     def _evidence_from(self, config: Config, covered: Coverage) -> Evidence:
@@ -139,15 +147,6 @@ class Search(ABC, Generic[Key]):
         rejected = self.agreement.rejected()
         return dict(sorted((it for it in self.latencies.items() if it[0] not in rejected), key=lambda it: it[1]))
 
-    def _require_agreement(self) -> None:
-        if dispute := self.agreement.dispute():
-            raise TuningError(
-                "{} gives different results for {} and {}, and nothing tells which is right".format(
-                    self.name, *dispute
-                ),
-                "give a ref_prog, or only values that are right. If they may differ, pass rtol and atol, or skip_check",
-            )
-
     def _winner(self, key: Key, kernel: JITKernel, latency: float) -> Winner:
         self.trials.prepare(kernel)
         if log.isEnabledFor(logging.WARNING):
@@ -172,7 +171,15 @@ class Search(ABC, Generic[Key]):
         parts = ["".join(alike[:most]) + textwrap.indent(reason, "    ") for reason, alike in configs.items()]
         return "\n".join(parts[:most])
 
-    def _none_works(self, listing: str) -> TuningError:
+    def _mistake(self) -> Exception | None:
+        """In the call's arguments."""
+        errors = [*self.errors.values()]
+        mistake = common_error(errors) if len(errors) != 1 else errors[0]
+        return mistake if isinstance(mistake, ArgumentError | TypeError) else None
+
+    def _none_works(self, listing: str) -> Exception:
+        if mistake := self._mistake():
+            return mistake
         error = TuningError(f"no configuration of {self.name} works:\n{listing}")
         error.__cause__ = next(iter(self.errors.values()), None)
         return error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, product
 from random import Random
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class Parameter:
     usual: Sequence[Any]  # where a search starts
     role: Role | None = None  # only if the values are made-up counts
 
-    @property
+    @cached_property
     def is_count(self) -> bool:
         return all(type(it) is int and it >= 0 for it in self.values)
 

@@ -34,6 +34,12 @@ class TuningError(PytileError, RuntimeError):
     """No configuration works, or one has left the GPU unusable."""
 
 
+def common_error(errors: Sequence[Exception]) -> Exception | None:
+    """One that several configurations all have alike is a mistake in the call or the function, and not in them."""
+    is_common = len(errors) > 1 and len({*map(str, errors)}) == 1
+    return errors[0] if is_common and isinstance(errors[0], PytileError | TypeError) else None
+
+
 @contextmanager
 def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
     """Tuning inside the block uses these arguments, given one by one or as a list. They are not written to."""
@@ -133,7 +139,7 @@ class Trials:
     def run_first(self, kernel: JITKernel) -> None:
         """Runs it on the GPU, and waits no longer than the timeout."""
         kernel(*expendable(kernel, self.inputs))
-        stream, deadline = torch.cuda.current_stream(), time.monotonic() + self.options.timeout
+        stream, deadline = torch.cuda.current_stream(), time.monotonic() + self.options.most_seconds
         while not stream.query():
             if time.monotonic() > deadline:
                 raise TuningError(f"it is still running after {self.options.timeout} s, and cannot be stopped")

@@ -1,14 +1,18 @@
 """The parameters that `autotune` is to tune with no list of configurations."""
 
 import inspect
+import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Self, cast
 
-from pytile.autotuner.options import Options
+from pytile.autotuner.options import OPTIONS
 from pytile.errors import ArgumentError
 from pytile.jit import JITFunction
+
+_MOST_VALUES = 1024
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,31 @@ class Wanted:
             if isinstance(part, str):
                 values[part] = None
             elif isinstance(part, Mapping):
-                values |= {name: _listed(name, it) for name, it in part.items()}
+                values |= part
             else:
                 raise ArgumentError(f"autotune takes names, not {part!r}", "pass a list of dicts as configs=")
         return cls(values, is_inferred=not values)
 
-    def check(self, function: JITFunction[...], options: Options) -> None:
+    def checked(self, function: JITFunction[...]) -> "Wanted":
+        """With each parameter's values in a list."""
         parameters = function.signature.parameters
         takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
         if not takes_any and (unknown := self.values.keys() - {*parameters, "pass_configs"}):
             raise ArgumentError(
                 f"{min(unknown)!r} is neither a parameter of {function.__qualname__} nor an option of autotune",
-                f"choose from {', '.join(parameters)}",
+                f"its parameters are {', '.join(parameters)}. The options are {', '.join(OPTIONS)}",
             )
-        for name in (name for name, it in vars(options).items() if isinstance(it, list | tuple | range)):
-            raise ArgumentError(f"{name} is an option of autotune", f"to tune it, write autotune({{{name!r}: [...]}})")
+        if run_time := self.values.keys() & parameters.keys() - function.static_signature.parameters.keys():
+            raise ArgumentError(
+                f"{min(run_time)} is passed at run time, so it cannot be tuned", "name a tile parameter"
+            )
+        if self.values.get("pass_configs", ()) is None:
+            raise ArgumentError(
+                "no values can be made up for pass_configs", "give them, as in pass_configs=[{}, {...}]"
+            )
+        return Wanted(
+            {name: None if it is None else _listed(name, it) for name, it in self.values.items()}, self.is_inferred
+        )
 
     def for_call(self, function: JITFunction[...], fixed: Collection[str], given: Collection[str]) -> "Wanted":
         """Less those that the caller has fixed, and with all the values of each flag and enum."""
@@ -51,9 +65,12 @@ class Wanted:
 
 
 def _listed(name: str, values: object) -> list[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not (found := list(values)):
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    found = list(islice(cast(Iterable[Any], values), _MOST_VALUES + 1)) if is_list else []
+    if not 0 < len(found) <= _MOST_VALUES:
         raise ArgumentError(
-            f"{name} is no option of autotune, and {values!r} is no list of values", f"to tune it, write {name}=[...]"
+            f"{name} needs a list of 1 to {_MOST_VALUES} values, not {reprlib.repr(values)}",
+            f"write {name}=[...], or autotune({name!r}) to have them made up. To fix its value, pass it in the call",
         )
     return [it for position, it in enumerate(found) if it not in found[:position]]
 

@@ -94,7 +94,9 @@ def expendable(kernel: CompiledKernel, inputs: Sequence[Any]) -> list[Any]:
 
 def varied(kernel: CompiledKernel, inputs: Sequence[Any]) -> list[Any]:
     """With made-up data for each tensor that is all one value, as a warm-up's may be. Indices are left as they are."""
-    kept = index_tensors(kernel.prim_func) | kernel.program.written
+    uses = (access for launch in kernel.prim_func.kernels for access in accesses(*launch.body))
+    loaded = {it.buffer for it in uses if it.mode == "read" and it.buffer.dtype.is_float}
+    kept = index_tensors(kernel.prim_func) | (kernel.program.written - loaded)  # such as counters and sums
 
     def vary(param: Buffer | Var, one: Any) -> Any:
         if isinstance(param, Var) or param in kept or param.dtype == POINTER or not _is_constant(one):

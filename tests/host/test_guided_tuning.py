@@ -21,6 +21,7 @@ from pytile.analysis.coverage import coverage
 from pytile.analysis.indexing import index_tensors
 from pytile.autotuner import TuningError, guided, ranking, sandbox, set_autotune_inputs, trials
 from pytile.autotuner.candidates import Call, Candidate
+from pytile.autotuner.options import Options
 from pytile.autotuner.roles import Role
 from pytile.autotuner.surrogate import most_promising
 from pytile.autotuner.survey import Survey, first_trace
@@ -66,7 +67,7 @@ def matmul(n, a, b, c, d, e, f, g):
 def test_roles_come_from_the_trace_and_not_from_names():
     call = Call(matmul, {}, lambda it: Candidate(it, {}, None, lambda: matmul(4096, **it), None), None)
     wanted = Wanted(dict.fromkeys("abcdefg"))
-    space = Survey(call, wanted, first_trace(call, wanted)[0], {}, TARGETS["sm_90a"]).space
+    space = Survey(call, wanted, first_trace(call, wanted)[0], {}, TARGETS["sm_90a"], Options()).space
     a, _, _, d, e, f, _ = space.parameters
     roles = [Role.GEMM_EXTENT, Role.GEMM_EXTENT, Role.STAGES, Role.THREADS, Role.SPLITS, None, Role.OTHER]
     assert [it.role for it in space.parameters] == roles
@@ -143,32 +144,17 @@ def test_a_fast_tile_that_is_wrong_loses_even_if_the_call_has_only_zeros(gpu):
     assert kernel.config == {"block": 16} and torch.equal(kernel(x, factors), x * factors.repeat_interleave(16))
 
 
-def test_without_a_gpu_a_row_fits_its_tile_whatever_the_default(no_gpu, caplog):
-    kernel, x = pytile.autotune(pytile.jit(row_sums, out_idx=1))(100), torch.randn(4, 100)
+def test_without_a_gpu_a_named_tile_holds_its_row_whatever_the_default(no_gpu, caplog):
+    kernel, x = tuned(row_sums, "block")(100), torch.randn(4, 100)
     torch.testing.assert_close(kernel(x), x.sum(1))
     assert math.isnan(kernel.latency) and "the model's first choice" in caplog.text
     assert tuned(row_sums, configs=[{"block": 64}, {"block": 128}])(100).config == {"block": 128}
 
 
 def test_without_a_gpu_the_simulator_settles_who_is_right(no_gpu):
-    def softmax(block):
-        """Right only if a block has the whole row."""
-
-        @T.prim_func
-        def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
-            with T.Kernel(64 // block, threads=32) as tile:
-                x, total = T.alloc_fragment((block,), "float32"), T.alloc_fragment((1,), "float32")
-                for i in T.Parallel(block):
-                    x[i] = T.exp(X[tile * block + i])
-                T.reduce_sum(x, total, dim=0)
-                for i in T.Parallel(block):
-                    Y[tile * block + i] = x[i] / total[0]
-
-        return main
-
-    with pytest.raises(TuningError, match="nothing tells which is right"):
-        tuned(softmax, block=[16, 32, 64])()
-    assert tuned(softmax, block=[16, 32, 64], ref_prog=lambda x: x.softmax(0))().config == {"block": 64}
+    with pytest.raises(TuningError, match=r"(?s){'factor': 3.0} and {'factor': 4.0} give different results.*`assert`"):
+        tuned(scale, factor=[3.0, 4.0], block=[32])()
+    assert tuned(scale, factor=[3.0, 4.0], ref_prog=lambda x: 4 * x)().config == {"factor": 4}
 
 
 def test_an_eager_function_is_tuned_on_its_own_indices_but_not_on_fake_ones(gpu):
@@ -211,9 +197,8 @@ def test_listed_candidates_must_agree(gpu, caplog):
     assert tuned(floored, configs=[{"block": 64}, {"block": 25}])(100).config == {"block": 25}
     assert tuned(scale, configs=[{"block": 64, "factor": 3}, {"block": 32}])().config == {"block": 32}  # the default
     undecided = [{"block": 64, "factor": 3}, {"block": 16}]
-    with pytest.raises(TuningError, match="nothing tells which is right"):
-        tuned(scale, configs=undecided)()
-    assert tuned(scale, configs=undecided, skip_check=True)().config == undecided[0]
+    assert tuned(scale, configs=undecided)().config == undecided[0]  # the author listed both
+    assert "different results for {'block': 64, 'factor': 3} and {'block': 16}" in caplog.text
 
 
 def test_a_bias_within_the_tolerance_tells_against_a_ragged_tile(gpu):
@@ -330,7 +315,12 @@ def test_measurements_steer_the_ranking():
 def test_mistakes(no_gpu):
     for names, options, message in [
         (["blok"], {}, "'blok' is neither a parameter"),
-        ([], {"warmpu": 3}, "warmpu is no option"),
+        ([], {"warmpu": 3}, "'warmpu' is neither.*\n.*warmup"),
+        ([], {"block": 64}, "block needs a list"),
+        ([], {"block": range(1, 10**9)}, "1 to 1024 values"),
+        *(([], {"budget": it}, "budget must be a number") for it in ("5", -1, math.nan)),
+        ([], {"ref_prog": 3}, "must be a function"),
+        (["pass_configs"], {}, "no values can be made up"),
         ([], {"rep": [1, 2]}, r"autotune\({'rep'"),
         ([[{"block": 1}]], {}, "configs="),
         (["block"], {"configs": [{}]}, "beside configs"),
@@ -340,6 +330,12 @@ def test_mistakes(no_gpu):
             tuned(scale, *names, **options)()
     with pytest.raises(TuningError, match="cannot have threads=2048"):
         tuned(scale, threads=[2048, 4096])()
+    with set_autotune_inputs(torch.ones(64).half()), pytest.raises(ValueError, match="X must have dtype float32"):
+        tuned(scale, block=[16, 32])()
+    unreadable = {"T": T}
+    exec(inspect.getsource(floored), unreadable)
+    with pytest.raises(pytile.errors.CompileError, match="source of `main` cannot be read"):
+        tuned(unreadable["floored"], "block")(64)
 
 
 def test_a_worker_that_hangs_or_dies_is_replaced():
