@@ -44,20 +44,20 @@ def profiling(name: str = "") -> Iterator[Profile]:
 class _Capture:
     def __init__(self, name: str) -> None:
         self.profile, self._name, self._lock = Profile(), name, threading.Lock()
-        self._seen: defaultdict[object, dict[str, list[KernelProfile]]] = defaultdict(dict)
+        self._seen: defaultdict[object, dict[tuple[str, ...], list[KernelProfile]]] = defaultdict(dict)
 
     def add(self, kernel: JITKernel, arguments: Arguments) -> None:
         symbols = [launch.symbol for launch in kernel.program.launches]
         if not any(self._name in it for it in symbols) or is_tracing():
             return
-        shapes = ", ".join(" x ".join(map(str, it.shape)) or "1" for it in arguments if hasattr(it, "shape"))
+        shapes = tuple(" x ".join(map(str, it.shape)) or "1" for it in arguments if hasattr(it, "shape"))
         with self._lock:
             seen = self._seen[kernel.program.source]
             try:
                 if shapes not in seen:
                     if len(seen) == _MOST_SHAPES:
                         raise NotReplayableError(f"only its first {_MOST_SHAPES} sets of shapes are profiled")
-                    seen[shapes] = _profiled(kernel, arguments, shapes)
+                    seen[shapes] = _profiled(kernel, arguments, ", ".join(dict.fromkeys(shapes)))
                     self.profile.kernels += seen[shapes]
             except NotReplayableError as error:
                 self.profile.skipped[symbols[-1], error.cause] += 1

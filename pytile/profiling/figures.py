@@ -51,7 +51,7 @@ class Rates(NamedTuple):
 @dataclass
 class KernelProfile:
     symbol: str
-    shapes: str  # of the call's tensors
+    shapes: str  # the distinct ones of the call's tensors
     gpu: str
     seconds: float  # without the clock reads
     profiled_seconds: float  # with them
