@@ -191,7 +191,8 @@ def _note_loads(stmt: Stmt, line: FileLine, in_flight: _InFlight) -> None:
     """Follows a loaded value through the moves of its own line."""
     tensors = {it.buffer for it in accesses(stmt) if it.buffer.scope == "global" and it.mode != "write"}
     tensors.update(*(in_flight[it].tensors for it in _uses(stmt) & in_flight.keys()))
-    filled: list[Buffer | Var] = [it for it in written(stmt) if it.scope in ("local", "fragment")]
+    inner = {it.buffer for it in statements((stmt,)) if isinstance(it, Declare)}
+    filled: list[Buffer | Var] = [it for it in written(stmt) - inner if it.scope in ("local", "fragment")]
     for it in filled + list(() if blocks(stmt) else bound_by(stmt)):
         in_flight.pop(it, None)
         if tensors:
