@@ -117,6 +117,16 @@ class Binary(Expr):
     def dtype(self) -> DType:
         return BOOL if self.op in COMPARISONS else self.left.dtype
 
+    def __hash__(self) -> int:
+        """Kept, since the analyses look up every part of a deep expression, and each would hash all that is below."""
+        if (known := self.__dict__.get("_hash")) is None:
+            known = self.__dict__["_hash"] = hash((self.op, self.left, self.right))
+        return known  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without that hash, which another process would compute differently."""
+        return Binary, (self.op, self.left, self.right)
+
 
 @record()
 class Unary(Expr):

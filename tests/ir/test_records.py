@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+import pickle
 from dataclasses import FrozenInstanceError, dataclass, field, fields, replace
 from functools import partial
 
 import pytest
 
+from pytile.ir.expressions import Var
 from pytile.ir.records import record
 
 
@@ -88,3 +90,9 @@ def test_one_that_is_not_frozen(define):
     assert draft == Draft(2)
     with pytest.raises(TypeError, match="unhashable"):
         hash(draft)
+
+
+def test_a_copied_expression_is_found_by_an_equal_one():
+    hash(original := Var("i") * 2 + 1)
+    for copied in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+        assert copied.left.left * 2 + 1 in {copied} and copied != original
