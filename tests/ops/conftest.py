@@ -42,7 +42,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def on_hopper(monkeypatch):
-    yield from _use(Architecture("sm_90a"), monkeypatch)
+    yield from _use(built_by_nvrtc(Architecture("sm_90a"), monkeypatch), monkeypatch)
 
 
 @pytest.fixture
