@@ -121,7 +121,7 @@ class Binary(Expr):
         """Kept, since the analyses look up every part of a deep expression, and each would hash all that is below."""
         if (known := self.__dict__.get("_hash")) is None:
             known = self.__dict__["_hash"] = hash((self.op, self.left, self.right))
-        return known  # type: ignore[no-any-return]
+        return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without that hash, which another process would compute differently."""
