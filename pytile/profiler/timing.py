@@ -97,7 +97,7 @@ def _cost_with_flush(fn: Work, flush: Work) -> float:
 
 
 def _between_events(fn: Work, flush: Work, runs: int) -> list[float]:
-    pairs = [(_event(), _event()) for _ in range(runs)]
+    pairs = [(timing_event(), timing_event()) for _ in range(runs)]
     for start, end in pairs:
         flush()  # it also keeps the GPU busy while the host queues the run
         start.record()
@@ -107,7 +107,7 @@ def _between_events(fn: Work, flush: Work, runs: int) -> list[float]:
     return [start.elapsed_time(end) for start, end in pairs]
 
 
-def _event() -> Any:
+def timing_event() -> Any:
     return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 

@@ -12,6 +12,8 @@ from pytile.ir.dtypes import POINTER
 from pytile.ir.effects import written
 from pytile.ir.expressions import is_memory
 from pytile.jit import JITKernel
+from pytile.profiler.timing import timing_event
+from pytile.runtime.overlap import elements_spanned
 from pytile.runtime.signature import inputs_of
 
 _RUNS = 7
@@ -35,17 +37,13 @@ class Rig:
 
     def time(self, calls: Sequence[Callable[[], object]]) -> list[list[float]]:
         """The seconds of each one's runs, after one to warm up. Taking turns gives them all the same clock speed."""
-        events = [[(_event(), _event()) for _ in calls] for _ in range(1 + _RUNS)]
+        events = [[(timing_event(), timing_event()) for _ in calls] for _ in range(1 + _RUNS)]
         with torch.cuda.device(self.device):
             for turn in events:
                 for call, (start, end) in zip(calls, turn, strict=True):
                     self.run(start.record, call, end.record)
             torch.cuda.synchronize()
         return [[start.elapsed_time(end) / 1e3 for start, end in it] for it in zip(*events[1:], strict=True)]
-
-
-def _event() -> Any:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -73,6 +71,5 @@ def _bytes_spanned(array: Any) -> torch.Tensor:
     """A tensor of its own, so that neither autograd nor inference mode minds the writes."""
     tensor = array if isinstance(array, torch.Tensor) else from_dlpack(array)
     first, size = tensor.storage_offset(), tensor.element_size()
-    last = first + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
     storage = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    return storage[first * size : (last + 1) * size * bool(tensor.numel())]
+    return storage[first * size : (first + elements_spanned(tensor)) * size]

@@ -89,7 +89,12 @@ def copied_with_strides(
     tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor] = torch.clone
 ) -> torch.Tensor:
     """The kernel may have fixed the strides. `change` makes the copy of all that the tensor spans."""
-    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return change(tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))).as_strided(
+    return change(tensor.detach().as_strided((elements_spanned(tensor),), (1,))).as_strided(
         tensor.shape, tensor.stride()
     )
+
+
+def elements_spanned(tensor: torch.Tensor) -> int:
+    """From its first to its last in memory."""
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return span if tensor.numel() else 0

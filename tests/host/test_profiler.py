@@ -127,7 +127,7 @@ def test_budgets_become_runs_and_the_flush_is_left_out(backend, monkeypatch):
 
     scratch = SimpleNamespace(fill_=lambda _: launch("FillFunctor<c10::complex<float> >", 3000))
     monkeypatch.setattr(devices, "current_capability", lambda: (9, 0))
-    monkeypatch.setattr(timing, "_event", Event)
+    monkeypatch.setattr(timing, "timing_event", Event)
     monkeypatch.setattr(torch, "empty", lambda *_, **__: scratch)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.profiler, "profile", profile)
