@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytile.PerformanceWarning")
 SMALL = replace(TARGETS["sm_90a"], sm_count=2)
 
 
-def gemm(rows=4, columns=2, bm=128, bn=128, stages=3, threads=128, out="float16", triangular=False):
+def gemm(rows=4, columns=2, bm=128, bn=128, stages=3, threads=128, out="float16", span=lambda row: (16,)):
     Left, Right = T.Tensor((rows * bm, 1024), "float16"), T.Tensor((columns * bn, 1024), "float16")
 
     @T.prim_func
@@ -28,7 +28,7 @@ def gemm(rows=4, columns=2, bm=128, bn=128, stages=3, threads=128, out="float16"
             a, b = T.alloc_shared((bm, 64), "float16"), T.alloc_shared((bn, 64), "float16")
             acc, staged = T.alloc_fragment((bm, bn), "float32"), T.alloc_shared((bm, bn), out)
             T.clear(acc)
-            for k in T.Pipelined(2 * row + 2 if triangular else 16, num_stages=stages):
+            for k in T.Pipelined(*span(row), num_stages=stages):
                 T.copy(A[row * bm, k * 64], a)
                 T.copy(B[col * bn, k * 64], b)
                 T.gemm(a, b, acc, transpose_B=True)
@@ -111,16 +111,27 @@ def test_plan_schedule_fixes_the_shared_memory_and_nothing_is_lowered_twice(monk
     assert pytile.JITKernel(function, target=target).program.launches[0].shared_bytes == planned and len(calls) == 1
 
 
-@pytest.mark.parametrize("triangular", [False, True])
-def test_rasterize_gives_each_tile_to_one_block(triangular):
-    before, after = run_pass(passes.rasterize, gemm(triangular=triangular), SMALL, persistent=False)
+@pytest.mark.parametrize(
+    ("span", "rises"),
+    [
+        pytest.param(lambda row: (16,), False, id="even"),
+        pytest.param(lambda row: (2 * row + 2,), True, id="causal"),
+        pytest.param(
+            lambda row: (T.max(0, (row * 128 - 150) // 48), T.ceildiv(row * 128 + 128, 48)), True, id="window"
+        ),
+        pytest.param(lambda row: (2 * row, T.min(8, 2 * row + 5)), False, id="window ahead"),
+        pytest.param(lambda row: (T.max(0, 2 * row - 3), 16), False, id="window with no end"),
+    ],
+)
+def test_rasterize_gives_each_tile_to_one_block(span, rises):
+    before, after = run_pass(passes.rasterize, gemm(span=span), SMALL, persistent=False)
     first = every(Parallel, after)[0]
     tiles = [
         tuple(runs(first, replace(after, threads=1), {after.blocks[0]: block})[0][it] for it in before.blocks[:2])
         for block in range(8)
     ]
     assert sorted(tiles) == [(col, row) for col in range(2) for row in range(4)]
-    assert (tiles[0][1] == 3) == triangular  # the longest first
+    assert (tiles[0][1] == 3) == rises  # the longest first
 
 
 def test_specialize_warps_moves_the_loads_to_a_producer():
@@ -176,7 +187,7 @@ def test_expand_epilogues_stores_subtiles_by_each_warp():
         (Optimization.MORE_THREADS, gemm(bm=64, bn=512, stages=2), "no rows of a gemm"),
         (Optimization.WARP_SPECIALIZATION, gemm(bm=64, threads=64), "multiple of 128"),
         (Optimization.PREFETCH, gemm(bm=64, threads=64, stages=1), "one stage"),
-        (Optimization.PERSISTENT, gemm(rows=128, triangular=True), "uneven"),
+        (Optimization.PERSISTENT, gemm(rows=128, span=lambda row: (2 * row + 2,)), "uneven"),
         (Optimization.MORE_STAGES, gemm(), "more blocks than"),
         (Optimization.TMA_EPILOGUE, gemm(out="int8"), "16 bits"),
         (Optimization.LATE_STORES, gemm(), "estimated before the build"),

@@ -22,6 +22,7 @@ from pytile.passes.tma import CLUSTER_SIZE, loaded_tile
 UNGROUPED = 1 << 20  # a group size that no grid reaches
 _STAYS_IN_L2 = 24 << 20  # bytes
 _MOST_KINDS = 8  # of tiles with unequal work, in a wave of persistent blocks
+_AT_ONCE, _LATE = 2, 1  # when a value starts to change along an axis
 
 
 class Grid:
@@ -111,7 +112,7 @@ class Grid:
         sm_count = self._setting.target.sm_count
         for loop, place in find(For, self._kernel, self._setting) if self._uneven_axes else ():
             for axis in sorted(self._uneven_axes) if loop.stages else ():
-                if _trend(place.facts.expand(loop.extent), self._kernel.blocks[axis], place.facts) == 1:
+                if (_trend(place.facts.expand(loop.extent), self._kernel.blocks[axis], place.facts) or 0) > 0:
                     tiles = self._setting.facts.constant(self._kernel.grid[axis]) or sm_count
                     others = tuple(it for it in range(3) if it != axis)
                     return TileOrder(others, axis, cdiv(2 * sm_count, tiles), backwards=True)
@@ -157,12 +158,15 @@ def _repeated_control(block: Block, in_loop: bool) -> Iterator[Stmt]:
 
 
 def _trend(expr: Expr, var: Var, facts: Facts) -> int | None:
-    """1 if it never falls as the variable rises, -1 if it never rises, 0 if it has none of it, and otherwise None."""
+    """Positive if it rises with the variable, negative if it falls, 0 if it has none of it, and otherwise None.
+
+    What is clamped from below rises late, as a sliding window's start does, so the window's length rises until then.
+    """
     if var not in variables(expr):
         return 0
     match expr:
         case Var():
-            return 1
+            return _AT_ONCE
         case Cast(inner):
             return _trend(inner, var, facts)
         case Binary("+" | "-" | "min" | "max" as op, left, right):
@@ -170,7 +174,9 @@ def _trend(expr: Expr, var: Var, facts: Facts) -> int | None:
             if first is None or second is None:
                 return None
             second = -second if op == "-" else second
-            return None if first * second < 0 else first or second
+            if op == "max" and min(first, second) == 0:
+                return _LATE
+            return None if first == -second else max(first, second, key=abs)
         case Binary("*", left, right) if var not in variables(left):
             return _trend(Binary("*", right, left), var, facts) if var in variables(right) else None
         case Binary("*" | "//" | "truncdiv" | ">>" | "<<", left, right) if var not in variables(right):
