@@ -69,16 +69,39 @@ def test_a_linear_layer_takes_any_count_of_tokens(device, compilations):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_chunks_of_an_odd_vocabulary_with_smoothing_and_a_cap(on_hopper, monkeypatch, reduction):
-    monkeypatch.setattr(entries, "_MOST_LOGITS", 16 * 256)
+    monkeypatch.setattr(entries, "_MOST_LOGITS", 48 * 256)
     monkeypatch.setattr(entries, "_TOKEN_STEP", 8)
     sizes, run = [], entries.run_kernel
     monkeypatch.setattr(entries, "run_kernel", lambda logits, *rest: sizes.append(logits.numel()) or run(logits, *rest))
-    assert_both_ways("linear_cross_entropy", *linear(41, 251), reduction=reduction, label_smoothing=0.1, softcap=2.0)
-    assert max(sizes) <= 16 * 256
+    assert_both_ways("linear_cross_entropy", *linear(131, 251), reduction=reduction, label_smoothing=0.1, softcap=2.0)
+    assert max(sizes) <= 48 * 256
 
 
-def test_float16_gradients_survive_until_the_loss_is_scaled(on_hopper):
-    *tensors, target = linear(9, 256, torch.float16)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("tokens", [125, 126])
+def test_the_smaller_of_two_gradients_is_kept(on_hopper, tokens, reduction):
+    x, weight, target = leaves(linear(tokens, 251))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it.nbytes) or it, lambda it: it):
+        ops.linear_cross_entropy(x, weight, target, reduction=reduction)
+    assert max(saved) <= 251 * 64 * 4
+    assert_both_ways("linear_cross_entropy", *linear(tokens, 251), reduction=reduction)
+
+
+def test_one_compiled_graph_keeps_either_gradient(on_hopper):
+    compiled = torch.compile(ops.linear_cross_entropy, backend="aot_eager", dynamic=True, fullgraph=True)
+    for tokens, stance in ((9, "default"), (130, "fail_on_recompile")):
+        *tensors, target = linear(tokens, 256)
+        found, wanted = leaves(tensors), leaves(tensors, torch.Tensor.float)
+        with torch.compiler.set_stance(stance):
+            compiled(*found, target).backward()
+        reference.linear_cross_entropy(*wanted, target).backward()
+        assert_rounded(found[1].grad, wanted[1].grad)
+
+
+@pytest.mark.parametrize("tokens", [9, 130])
+def test_float16_gradients_survive_until_the_loss_is_scaled(on_hopper, tokens):
+    *tensors, target = linear(tokens, 256, torch.float16)
     found, wanted = leaves(tensors), leaves(tensors, torch.Tensor.float)
     for module, given in ((ops, found), (reference, wanted)):
         (module.linear_cross_entropy(*given, target) * 2.0**16).backward()

@@ -1,4 +1,4 @@
-"""Cross-entropy of a linear layer, whose logits are never held all at once."""
+"""Cross-entropy of a linear layer, in memory that does not grow with tokens times classes."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from pytile.ops.arguments import HALVES, Axes, aligned_rows, dtype_name, require
 from pytile.ops.entries.cross_entropy import Options, check_call, check_options, reduced, run_kernel, save_inputs
 from pytile.ops.entries.matmul import matmul
 from pytile.ops.kernels import cross_entropy as kernels
-from pytile.ops.kernels.matmul import wide_matmul
+from pytile.ops.kernels.matmul import gradient_matmul
 from pytile.ops.kernels.tiling import Tiles
 from pytile.ops.matrices import as_matrix
 from pytile.runtime.devices import choose_target
@@ -45,29 +45,55 @@ def linear_cross_entropy(
     return reduced(_linear_total(*arguments, *wanted, None)[0], target, ignore_index, reduction)
 
 
-def _linear_outputs(x: Tensor, weight: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses and the two gradients. Those that are not wanted are empty."""
-    axes, (wants_x, wants_weight) = Axes(), rest[3:5] or (False, False)
+def _linear_outputs(
+    x: Tensor, weight: Tensor, target: Tensor, options: Options, wants_x: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The losses and the gradient of `x`, which is empty if it is not wanted."""
+    axes = Axes()
     axes.check("x", x, "tokens hidden", HALVES)
     axes.check("weight", weight, "classes hidden", (x.dtype,))
-    check_options(axes, target, Options(*rest[:3]))
+    check_options(axes, target, options)
     require(axes["hidden"] > 0, "x must have at least one feature")
     losses = x.new_empty(axes["tokens"], dtype=torch.float32)
     d_x = (losses if x.dtype == torch.float16 else x).new_empty(x.shape if wants_x else 0)  # for its range
-    return losses, d_x, losses.new_empty(weight.shape if wants_weight else 0)
+    return losses, d_x
+
+
+def _padded(weight: Tensor) -> int:
+    return cdiv(weight.shape[0], _CLASS_STEP) * _CLASS_STEP
+
+
+def _gradient_bytes(x: Tensor, weight: Tensor) -> tuple[int, int]:
+    """Of the logits, and of the weight in float32. The smaller gradient is kept for the backward pass.
+
+    It is kept as bytes, so that torch.compile needs one graph for any count of tokens.
+    """
+    return 2 * x.shape[0] * _padded(weight), 4 * weight.numel()
+
+
+def _keeps_logits(x: Tensor, weight: Tensor) -> bool:
+    of_logits, of_weight = _gradient_bytes(x, weight)
+    return of_logits < of_weight
+
+
+def _multiply(a: Tensor, transpose_a: bool, b: Tensor, epilogue: Any, scale: Tensor | None, out: Tensor) -> None:
+    tiles = Tiles(128, 256, 64, 4, 256) if choose_target().has_wgmma else Tiles(128, 128, 32, 4, 256)
+    gradient_matmul(dtype_name(a), transpose_a, epilogue, tiles)(a, aligned_rows(b), scale, out)
 
 
 def _in_chunks(
     x: Tensor, weight: Tensor, target: Tensor, options: Options, wants: tuple[bool, bool], scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    losses, d_x, d_weight = _linear_outputs(x, weight, target, *options, *wants)
+    """The losses, the gradient of `x`, and the one that is kept for the weight."""
+    losses, d_x = _linear_outputs(x, weight, target, options, wants[0])
+    keeps_logits = wants[1] and _keeps_logits(x, weight)
+    d_weight = losses.new_empty(weight.shape if wants[1] and not keeps_logits else 0)
     if not len(x):
-        return losses, d_x, d_weight.zero_()
+        return losses, d_x, d_weight
     x, classes = aligned_rows(x), len(weight)
-    padded = F.pad(weight, (0, 0, 0, -classes % _CLASS_STEP)) if classes % _CLASS_STEP else weight
-    count = cdiv(len(x), max(_MOST_LOGITS // len(padded) // _TOKEN_STEP, 1) * _TOKEN_STEP)
+    padded = F.pad(weight, (0, 0, 0, _padded(weight) - classes)) if classes % _CLASS_STEP else weight
+    count = 1 if keeps_logits else cdiv(len(x), max(_MOST_LOGITS // len(padded) // _TOKEN_STEP, 1) * _TOKEN_STEP)
     size = cdiv(len(x), count * _TOKEN_STEP) * _TOKEN_STEP
-    tiles = Tiles(128, 256, 64, 4, 256) if choose_target().has_wgmma else Tiles(128, 128, 32, 4, 256)
     for start in range(0, len(x), size):
         chunk = slice(start, start + size)
         logits = matmul(x[chunk], padded.T)
@@ -75,11 +101,13 @@ def _in_chunks(
             logits, target[chunk], classes, options, None if scales is None else scales[chunk], None
         )
         if wants[0] and d_x.dtype == torch.float32:
-            wide_matmul(dtype_name(x), False, False, tiles)(logits[:, :classes], aligned_rows(weight), d_x[chunk])
+            _multiply(logits[:, :classes], False, weight, "store", None, d_x[chunk])
         elif wants[0]:
             d_x[chunk] = matmul(logits[:, :classes], weight)
+        if keeps_logits:
+            return losses, d_x, logits
         if wants[1]:
-            wide_matmul(dtype_name(x), True, start > 0, tiles)(logits[:, :classes], x[chunk], d_weight)
+            _multiply(logits[:, :classes], True, x[chunk], "add" if start else "store", None, d_weight)
         del logits  # so that the next chunk's take their memory
     return losses, d_x, d_weight
 
@@ -107,13 +135,14 @@ def _linear_total(
     if scales is None and (wants_x or wants_weight):
         scales = x.new_full((1,), _gain(x), dtype=torch.float32).expand(x.shape[0])
     options = Options(ignore_index, smoothing, softcap)
-    losses, d_x, d_weight = _in_chunks(x, weight, target, options, (wants_x, wants_weight), scales)
-    return losses.sum(), d_x, d_weight
+    losses, d_x, kept = _in_chunks(x, weight, target, options, (wants_x, wants_weight), scales)
+    return losses.sum(), d_x, kept.view(-1).view(torch.uint8)
 
 
-def _total_outputs(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    losses, d_x, d_weight = _linear_outputs(*arguments)
-    return losses.new_empty(()), d_x, d_weight
+def _total_outputs(x: Tensor, weight: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    losses, d_x = _linear_outputs(x, weight, target, Options(*rest[:3]), rest[3])
+    kept = torch.sym_min(*_gradient_bytes(x, weight)) if rest[4] else 0  # type: ignore[no-untyped-call]
+    return losses.new_empty(()), d_x, x.new_empty(kept, dtype=torch.uint8)
 
 
 def _gain(x: Tensor) -> float:
@@ -131,10 +160,22 @@ def _scaled(gradient: Tensor, scale: Tensor, x: Tensor, weight: Tensor) -> Tenso
     return out
 
 
+@torch.library.custom_op("pytile::linear_weight_gradient", mutates_args=())
+def _weight_gradient(kept: Tensor, scale: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if not len(x):
+        return x.new_zeros(weight.shape)
+    if not _keeps_logits(x, weight):
+        return _scaled(kept.view(torch.float32).view(weight.shape), scale, x, weight)  # type: ignore[no-any-return]
+    d_logits, out = kept.view(x.dtype).view(len(x), -1), x.new_empty(weight.shape)
+    _multiply(d_logits[:, : len(weight)], True, x, "scale", scale.view(1), out)
+    return out
+
+
 def _differentiate_linear(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, target), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-    _, d_x, d_weight = _linear_total(x, weight, target, *ctx.options, wants_x, wants_weight, d_losses)
-    return d_x.to(x.dtype) if wants_x else None, d_weight.to(x.dtype) if wants_weight else None, *[None] * 4
+    _, d_x, kept = _linear_total(x, weight, target, *ctx.options, wants_x, wants_weight, d_losses)
+    d_weight = _weight_gradient(kept, d_losses.new_ones(()), x, weight) if wants_weight else None
+    return d_x.to(x.dtype) if wants_x else None, d_weight, *[None] * 4
 
 
 def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -146,13 +187,18 @@ def _save_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -
 def _differentiate_total(ctx: Any, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if d_total is None:
         return (None,) * 9
-    x, weight, *gradients = ctx.saved_tensors
-    pairs = zip(gradients, ctx.needs_input_grad, strict=False)
-    return *(_scaled(it, d_total / _gain(x), x, weight) if is_wanted else None for it, is_wanted in pairs), *[None] * 7
+    (x, weight, d_x, kept), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+    rest = d_total / _gain(x), x, weight
+    return (
+        _scaled(d_x, *rest) if wants_x else None,
+        _weight_gradient(kept, *rest) if wants_weight else None,
+        *[None] * 7,
+    )
 
 
-_linear_losses.register_fake(lambda *arguments: _linear_outputs(*arguments)[0])
+_linear_losses.register_fake(lambda x, weight, target, *rest: _linear_outputs(x, weight, target, Options(*rest))[0])
 _linear_total.register_fake(_total_outputs)
 _scaled.register_fake(lambda gradient, scale, x, weight: x.new_empty(gradient.shape))
+_weight_gradient.register_fake(lambda kept, scale, x, weight: x.new_empty(weight.shape))
 _linear_losses.register_autograd(_differentiate_linear, setup_context=save_inputs)
 _linear_total.register_autograd(_differentiate_total, setup_context=_save_total)

@@ -1,11 +1,11 @@
 """GEMM of 16-bit matrices. Every size is read at the launch."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pytile
 import pytile.language as T
-from pytile.ops.kernels.tensors import rows
+from pytile.ops.kernels.tensors import elements, rows
 from pytile.ops.kernels.tiling import Tiles, cover
 
 
@@ -50,13 +50,16 @@ def matmul(dtype: str, transpose_a: bool, transpose_b: bool, tiles: Tiles, cut: 
 
 
 @pytile.jit
-def wide_matmul(dtype: str, transpose_a: bool, adds: bool, tiles: Tiles) -> Any:
-    """Stores the product in float32, or `adds` it, as for a weight's gradient over several chunks of tokens."""
+def gradient_matmul(dtype: str, transpose_a: bool, epilogue: Literal["store", "add", "scale"], tiles: Tiles) -> Any:
+    """Stores or adds the product in float32, as for a sum over chunks of tokens, or scales it and only then rounds."""
     M, N, K = T.dynamic("M, N, K")
 
     @T.prim_func
-    def wide_matmul(
-        A: rows("A", stored((M, K), transpose_a), dtype), B: rows("B", (K, N), dtype), C: T.Tensor((M, N), "float32")
+    def gradient_matmul(
+        A: rows("A", stored((M, K), transpose_a), dtype),
+        B: rows("B", (K, N), dtype),
+        Scale: elements("Scale", (1,), "float32"),
+        C: T.Tensor((M, N), dtype if epilogue == "scale" else "float32"),
     ) -> None:
         with T.Kernel(T.ceildiv(N, tiles.columns), T.ceildiv(M, tiles.rows), threads=tiles.threads) as (x, y):
             T.use_swizzle(8)  # which also lifts the grid's limit on y
@@ -64,9 +67,11 @@ def wide_matmul(dtype: str, transpose_a: bool, adds: bool, tiles: Tiles) -> Any:
             acc = T.alloc_fragment((tiles.rows, tiles.columns), "float32")
             T.clear(acc)
             mainloop(A, B, (transpose_a, False), tiles, acc, row, column, 0, T.ceildiv(K, tiles.depth))
-            if adds:
+            if epilogue == "scale":
+                acc *= Scale[0]
+            if epilogue == "add":
                 T.atomic_add(C[row, column], acc)
             else:
                 T.copy(acc, C[row, column])
 
-    return wide_matmul
+    return gradient_matmul
