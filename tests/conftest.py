@@ -188,7 +188,7 @@ def _all_bytes(tensor):
 
 def built_by_nvrtc(arch, monkeypatch):
     """NVRTC starts much faster than nvcc, and is all that some users have. The other fixtures keep to nvcc."""
-    if not arch.is_amd and arch.device == "cpu" and toolchains.find_nvrtc():
+    if not arch.is_amd and toolchains.find_nvrtc():
         monkeypatch.setattr(toolchains, "find_nvcc", lambda: None)
     return arch
 
