@@ -119,7 +119,8 @@ def test_plan_schedule_fixes_the_shared_memory_and_nothing_is_lowered_twice(monk
         pytest.param(
             lambda row: (T.max(0, (row * 128 - 150) // 48), T.ceildiv(row * 128 + 128, 48)), True, id="window"
         ),
-        pytest.param(lambda row: (2 * row, T.min(8, 2 * row + 5)), False, id="window ahead"),
+        pytest.param(lambda row: (T.if_then_else(row > 1, row - 1, 0), row + 1), True, id="window by a select"),
+        pytest.param(lambda row: (T.max(0, 2 * row - 1), T.min(8, 2 * row + 6)), False, id="window mostly ahead"),
         pytest.param(lambda row: (T.max(0, 2 * row - 3), 16), False, id="window with no end"),
     ],
 )

@@ -4,7 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
+
+from pytile.analysis.cost.samples import UNKNOWN, USUAL_SIZE
 from pytile.analysis.handwritten import signals
+from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.arithmetic.facts import Facts
 from pytile.ir.effects import touched
 from pytile.ir.expressions import Binary, Cast, Expr, Var
@@ -22,7 +26,7 @@ from pytile.passes.tma import CLUSTER_SIZE, loaded_tile
 UNGROUPED = 1 << 20  # a group size that no grid reaches
 _STAYS_IN_L2 = 24 << 20  # bytes
 _MOST_KINDS = 8  # of tiles with unequal work, in a wave of persistent blocks
-_AT_ONCE, _LATE = 2, 1  # when a value starts to change along an axis
+_MOST_SAMPLES = 1024
 
 
 class Grid:
@@ -112,11 +116,25 @@ class Grid:
         sm_count = self._setting.target.sm_count
         for loop, place in find(For, self._kernel, self._setting) if self._uneven_axes else ():
             for axis in sorted(self._uneven_axes) if loop.stages else ():
-                if (_trend(place.facts.expand(loop.extent), self._kernel.blocks[axis], place.facts) or 0) > 0:
+                length = place.facts.expand(loop.extent)
+                trend = _trend(length, self._kernel.blocks[axis], place.facts)
+                if trend == 1 or (trend is None and self._is_larger_later(length, axis)):
                     tiles = self._setting.facts.constant(self._kernel.grid[axis]) or sm_count
                     others = tuple(it for it in range(3) if it != axis)
                     return TileOrder(others, axis, cdiv(2 * sm_count, tiles), backwards=True)
         return None
+
+    def _is_larger_later(self, length: Expr, axis: int) -> bool:
+        """In the second half of an axis than in the first, as a sliding window is, both of whose ends rise."""
+        indices, extent = self._kernel.blocks, self._setting.facts.expand(self._kernel.grid[axis])
+        values = {it: np.int64(0 if it in indices else USUAL_SIZE) for it in variables(length) | variables(extent)}
+        try:
+            tiles = max(evaluate(extent, values), 0)
+            early = np.linspace(0, tiles // 2, min(tiles // 2, _MOST_SAMPLES), endpoint=False, dtype=np.int64)
+            first, second = (evaluate(length, values | {indices[axis]: it}) for it in (early, tiles - 1 - early))
+        except UNKNOWN:
+            return False
+        return bool(np.sum(first) < np.sum(second))
 
     def in_groups(self, fast: int, shared_bytes: Sequence[int]) -> TileOrder:
         """A wave of blocks loads least when it is square in bytes."""
@@ -158,15 +176,12 @@ def _repeated_control(block: Block, in_loop: bool) -> Iterator[Stmt]:
 
 
 def _trend(expr: Expr, var: Var, facts: Facts) -> int | None:
-    """Positive if it rises with the variable, negative if it falls, 0 if it has none of it, and otherwise None.
-
-    What is clamped from below rises late, as a sliding window's start does, so the window's length rises until then.
-    """
+    """1 if it never falls as the variable rises, -1 if it never rises, 0 if it has none of it, and otherwise None."""
     if var not in variables(expr):
         return 0
     match expr:
         case Var():
-            return _AT_ONCE
+            return 1
         case Cast(inner):
             return _trend(inner, var, facts)
         case Binary("+" | "-" | "min" | "max" as op, left, right):
@@ -174,9 +189,7 @@ def _trend(expr: Expr, var: Var, facts: Facts) -> int | None:
             if first is None or second is None:
                 return None
             second = -second if op == "-" else second
-            if op == "max" and min(first, second) == 0:
-                return _LATE
-            return None if first == -second else max(first, second, key=abs)
+            return None if first * second < 0 else first or second
         case Binary("*", left, right) if var not in variables(left):
             return _trend(Binary("*", right, left), var, facts) if var in variables(right) else None
         case Binary("*" | "//" | "truncdiv" | ">>" | "<<", left, right) if var not in variables(right):
