@@ -262,6 +262,24 @@ def test_a_name_does_not_set_the_threads_apart():
     torch.testing.assert_close([y[0], y[1, :2]], [a.T + (a * i[0, 3] + 1), a[0] * i[:2, 3:4]])
 
 
+@pytest.mark.parametrize(
+    "made", ["total = T.reduce_sum(v)", "total = T.alloc_fragment(1, 'float32'); total[:] = v[:1]"]
+)
+def test_what_one_thread_stores_in_a_shared_value_sets_none_apart(arch, made):
+    body = f"""
+        {made}
+        is_leader = tx == 37
+        if is_leader:
+            total[0] += A[1, 2]
+        s *= total
+        x += total[0]
+        Y[0, :], Y[1, :] = s, x
+    """
+    a, _, y = run(body, 2, arch, threads=64)
+    total = a[1, 2] + (a[3].sum() if "reduce" in made else a[3, 0])
+    torch.testing.assert_close(y, torch.stack([a.T * total, a + total]))
+
+
 def test_results_without_outputs():
     body = """
         Y[0, :] = A - T.reduce_max(A) + T.reduce_argmax(A) + T.reduce_argmin(x * 2, dim=0)[:, None]
@@ -381,6 +399,7 @@ def _stale(tile):
         ("p = T.arange(32)\nfor k in range(2):\n    p += 32", "no storage", "loop's variable"),
         ("p = T.arange(32)\nfor k in range(2):\n    p = p + 32", "next iteration", "loop's variable"),
         ("s[0, :] += A[tx, :]", "race", "T.atomic_add"),
+        ("own = T.alloc_fragment(1, 'float32')\nown[:] = 0\nif tx == 0: own[0] = 2\ns *= own", "race", "T.atomic_add"),
         ("p = A[tx, :] * 2\nY[0, 0, 1:] += p[1:]", "race", "T.atomic_add"),
         ("k = I[0, 0]\nA[1:k] = A[: k - 1]", "overlapping", "another buffer"),
         ("x[:] = A[0]", "needs 2 indices", "X[i, :]"),

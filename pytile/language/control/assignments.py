@@ -29,7 +29,7 @@ from pytile.layout.fragment import Table
 def with_assignments_settled(body: Block, draft: KernelDraft) -> Block:
     if not draft.assignments:
         return body
-    shared = _shared_assignments(without_returns(body), draft)
+    shared = _shared_assignments(without_returns(_without_broadcasts(body, draft)), draft)
 
     def settled(loop: Parallel) -> Stmt:
         if loop.vars[0] in shared:
@@ -49,6 +49,22 @@ def _replaced(block: Block, draft: KernelDraft, change: Callable[[Parallel], Stm
         else map_blocks(stmt, lambda inner: _replaced(inner, draft, change))
         for stmt in block
     )
+
+
+def _without_broadcasts(body: Block, draft: KernelDraft) -> Block:
+    """Less the stores that `share_single_thread_stores` sends to every thread, which so set none apart."""
+    spelled = _replaced(body, draft, lambda loop: draft.assignments[loop.vars[0]].shortcut or loop)
+    operations = (it for it in statements(spelled) if isinstance(it, TileOp) and not isinstance(it, Fill))
+    values = set(filter(is_scalar, written(*operations)))
+
+    def kept(block: Block) -> Block:
+        return tuple(
+            stmt if isinstance(stmt, Parallel) else map_blocks(stmt, kept)
+            for stmt in block
+            if not (stmt in draft.single_thread_stores and written(stmt) <= values)
+        )
+
+    return kept(body)
 
 
 def _serial(loop: Parallel) -> Stmt:

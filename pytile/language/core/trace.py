@@ -131,6 +131,7 @@ class KernelDraft:
     late_safe_values: set[Shaped] = field(default_factory=set)  # the tensors that were used before they had theirs
     needs_early_safe_value: set[Shaped] = field(default_factory=set)  # those whose loads so far could not be given one
     assignments: dict[Var, Assignment] = field(default_factory=dict)  # by the first counter of each
+    single_thread_stores: set[Stmt] = field(default_factory=set)
     returns: int = 0  # how many T.thread_return have been traced
     swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
     used: set[Buffer] = field(default_factory=set)
@@ -308,6 +309,8 @@ class Trace:
                 kernel.groups[buffer].add(self.scope.threads)
         self.scope.body.append(replace(stmt, location=self.location))
         self.history.record(stmt)
+        if isinstance(stmt, Store) and self.scope.threads.bit_count() == 1:
+            kernel.single_thread_stores.add(self.scope.body[-1])
         if isinstance(stmt, Let):
             self.scope.variables.add(stmt.var)
             self.scope.facts = self.facts.binding(stmt.var, stmt.value)
