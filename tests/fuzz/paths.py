@@ -46,6 +46,7 @@ def paths_taken(program: Program, passes: History, values: dict[str, int]) -> li
     taken["shared tiles in registers"] = len(bypassed.layouts) > len(reduced.layouts)
     taken["merged copies of rows"] = _count(For, passes, "merge_row_loops") < _count(For, passes, "make_loops")
     taken["peeled or tested rows"] = _count(Parallel, passes, "align_rows") > _count(Parallel, passes, "place_fences")
+    taken["staged unaligned rows"] = _count(Let, passes, "coalesce_stores") > _count(Let, passes, "bypass_shared_tiles")
     taken["idle threads"] = _count(If, passes, "skip_idle_threads") > _count(If, passes, "mark_sections")
     taken["copies without their masks"] = _masks(passes, "unmask_copies") < _masks(passes, "forward_stores")
     taken["merged bounds of masks"] = _selects(passes, "merge_mask_bounds") != _selects(passes, "skip_idle_masks")

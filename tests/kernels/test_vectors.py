@@ -144,6 +144,31 @@ def test_rows_of_any_alignment_are_peeled_or_tested(arch):
     assert re.search(r"copy<4>\(&Y\[.*head", arch.source) and arch.source.count("& 3) == 0)") >= 2
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 8), ("int8", 16)])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_fragments_unaligned_row_is_stored_by_vectors(arch, dtype, width, is_loaded):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((9, 4099), dtype), Starts: T.Tensor(9, "int32"), Y: T.Tensor(n, dtype)):
+        with T.Kernel(3, threads=128) as block:
+            held = T.alloc_fragment(4099, dtype)
+            for turn in range(3):
+                row = block * 3 + turn
+                start = Starts[row] if is_loaded else row * 4101 - 5
+                T.copy(X[row, :], held)
+                for j in T.Parallel(4099):
+                    Y[start + j] = held[j] + 1
+
+    x, y, starts = whole(9, 4099, dtype=dtype), poisoned(36000, dtype=dtype), torch.arange(9).int() * 4101 - 5
+    expected = pad(y, (5, 1000))
+    for row, start in zip(x, starts, strict=True):
+        expected[start + 5 :][:4099] = row + 1
+    arch.run(main, x, starts, y)
+    assert_equal(y.nan_to_num(111), expected[5:-1000].nan_to_num(111))
+    assert re.search(rf"copy<{width}>\(&Y\[.*head", arch.source)
+
+
 @pytest.mark.parametrize("length", [1304, 1301])
 def test_a_loop_of_run_time_length_is_vectorized(arch, length):
     n = T.dynamic("n")

@@ -1,9 +1,10 @@
-"""Passes a loop's stores through shared memory, where each thread's run of elements would take several instructions.
+"""Passes a loop's stores through shared memory, where each instruction would write only parts of sectors.
 
     for i in Parallel(n): for j in range(3): Y[row, i * 3 + j] = ...
+    T.copy(fragment, Y[row, :])  # with rows of 8191 halves
 
-Each of those instructions writes a part of every sector, and L2 takes as long over a part as over a whole one. If the
-loop fills a box of its tensor, it fills a shared tile instead, and a coalesced copy follows.
+L2 takes as long over a part of a sector as over a whole one. If the loop fills a box of its tensor, it fills a shared
+tile instead, and a coalesced copy follows. An unaligned row is as far out of line there, so `align_rows` peels it.
 """
 
 import math
@@ -15,18 +16,20 @@ from pytile.analysis.uniformity import Uniformity
 from pytile.ir.arithmetic.sums import Sum
 from pytile.ir.dtypes import INT32
 from pytile.ir.effects import accesses, touched
-from pytile.ir.expressions import ZERO, Const, Load, Var, cast, is_memory, static
+from pytile.ir.expressions import ONE, ZERO, Const, Expr, Load, Var, cast, is_memory, static
 from pytile.ir.function import Kernel
 from pytile.ir.remarks import SWITCHED_OFF, Optimization
-from pytile.ir.statements import Block, For, Gemm, Parallel, Stmt, Store
+from pytile.ir.statements import Block, For, Gemm, Let, Parallel, Stmt, Store
 from pytile.ir.walk import bound_by, jumps, loads, statements, variables
 from pytile.layout.fragment import coalesced
 from pytile.passes import remarks
-from pytile.passes.alignment import WIDEST_ACCESS, alignment
+from pytile.passes.alignment import WIDEST_ACCESS, alignment, distance_to_aligned, misalignment
 from pytile.passes.build import Position, parallel, temporary
+from pytile.passes.freedom import keeps_its_layout
 from pytile.passes.place import Place, Setting, rewrite_kernel, visit
 
 _SHORTEST_ROW, _SMALLEST_TILE = 128, 4096  # bytes; less is not worth a barrier
+_WORD = 4  # bytes; stores of as many are little slower for being out of line
 _BYTES_FOR_A_THREAD = 160  # of shared memory, which leaves an SM most of its threads
 
 Extents = dict[Var, int]
@@ -55,7 +58,8 @@ def coalesce_stores(kernel: Kernel, setting: Setting) -> Kernel:
         if not _SMALLEST_TILE <= size <= room or not (box := _box(loop, store, extents, there)):
             return (loop,)
         origin, offsets = box
-        if not _is_scattered(loop, offsets[-1], extents, store.buffer.dtype.bytes):
+        skew = _skew(loop, store, origin, offsets, place)
+        if skew is None and not _is_scattered(loop, offsets[-1], extents, store.buffer.dtype.bytes):
             return (loop,)
         if any(uniformity().varies(it) for it in origin):
             return (loop,)
@@ -64,7 +68,7 @@ def coalesce_stores(kernel: Kernel, setting: Setting) -> Kernel:
             return (loop,)
         remarks.applied(Optimization.STORE_STAGING, store.location, "the stores are coalesced through shared memory")
         room -= size
-        return _through_tile(loop, store, origin, offsets, extents, place)
+        return _through_tile(loop, store, origin, offsets, extents, skew, place)
 
     return rewrite_kernel(kernel, setting, change)
 
@@ -119,22 +123,44 @@ def _is_scattered(loop: Parallel, column: Sum, extents: Extents, element_bytes: 
     return WIDEST_ACCESS % (run * element_bytes) != 0 and _length(column, extents) * element_bytes >= _SHORTEST_ROW
 
 
+def _skew(loop: Parallel, store: Store, origin: Position, offsets: list[Sum], place: Place) -> Expr | None:
+    """How many elements the box is out of line, if it is one row and a fragment keeps the loop from being peeled."""
+    tensor = store.buffer
+    if not (place.options.aligned and keeps_its_layout(loop)) or any(it.terms for it in offsets[:-1]):
+        return None
+    if tensor.pitches[-1] != ONE or alignment(tensor, origin, False, place) >= _WORD:
+        return None
+    width = WIDEST_ACCESS // tensor.dtype.bytes
+    rest = misalignment(tensor, origin, width, place.facts)
+    return place.facts.simplify(distance_to_aligned({factors: width - c for factors, c in rest.items()}, width))
+
+
 def _through_tile(
-    loop: Parallel, store: Store, origin: Position, offsets: list[Sum], extents: Extents, place: Place
+    loop: Parallel,
+    store: Store,
+    origin: Position,
+    offsets: list[Sum],
+    extents: Extents,
+    skew: Expr | None,
+    place: Place,
 ) -> Block:
     tensor, shape = store.buffer, tuple(_length(it, extents) for it in offsets)
-    tile = temporary(tensor, "shared", shape)
+    lets = () if skew is None else (Let(Var("skew"), skew),)
+    tile = temporary(tensor, "shared", (*shape[:-1], shape[-1] + len(lets) * WIDEST_ACCESS // tensor.dtype.bytes))
+
+    def in_tile(at: Position) -> Position:
+        return (*at[:-1], at[-1] + lets[0].var) if lets else at
 
     def ending(block: Block) -> Block:
         if isinstance(last := block[-1], For):
             return *block[:-1], replace(last, body=ending(last.body))
-        return *block[:-1], replace(store, buffer=tile, indices=tuple(it.build(INT32) for it in offsets))
+        return *block[:-1], replace(store, buffer=tile, indices=in_tile(tuple(it.build(INT32) for it in offsets)))
 
     def in_tensor(at: Position) -> Position:
         return tuple(first + cast(it, first.dtype) for first, it in zip(origin, at, strict=True))
 
-    copy = parallel(shape, lambda at: (replace(store, indices=in_tensor(at), value=Load(tile, at)),))
+    copy = parallel(shape, lambda at: (replace(store, indices=in_tensor(at), value=Load(tile, in_tile(at))),))
     row = in_tensor((*copy.vars[:-1], ZERO))
     widest = alignment(tensor, row, False, place.inside(copy)[0]) // tensor.dtype.bytes
     copy = replace(copy, layout=coalesced(shape, place.threads, max(1, widest)), allow_tma=loop.allow_tma)
-    return replace(loop, body=ending(loop.body), overwrites=tile, is_copy=False), copy
+    return *lets, replace(loop, body=ending(loop.body), overwrites=tile, is_copy=False), copy

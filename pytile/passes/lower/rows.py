@@ -77,7 +77,8 @@ class _Rows:
             return ()
         rest = self._misalignment(max(self._rows, key=_width), ZERO)
         factors = [it for product in rest for it in product]
-        if any(it.buffer.scope != "global" for it in self._rows) or not all(map(self._is_known_at_entry, factors)):
+        fills_tile = any(it.writes and it.buffer.scope != "global" for it in self._rows)
+        if fills_tile or not all(map(self._is_known_at_entry, factors)):
             return ()
         head = Let(Var("head"), self._place.facts.simplify(distance_to_aligned(rest, width)))
         if any(self._misalignment(it, head.value) for it in self._rows):

@@ -99,6 +99,8 @@ def offset_rows(draft: Draft) -> None:
     """Rows that start where a counter, an argument, a variable or a table says, and may be aligned or not."""
     dtype, rows = draft.pick(*_DTYPES, "int8"), draft.pick(1, 2, 3)
     width = draft.pick(64, 256, 520, 1024, 1027, 2048)
+    if is_long_fragment := draft.chance(0.2):
+        dtype, rows, width = draft.pick("float16", "bfloat16", "int8"), 1, draft.pick(2051, 4096, 4099)
     shape = (rows, width + draft.pick(0, 1, 8, 19, 64))
     (source,), (target,) = (block_tiles(draft, role, shape, dtype) for role in ("in", "out"))
     grain = draft.pick(1, 1, 2, 8, 16)
@@ -112,10 +114,9 @@ def offset_rows(draft: Draft) -> None:
         source.part([0, start], (rows, width)),
         target.part([0, draft.pick(0, start, start)], (rows, width)),
     )
-    if draft.chance(0.4):
-        tiles.copy(
-            draft, source, source := allocate_whole(draft, source.shape, dtype, draft.pick("shared", "fragment"))
-        )
+    if is_long_fragment or draft.chance(0.4):
+        scope = "fragment" if is_long_fragment else draft.pick("shared", "fragment")
+        tiles.copy(draft, source, source := allocate_whole(draft, source.shape, dtype, scope))
     with lanes.parallel(draft, (rows, width)) as names:
         draft.write(f"{target.at(names)} {draft.pick('=', '=', '+=')} {source.at(names)}")
 
