@@ -88,6 +88,17 @@ READS = {
     "a call": (OBJECT.format("    def __call__(self): return self.gain"), "config()", "config.gain = 3"),
     "a missing field": (OBJECT.format(""), "getattr(config, 'more', 2)", "config.more = 3"),
     "a computed field": (OBJECT.format(""), "getattr(config, 'ga' + 'IN'.lower())", "config.gain = 3"),
+    "a formatted field": (OBJECT.format(""), "getattr(config, 'ga{}'.format('in'))", "config.gain = 3"),
+    "a field of a result": (
+        OBJECT.format("") + "\nfind = lambda _: config\nread = lambda name: getattr(find('first'), name)",
+        "read('gain')",
+        "config.gain = 3",
+    ),
+    "a field with a text for a default": (
+        OBJECT.format("") + "\nread = lambda it, name: getattr(it, name, 'none')",
+        "read(config, 'gain')",
+        "config.gain = 3",
+    ),
     "a namespace": ("config = types.SimpleNamespace(gain=2)", "vars(config)['gain']", "config.gain = 3"),
     "a torch module": (
         "net = torch.nn.Module()\nnet.inner = torch.nn.Module()\nnet.inner.gain = 2",

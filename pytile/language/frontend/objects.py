@@ -152,7 +152,7 @@ def usage(code: CodeType) -> Usage:
     )
     for place, it in enumerate(instructions):
         if it.opname == "LOAD_GLOBAL" and it.argval in ("getattr", "hasattr"):
-            name = _constant_name(instructions[place + 2 :])
+            name = _constant_name(instructions[place + 1 :])
             optional |= {name} if name else set()
             owner, after = instructions[place + 1 : place + 3]
             if not name and owner.opname == "LOAD_GLOBAL" and after.opname in _LOADS:
@@ -220,8 +220,11 @@ def counted_names(code: CodeType) -> frozenset[str]:
 
 
 def _constant_name(instructions: list[dis.Instruction]) -> str | None:
-    """That of `getattr(a.b, "name")` or `getattr(a, "name", default)`, given the instructions after `a`."""
-    first, *rest = [it for it in instructions[:8] if it.opname != "LOAD_ATTR"] or instructions[:1]
+    """That of `getattr(a.b, "name")` or `getattr(a, "name", default)`, given the instructions from `a` on."""
+    owner = [instructions[0], *takewhile(lambda it: it.opname == "LOAD_ATTR", instructions[1:])]
+    if sum(dis.stack_effect(it.opcode, it.arg) for it in owner) != 1:  # it starts a call, or loads the name too
+        return None
+    first, *rest = instructions[len(owner) :]
     return first.argval if first.opname == "LOAD_CONST" and isinstance(first.argval, str) and _ends_call(rest) else None
 
 
