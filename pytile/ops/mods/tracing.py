@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensorMode
 
 from pytile.errors import ArgumentError
 from pytile.ops.arguments import require
@@ -34,6 +35,8 @@ def trace(score_mod: Function | None, mask_mod: Function | None, device: torch.d
 
 def _apart(function: Callable[[list[Tensor]], Any]) -> Any:
     """Calls it on the functions' inputs, in a thread that has none of the caller's modes and hooks."""
+    with FakeTensorMode():  # with no GPU, a CUDA build of torch crashes once the first thread to enter one has ended
+        pass
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(
             lambda: function([torch.empty((), dtype=it, device="meta") for it in INPUT_DTYPES])
