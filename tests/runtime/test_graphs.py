@@ -199,6 +199,11 @@ def test_more_written_tensors_than_any_overload_names(monkeypatch):
     assert_close(torch.compile(graph, fullgraph=True, backend="aot_eager")(x), [x[1::2], 2 * x[::2]])
 
 
+def test_compiled_code_follows_a_dtype_that_changes():
+    convert = torch.compile(lambda x, dtype: x.to(dtype.as_torch()), fullgraph=True, backend="eager")
+    assert [convert(torch.ones(1), it).dtype for it in (T.float16, T.int8)] == [torch.float16, torch.int8]
+
+
 def test_attributes_and_settings_in_compiled_code():
     def model(x):
         kernel = split.with_settings(verbose=False)(8)

@@ -57,7 +57,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     """For a 4-bit type, that of the bytes which hold two each."""
     import torch
 
-    name = _IN_TORCH.get(dtype, ir_dtype(dtype))
+    name = dtype_name(dtype)
+    name = (_FORMATS | _IN_TORCH).get(name, name)
     if not hasattr(torch, name):
         raise CompileError(f"torch has no {dtype}", f"declare a tensor of {dtype.lane}, and T.view it as {dtype}")
     result: torch.dtype = getattr(torch, name)

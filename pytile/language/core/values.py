@@ -39,6 +39,8 @@ class dtype(DType):
     `T.dtype(x)` takes a name, a torch dtype, `int`, `float` or `bool`.
     """
 
+    _text: str
+
     def __new__(cls, spelling: DTypeLike) -> dtype:
         return _interned(cls, dtype_name(spelling))
 
@@ -54,6 +56,10 @@ class dtype(DType):
         if other_lanes:
             return Value(promotion.vector([term(lane) for lane in (value, *other_lanes)], ir_dtype(self)))
         return Value(convert(term(value), ir_dtype(self)))
+
+    def __str__(self) -> str:
+        """In Python, since torch 2.11's Dynamo cannot trace that of str."""
+        return self._text
 
     def __reduce__(self) -> tuple[type[dtype], tuple[str]]:
         return dtype, (str(self),)
@@ -80,7 +86,7 @@ ElementType = dtype  # for where an attribute or a parameter hides that name
 @cache
 def _interned(kind: type[dtype], name: str) -> dtype:
     result = str.__new__(kind, name)
-    vars(result).update(vars(ALL_DTYPES[ir_dtype(name)]))
+    vars(result).update(vars(ALL_DTYPES[ir_dtype(name)]), _text=name)
     return result
 
 
