@@ -55,7 +55,8 @@ def test_kernels_are_paired_across_processes_and_a_failing_run(tmp_path):
     program, results = Path(__file__).with_name("programs") / "launches.py", tmp_path / "results.json"
     command = [sys.executable, BENCH / "compare.py", "--repeats=3", "--json", results, "--", sys.executable, program]
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive the program's fork
+    done = subprocess.run(command, env=os.environ | hidden | {"PYTHONPATH": path}, capture_output=True, text=True)
     found = json.loads(results.read_text())
     assert found["statuses"] == {"tilelang": 7, "pytile": 0}, done.stderr
     rows = [(it["arguments"], it["microseconds"].get("tilelang"), it["note"]) for it in found["rows"]]

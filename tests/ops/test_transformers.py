@@ -5,6 +5,7 @@ Tests that take `exact` check which keys each query sees: they run `ops.referenc
 
 from collections import Counter
 from functools import partial
+from inspect import signature
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def with_gradients(model, *arguments, **inputs):
 
 
 def new_cache(model, kind):
-    return transformers.StaticCache(model.config, 40) if kind == "static" else transformers.DynamicCache()
+    """As a keyword, whose name depends on the release."""
+    cache = transformers.StaticCache(model.config, 40) if kind == "static" else transformers.DynamicCache()
+    return {"cache" if "cache" in signature(model.forward).parameters else "past_key_values": cache}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -113,7 +116,7 @@ def test_prefill_in_chunks_and_decoding(exact, kind, padding, cache):
 
     def run(model):
         held, steps = new_cache(model, cache), [(0, 10), (10, 20), (20, 21), (21, 22), (22, 23), (23, 26), (26, 27)]
-        logits = [model(tokens[:, a:b], attention_mask=mask[:, :b], cache=held).logits for a, b in steps]
+        logits = [model(tokens[:, a:b], attention_mask=mask[:, :b], **held).logits for a, b in steps]
         return torch.cat(logits, 1)[mask.bool()]
 
     assert_same(run, models(kind))
@@ -152,8 +155,8 @@ def test_the_kernels_prefill_and_decode(on_hopper):
 
     def run(model):
         held = new_cache(model, "dynamic")
-        first = model(tokens[:, :-1], attention_mask=mask[:, :-1], cache=held).logits
-        return first[mask[:, :-1].bool()], model(tokens[:, -1:], attention_mask=mask, cache=held).logits
+        first = model(tokens[:, :-1], attention_mask=mask[:, :-1], **held).logits
+        return first[mask[:, :-1].bool()], model(tokens[:, -1:], attention_mask=mask, **held).logits
 
     assert_near(run, models())
 
@@ -166,13 +169,15 @@ def test_a_static_step_is_one_graph(on_hopper, ahead):
     (tokens, mask), (theirs, ours) = batch("left", 40), models("Gemma2", sliding_window=30)
     expected, ours = theirs(tokens, attention_mask=mask).logits, ours.bfloat16()
     held, step = new_cache(ours, "static"), torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
-    ours(tokens[:, :14], attention_mask=mask[:, :14], cache=held)
+    ours(tokens[:, :14], attention_mask=mask[:, :14], **held)
     for at in range(14, 19):
         masks, place = mask * (torch.arange(40) <= at), torch.full((2, 1), at)
         if ahead:
-            masks = masking_utils.create_masks_for_generate(ours.config, torch.empty(2, 1, 0), mask[:, : at + 1], held)
+            masks = masking_utils.create_masks_for_generate(
+                ours.config, torch.empty(2, 1, 0), mask[:, : at + 1], *held.values()
+            )
         with torch.compiler.set_stance("fail_on_recompile" if at > 15 else "default"):
-            logits = step(tokens[:, at, None].clone(), attention_mask=masks, position_ids=place, cache=held).logits
+            logits = step(tokens[:, at, None].clone(), attention_mask=masks, position_ids=place, **held).logits
         assert_rounded(logits[:, 0], expected[:, at], roundings=16)
 
 

@@ -33,6 +33,7 @@ def doctor(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: f"Card {gpu}")
+        monkeypatch.setattr(devices, "_has_gpu", lambda: False)  # or the real one would be asked for its figures
         monkeypatch.setattr(devices, "capability_of", lambda gpu: gpus[gpu])
         monkeypatch.setattr(devices, "current_capability", lambda: gpus[0] if gpus else None)
         monkeypatch.setattr(machine, "_has_hip_python", lambda: has_hip_python)

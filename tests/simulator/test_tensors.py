@@ -105,25 +105,25 @@ def test_thread_fences_in_imported_code_order_relaxed_atomics():
 
 def test_outputs_and_workspaces_are_poisoned():
     @T.prim_func
-    def main(Y: T.Tensor((4,), "float16"), Z: T.Tensor((4,), "int16")):
+    def main(Y: T.Tensor((4,), "float16"), Z: T.Tensor((4,), "int16"), X: T.Tensor(1)):
         Scratch = T.alloc_global((4,), "float32")
         with T.Kernel(1, threads=1):
-            Y[0], Y[1], Z[0] = 1, Scratch[2], 1
+            Y[0], Y[1], Z[0] = X[0], Scratch[2], 1
 
-    y, z = pytile.compile(main, [0, 1])()
+    y, z = pytile.compile(main, [0, 1])(torch.ones(1))
     assert y.isnan().tolist() == [False, True, True, True]
     assert z.view(torch.uint16).tolist() == [1, 0xA5A5, 0xA5A5, 0xA5A5]
 
 
 def test_a_huge_tensor_costs_only_the_pages_that_are_touched():
     @T.prim_func
-    def main(Y: T.Tensor((1024, 1 << 20))):
+    def main(Y: T.Tensor((1024, 1 << 20)), X: T.Tensor(8)):
         with T.Kernel(8, threads=32) as block:
-            Y[block * 128, T.get_thread_binding()] = block
+            Y[block * 128, T.get_thread_binding()] = X[block]
 
     kernel = pytile.compile(main, [0])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    y = kernel()
+    y = kernel(torch.arange(8.0))
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 256 << 10  # KiB
     assert y[::128, 31].tolist() == list(range(8))
     assert y[::128, 32].isnan().all()
