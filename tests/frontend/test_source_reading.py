@@ -73,7 +73,7 @@ and an unindented line.'''
 
 def test_a_function_with_no_source_is_refused():
     with pytest.raises(CompileError, match=r"(?s)source of `main` cannot be read.*notebook"):
-        exec(FAULTY, {})
+        exec(compile(FAULTY, "<nowhere>", "exec"), {})
 
 
 def test_a_lambda_is_refused():

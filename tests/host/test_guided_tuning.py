@@ -333,7 +333,7 @@ def test_mistakes(no_gpu):
     with set_autotune_inputs(torch.ones(64).half()), pytest.raises(ValueError, match="X must have dtype float32"):
         tuned(scale, block=[16, 32])()
     unreadable = {"T": T}
-    exec(inspect.getsource(floored), unreadable)
+    exec(compile(inspect.getsource(floored), "<nowhere>", "exec"), unreadable)
     with pytest.raises(pytile.errors.CompileError, match="source of `main` cannot be read"):
         tuned(unreadable["floored"], "block")(64)
 

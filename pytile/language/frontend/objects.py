@@ -140,7 +140,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=4096)
 def usage(code: CodeType) -> Usage:
     """Of the code and all inside it. It is read from bytecode, since a plain function need have no source."""
-    instructions = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    instructions = list(_single_instructions(code))
     paths: list[Path] = []
     attributes = {it.argval for it in instructions if it.opname in _ATTRIBUTES}
     stores = [it.argval for it in instructions if it.opname.startswith("STORE_FAST") or it.opname == "STORE_DEREF"]
@@ -219,10 +219,19 @@ def counted_names(code: CodeType) -> frozenset[str]:
     )
 
 
+def _single_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """From Python 3.13, one instruction may load two variables."""
+    for it in dis.get_instructions(code):
+        if it.opname.count("LOAD_FAST") == 2:
+            yield from (it._replace(opname="LOAD_FAST", opcode=dis.opmap["LOAD_FAST"], argval=at) for at in it.argval)
+        elif it.opname != "EXTENDED_ARG":
+            yield it
+
+
 def _constant_name(instructions: list[dis.Instruction]) -> str | None:
     """That of `getattr(a.b, "name")` or `getattr(a, "name", default)`, given the instructions from `a` on."""
     owner = [instructions[0], *takewhile(lambda it: it.opname == "LOAD_ATTR", instructions[1:])]
-    if sum(dis.stack_effect(it.opcode, it.arg) for it in owner) != 1:  # it starts a call, or loads the name too
+    if sum(dis.stack_effect(it.opcode, it.arg) for it in owner) != 1:  # it starts a call
         return None
     first, *rest = instructions[len(owner) :]
     return first.argval if first.opname == "LOAD_CONST" and isinstance(first.argval, str) and _ends_call(rest) else None

@@ -15,8 +15,7 @@ def stray():
         with T.Kernel(1, threads=32):
             lane = T.get_thread_binding()
             Y[0, lane] = X[first * 128 + lane]  # a plain load
-            for i in T.Parallel(128):
-                Y[1, i] = X[second * 128 + i]  # a template's load
+            Y[1, :] = X[second * 128 : second * 128 + 128] * 2  # a template's load
 
     return main
 
