@@ -1,5 +1,6 @@
 """Which values and branches may differ between the threads of a thread group."""
 
+from pytile.ir.effects import read, written
 from pytile.ir.expressions import Buffer, Expr, Load, Var
 from pytile.ir.function import Kernel
 from pytile.ir.statements import (
@@ -7,6 +8,7 @@ from pytile.ir.statements import (
     Block,
     Break,
     Continue,
+    Fill,
     For,
     If,
     Invoke,
@@ -15,13 +17,26 @@ from pytile.ir.statements import (
     Parallel,
     Stmt,
     Store,
+    TileOp,
 )
-from pytile.ir.walk import blocks, bound_by, statements, subexpressions
+from pytile.ir.walk import blocks, bound_by, statements, subexpressions, variables
 
 
 def is_scalar(buffer: Buffer) -> bool:
     """A fragment of one element is a variable, with a copy in each thread."""
     return buffer.scope == "fragment" and buffer.bytes == buffer.dtype.bytes
+
+
+def common_scalars(body: Block) -> set[Buffer]:
+    """Those that stand for one value of all the threads, since a tile operation uses them, if only through a name."""
+    operations = [it for it in statements(body) if isinstance(it, TileOp)]
+    found = written(*(it for it in operations if not isinstance(it, Fill))) | read(*operations)
+    names = {var for it in statements(tuple(operations)) for var in variables(it)}
+    for let in reversed([it for it in statements(body) if isinstance(it, Let)]):
+        if let.var in names:
+            names |= variables(let)
+            found |= read(let)
+    return set(filter(is_scalar, found))
 
 
 def counters(kernel: Kernel) -> set[Var]:

@@ -280,6 +280,22 @@ def test_what_one_thread_stores_in_a_shared_value_sets_none_apart(arch, made):
     torch.testing.assert_close(y, torch.stack([a.T * total, a + total]))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "x *= gain",
+        "x *= gain[0]",
+        "held = gain[0] + 1; twice = held * 2; x *= twice / 2 - 1",
+        "for i, j in T.Parallel(32, 32): x[i, j] *= gain[0]",
+        "s[:] = gain[0]; x *= s",
+    ],
+)
+def test_what_one_thread_alone_sets_reaches_a_tile_operation(use):
+    body = f"gain = T.alloc_fragment(1, 'float32')\nif tx == 5: gain[0] = A[1, 2]\n{use}\nY[0, :] = x"
+    a, _, y = run(body, threads=64)
+    torch.testing.assert_close(y[0], a * a[1, 2])
+
+
 def test_results_without_outputs():
     body = """
         Y[0, :] = A - T.reduce_max(A) + T.reduce_argmax(A) + T.reduce_argmin(x * 2, dim=0)[:, None]
@@ -399,7 +415,7 @@ def _stale(tile):
         ("p = T.arange(32)\nfor k in range(2):\n    p += 32", "no storage", "loop's variable"),
         ("p = T.arange(32)\nfor k in range(2):\n    p = p + 32", "next iteration", "loop's variable"),
         ("s[0, :] += A[tx, :]", "race", "T.atomic_add"),
-        ("own = T.alloc_fragment(1, 'float32')\nown[:] = 0\nif tx == 0: own[0] = 2\ns *= own", "race", "T.atomic_add"),
+        ("own = T.alloc_fragment(1, 'float32')\nown[:] = 0\nif tx < 2: own[0] = 2\ns *= own", "race", "T.atomic_add"),
         ("p = A[tx, :] * 2\nY[0, 0, 1:] += p[1:]", "race", "T.atomic_add"),
         ("k = I[0, 0]\nA[1:k] = A[: k - 1]", "overlapping", "another buffer"),
         ("x[:] = A[0]", "needs 2 indices", "X[i, :]"),

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytile.analysis.uniformity import Uniformity, is_scalar
+from pytile.analysis.uniformity import Uniformity, common_scalars, is_scalar
 from pytile.errors import CompileError
 from pytile.ir.arithmetic.evaluation import evaluate
 from pytile.ir.effects import touched, written
@@ -53,9 +53,7 @@ def _replaced(block: Block, draft: KernelDraft, change: Callable[[Parallel], Stm
 
 def _without_broadcasts(body: Block, draft: KernelDraft) -> Block:
     """Less the stores that `share_single_thread_stores` sends to every thread, which so set none apart."""
-    spelled = _replaced(body, draft, lambda loop: draft.assignments[loop.vars[0]].shortcut or loop)
-    operations = (it for it in statements(spelled) if isinstance(it, TileOp) and not isinstance(it, Fill))
-    values = set(filter(is_scalar, written(*operations)))
+    values = common_scalars(_replaced(body, draft, lambda loop: draft.assignments[loop.vars[0]].shortcut or loop))
 
     def kept(block: Block) -> Block:
         return tuple(

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from pytile.analysis.uniformity import Uniformity, is_scalar
-from pytile.ir.effects import written
+from pytile.analysis.uniformity import Uniformity, common_scalars
 from pytile.ir.expressions import Load, View
 from pytile.ir.function import Kernel
-from pytile.ir.statements import Block, Copy, Fill, If, Parallel, Stmt, Store, TileOp
+from pytile.ir.statements import Block, Copy, If, Parallel, Stmt, Store, TileOp
 from pytile.ir.walk import is_collective, jumps, redirect, statements
 from pytile.passes.build import temporary
 from pytile.passes.normalize.reach import reaching_threads
@@ -14,9 +13,9 @@ from pytile.passes.place import Place, Setting, rewrite_kernel
 
 
 def share_single_thread_stores(kernel: Kernel, setting: Setting) -> Kernel:
-    """Only for a value that tile operations make. One that each thread sets for itself is a variable of its own."""
-    operations = tuple(it for it in statements(kernel.body) if isinstance(it, TileOp) and not isinstance(it, Fill))
-    values, in_tile_operations = set(filter(is_scalar, written(*operations))), set(statements(operations))
+    """Only for a value that tile operations use. One that each thread sets for itself is a variable of its own."""
+    operations = tuple(it for it in statements(kernel.body) if isinstance(it, TileOp))
+    values, in_tile_operations = common_scalars(kernel.body), set(statements(operations))
     stores = {
         it for it in statements(kernel.body) if isinstance(it, Store) and it.buffer in values
     } - in_tile_operations
